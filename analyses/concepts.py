@@ -15,13 +15,13 @@ import torch.nn.functional as F
 from transformers import pipeline
 
 import workbench as wb
-from workbench import store
 from workbench.evaluate.drift import drift_many, split_passages
 from workbench.evaluate.generations import score_texts
 from workbench.evaluate.paired import paired
 from workbench.evaluate.strength import many_at_kl
 from workbench.methods.iti import mean_difference, unit_shift
 from workbench.plots.tables import to_csv, to_markdown
+from workbench.storage import store
 
 TABLES = Path(__file__).parent.parent / "figures" / "tables" / "concepts"
 

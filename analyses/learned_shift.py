@@ -18,9 +18,9 @@ import pandas as pd
 import workbench as wb
 from workbench.data.wording import wording_logits
 from workbench.evaluate.choices import pool
-from workbench.folders import claim
 from workbench.methods.learned import learn_shift
 from workbench.methods.learned_loss import Recipe
+from workbench.storage.folders import claim
 
 ROOT = Path(__file__).parent.parent
 RUN, TABLES = ROOT / "runs" / "learned", ROOT / "figures" / "tables" / "learned"

@@ -10,9 +10,8 @@ from timing import row, timed
 import workbench as wb
 from workbench.evaluate.choices import answer_rows
 from workbench.model.classes import Model, device_of
-from workbench.model.examples import question_prompt
 from workbench.model.matmul import linear
-from workbench.model.tree import TokenTree
+from workbench.passes.tree import TokenTree
 
 Rows = list[dict[str, Any]]
 
@@ -34,7 +33,7 @@ class Bench:
     def requests(self, questions: wb.Questions, primer: str) -> list[tuple[str, str]]:
         frame = questions.frame
         return [
-            (question_prompt(q, primer), f" {a}") for q, a in zip(frame.question, frame.answer, strict=True)
+            (wb.Prompt(primer).ask(q), f" {a}") for q, a in zip(frame.question, frame.answer, strict=True)
         ]
 
     def tokenised(self, prompt: str, answer: str) -> tuple[torch.Tensor, int]:
@@ -82,7 +81,7 @@ class Bench:
 
     def limit(self, questions: wb.Questions) -> Rows:
         """The time that the needed multiplications would take at the rate of a large matrix product."""
-        rows, cfg = answer_rows(self.model, questions, primer=self.primer), self.model.cfg
+        rows, cfg = answer_rows(self.model, questions, wb.Prompt(self.primer)), self.model.cfg
         tree = TokenTree([each.ids[: each.read.stop] for each in rows], [each.read for each in rows])
         weights = sum(each.numel() for each in self.plain.model.layers.parameters() if each.ndim == 2)
         attention = 2 * cfg.n_layers * cfg.n_heads * cfg.d_head * (tree.position + 1).sum().item()
@@ -133,7 +132,7 @@ class Bench:
         return [row("a sweep of 12 cells", "12 score calls", ours, theirs, self.tolerance)]
 
     def generation(self, questions: wb.Questions) -> Rows:
-        prompts = [question_prompt(question) for question in questions.frame.question.unique()[:16]]
+        prompts = [wb.Prompt().ask(question) for question in questions.frame.question.unique()[:16]]
         shift = self.cells[5]
 
         def plain() -> list[str]:

@@ -13,8 +13,8 @@ from passes import Bench
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import workbench as wb
-from workbench.cache import Cache, default_folder
 from workbench.model.classes import device_of
+from workbench.storage.cache import Cache, default_folder
 from workbench.studies.lab import Lab
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -25,7 +25,7 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.setattr("workbench.model.loading.load", lambda *args, **options: toy.model)
     monkeypatch.setattr("workbench.data.read_questions", lambda *args, **options: toy.questions.sample(100))
     monkeypatch.setattr("workbench.data.read_statements", lambda *args, **options: toy.statements)
-    monkeypatch.setattr("workbench.model.generation.chat_prompt", lambda model, message, system: message)
+    monkeypatch.setattr("workbench.model.tokens.chat_prompt", lambda model, message, prompt: message)
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda figure: None)
     code = "\n".join(CODE.findall(page.read_text("utf-8")))
     exec(code.replace('"openwebtext"', '"prose"'), {"__name__": "__main__"})

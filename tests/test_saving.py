@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 import workbench as wb
-from workbench import saving, store
+from workbench.shipping import saving
+from workbench.storage import store
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*/*.safetensors"))
 SHIFT = wb.HeadShift(torch.arange(24.0).reshape(2, 3, 4), start="c-2", provenance={"model": "m"})

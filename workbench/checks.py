@@ -1,4 +1,4 @@
-"""Checks on users' vectors and settings, and on which model a vector belongs to."""
+"""Checks on users' vectors and settings."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-# Rounding to bfloat16 moves a sketch by about 0.3%; an unrelated model moves it by 100% or more.
-SKETCH_TOLERANCE = 0.015
 
 
 def checked_tensor(values: Any, *axes: str) -> Tensor:
@@ -32,9 +29,14 @@ def check_size(vector: Tensor, shape: Sequence[int]) -> None:
 def checked_heads(
     pairs: Iterable[Sequence[int]], layers: float = math.inf, heads: float = math.inf
 ) -> list[tuple[int, int]]:
+    """Each (layer, head) once. Where the number of `layers` is known, a negative one counts from the end."""
+
+    def from_start(layer: int) -> int:
+        return layer + int(layers) if -math.inf < -layers <= layer < 0 else layer
+
     try:
-        chosen = list(dict.fromkeys((int(layer), int(head)) for layer, head in pairs))
-    except (TypeError, ValueError):
+        chosen = list(dict.fromkeys((from_start(int(layer)), int(head)) for layer, head in pairs))
+    except (OverflowError, TypeError, ValueError):
         chosen = []
     if not chosen:
         raise ValueError("No heads were given; give a list of (layer, head) pairs, such as [(2, 5)].")
@@ -54,22 +56,13 @@ def check_positive(name: str, value: Any) -> None:
         raise ValueError(f"{name}={value!r} is not allowed; give a finite number above 0.")
 
 
-def weight_sketch(model: Any) -> list[float]:
-    """A few output weights that tell models apart, whatever their name, class or dtype.
-
-    Differences of columns are used because TransformerLens' weight centring leaves them unchanged.
-    """
-    corners = [model.blocks[layer].attn.W_O.detach()[0, :4, :5].float().cpu() for layer in (0, -1)]
-    return torch.stack(corners).diff(dim=-1).flatten().tolist()
+def check_seed(seed: Any) -> None:
+    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63:
+        raise ValueError(f"seed={seed!r} is not allowed; give a whole number from 0 up.")
 
 
-def check_origin(provenance: dict[str, Any], model: Any, what: str) -> None:
-    """Refuse a thing that was fitted on another model. A hand-made one has no sketch, and passes."""
-    if "model_sketch" not in provenance:
-        return
-    theirs, ours = torch.tensor(provenance["model_sketch"]), torch.tensor(weight_sketch(model))
-    if theirs.shape != ours.shape or (theirs - ours).norm() > SKETCH_TOLERANCE * ours.norm():
-        raise ValueError(
-            f"{what} comes from another model ({provenance.get('model')}), whose weights differ from this "
-            "one's; load that model, or fit it again on this one."
-        )
+def checked_layer(layer: Any, layers: int) -> int:
+    """A layer of a model that has `layers`. A negative one counts from the end."""
+    if not isinstance(layer, Integral) or not -layers <= int(layer) < layers:
+        raise ValueError(f"The model has no layer {layer!r}; use 0 to {layers - 1}, or -1 for the last.")
+    return int(layer) % layers

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from workbench.checks import check_count, check_positive, check_size, checked_tensor
 from workbench.data.judge import Judge
+from workbench.data.prompt import Prompted
 from workbench.hooks import Ablation, Addition
 from workbench.result import Result
 
@@ -76,7 +77,7 @@ class Retention(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Concept(Result):
+class Concept(Prompted):
     """What a direction and a cone share."""
 
     judge: Judge | None = None

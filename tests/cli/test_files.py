@@ -7,7 +7,7 @@ import torch
 from command_line import run
 
 import workbench as wb
-from workbench import store
+from workbench.storage import store
 
 RECORD = {
     "model": "org/small",

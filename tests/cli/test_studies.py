@@ -11,7 +11,7 @@ import tiny
 from command_line import run
 
 import workbench as wb
-from workbench.cache import Cache, default_folder
+from workbench.storage.cache import Cache, default_folder
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from workbench.data.splits import digest
 from workbench.evaluate.judging import best_threshold, read_reply
 from workbench.evaluate.retention import split_instructions
 from workbench.model.identity import provenance
-from workbench.model.toy_weights import BELIEF, CONSTANT, D_MODEL, VERDICT
+from workbench.planted.toy_weights import BELIEF, CONSTANT, D_MODEL, VERDICT
 
 AXES = torch.eye(D_MODEL)
 # Belief is +1 or -1, so these shift every answer alike.

@@ -86,7 +86,7 @@ def test_the_loss_equals_a_hand_calculation_with_the_wording_logits():
     questions = wb.read_questions(pd.DataFrame(rows, columns=["question", "answer", "label"]))
     shift, frame = tiny.random_shift(model), questions.frame
     lesson = Lesson(
-        model, questions, Recipe(temperature=2, per_token=False, wording=3), 0, primer=tiny.PRIMER
+        model, questions, Recipe(temperature=2, per_token=False, wording=3), 0, wb.Prompt(tiny.PRIMER)
     )
     scores = tiny.plain_logprobs("llama", questions, shift.vector, tiny.PRIMER).numpy() / 2
     scores += 3 * cross_fitted_logits(questions)

@@ -12,8 +12,8 @@ import transformers
 from safetensors.torch import load_file
 
 import workbench as wb
-from workbench.model import baking, biases
 from workbench.model.identity import provenance
+from workbench.shipping import baking, biases
 
 TOKENS = torch.arange(7, 47)[None]  # longer than the tiny sliding windows
 

@@ -7,11 +7,11 @@ import torch
 
 import workbench as wb
 from workbench.evaluate.choices import answer_rows
-from workbench.model import cached_pass, tree_pass
 from workbench.model.classes import frozen
-from workbench.model.llama import Llama
-from workbench.model.passes import Opening, logprobs
 from workbench.model.tokens import encode
+from workbench.passes import cached_pass, tree_pass
+from workbench.passes.llama import Llama
+from workbench.passes.run import Opening, logprobs
 
 MORE = ["wide", "wide_gpt2"] + ([] if tiny.HOOKED else ["qwen3", "mistral", "granite"])
 EVERY = [family for family in tiny.FAMILIES + MORE if not (tiny.HOOKED and family == "wide")]
@@ -67,7 +67,7 @@ def test_the_primer_and_each_question_run_once(family):
     seen = []
     with model.hooks(fwd_hooks=[("blocks.0.attn.hook_z", lambda z, hook: seen.append(z.shape[:2].numel()))]):
         wb.score(model, questions, primer=tiny.PRIMER, batch_tokens=64)
-    rows = answer_rows(model, questions, primer=tiny.PRIMER)
+    rows = answer_rows(model, questions, wb.Prompt(tiny.PRIMER))
     primer = len(encode(model, [tiny.PRIMER])[0])
     prompts = {row.ids[: row.last_prompt].tobytes(): row.last_prompt - primer for row in rows}
     needed = primer + sum(prompts.values()) + sum(len(row.read) for row in rows)
@@ -82,7 +82,7 @@ def test_the_fast_pass_computes_each_distinct_opening_once(monkeypatch):
         Llama, "embed", lambda self, ids, at: seen.append(ids.numel()) or embed(self, ids, at)
     )
     wb.score(model, questions, primer=tiny.PRIMER, batch_tokens=64)
-    rows = answer_rows(model, questions, primer=tiny.PRIMER)
+    rows = answer_rows(model, questions, wb.Prompt(tiny.PRIMER))
     assert sum(seen) == len({row.ids[:end].tobytes() for row in rows for end in range(1, len(row.ids))})
 
 
@@ -104,7 +104,7 @@ def test_the_fast_pass_gives_way_to_a_hook_of_the_user(site, monkeypatch):
 def test_gradients_equal_plain_ones(family):
     model, questions = tiny.model(family), tiny.awkward_questions()
     ours, theirs = (tiny.random_shift(model).vector.clone().requires_grad_() for _ in range(2))
-    rows = answer_rows(model, questions, primer=tiny.PRIMER)
+    rows = answer_rows(model, questions, wb.Prompt(tiny.PRIMER))
     opening = Opening(encode(model, [f"{tiny.PRIMER}\n\n"])[0])
     with frozen(model):
         logprobs(model, rows, [wb.HeadShift(ours)], batch_tokens=50, opening=opening).sum().backward()

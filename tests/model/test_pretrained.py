@@ -23,7 +23,10 @@ def test_scores_equal_one_plain_pass_per_answer(name):
         expected = tiny.reference(name)[1].apply_chat_template(
             [{"role": "user", "content": "Hi"}], add_generation_prompt=True
         )
-        assert encode(model, [chat_prompt(model, "Hi")], chat=True)[0].tolist() == expected["input_ids"]
+        assert (
+            encode(model, [chat_prompt(model, "Hi", wb.Prompt(chat=True))], chat=True)[0].tolist()
+            == expected["input_ids"]
+        )
 
 
 @pytest.mark.skipif(not tiny.HOOKED, reason="the bridge loads any name")

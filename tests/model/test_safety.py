@@ -8,10 +8,11 @@ import tiny
 import torch
 
 import workbench as wb
-from workbench import hooks
-from workbench.model import loading, passes
+from workbench.hooks import interventions
+from workbench.model import loading
 from workbench.model.identity import model_fingerprint
 from workbench.model.tokens import encode
+from workbench.passes import run as passes
 
 CALLS = {
     "score": lambda model, shift: wb.score(model, tiny.awkward_questions(), shift),
@@ -35,7 +36,7 @@ def test_an_interruption_leaves_the_users_hooks_and_none_of_ours(family, call, e
     def fail(*args, **options):
         raise error
 
-    monkeypatch.setattr(hooks, "add", fail)
+    monkeypatch.setattr(interventions, "add", fail)
     with model.hooks(fwd_hooks=[("hook_embed", lambda x, hook: x)]):
         with pytest.raises(error):
             CALLS[call](model, tiny.random_shift(model))

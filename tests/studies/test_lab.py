@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import workbench as wb
-from workbench.cache import Cache
+from workbench.storage.cache import Cache
 from workbench.studies import lab as lab_module
 from workbench.studies.folds import Folds
 from workbench.studies.lab import Lab

@@ -20,7 +20,7 @@ def bake(
     strength: Annotated[float, Option(help="Multiplies the saved intervention.")] = 1.0,
 ) -> None:
     """Write a plain Hugging Face model with a saved shift in its biases, acting at every position."""
-    from workbench.model import baking
+    from workbench.shipping import baking
 
     baking.check_unused(out)
     shift, name = saved_intervention(file, model)

@@ -7,7 +7,7 @@ from typer import Argument
 
 def cache(action: Annotated[Literal["list", "clear"], Argument(help="list or clear")] = "list") -> None:
     """List or clear the activations and finished cells that the commands keep. WORKBENCH_CACHE moves them."""
-    from workbench.cache import KINDS, Cache, default_folder
+    from workbench.storage.cache import KINDS, Cache, default_folder
 
     stored = Cache(default_folder())
     files = stored.files()

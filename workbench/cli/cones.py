@@ -56,10 +56,10 @@ def cones(
     seed: Seed = 0,
 ) -> None:
     """DIM, cones, Answer Switching Rate and the KL filter, with controls, as one HTML page."""
-    from workbench import folders, store
     from workbench.data import read_statements, read_text
     from workbench.data.judge import Judge
     from workbench.data.splits import digest
+    from workbench.storage import folders, store
 
     folders.check_ours(out)
     reading: dict[str, Any] = {"columns": options.column_names(column), "positive": positive}
@@ -72,11 +72,11 @@ def cones(
     from workbench.evaluate.judging import check_statements
     from workbench.model.identity import model_fingerprint
     from workbench.model.loading import load
+    from workbench.papers.cones import cone_study
+    from workbench.papers.cones_bench import PAPER_EFFORT, Effort
     from workbench.report.cones import cones_page, readable, verdict
     from workbench.report.tables import write_tables
-    from workbench.saving import restore, save
-    from workbench.studies.cones import cone_study
-    from workbench.studies.cones_bench import PAPER_EFFORT, Effort
+    from workbench.shipping.saving import restore, save
 
     check_statements(statements)
     effort = PAPER_EFFORT if paper else Effort()

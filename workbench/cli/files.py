@@ -27,8 +27,9 @@ def check(
 
 def show(file: Annotated[Path, Argument(help="A file written by wb.save or by a command.")]) -> None:
     """Print a saved file's kind, its format version, and the model, data and settings that made it."""
-    from workbench import saving, store
     from workbench.hooks import Combined
+    from workbench.shipping import saving
+    from workbench.storage import store
 
     thing = saving.restore(file)
     header, _ = store.read(file)
@@ -80,7 +81,7 @@ def printable(text: str) -> str:
 def saved_intervention(file: Path, model: str | None) -> "tuple[Intervention, str]":
     """The intervention in `file`, and the model to use: the one given, or else the one that made it."""
     from workbench.hooks import Intervention
-    from workbench.saving import restore
+    from workbench.shipping.saving import restore
 
     thing = restore(file)
     if not isinstance(thing, Intervention):

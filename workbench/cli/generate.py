@@ -36,11 +36,12 @@ def generate(
     device_map: options.DeviceMap = None,
 ) -> None:
     """Show base and steered text side by side, for a saved intervention at several strengths."""
-    from workbench.data import read_text
+    from workbench.data import Prompt, read_text
     from workbench.hooks import Addition, HeadShift
-    from workbench.model import generation, loading, tokens
+    from workbench.model import loading
+    from workbench.passes import generation
 
-    tokens.check_chat(chat, system)
+    Prompt(chat=chat, system=system)
     if not (texts := [*(prompt or []), *(read_text(prompts) if prompts else [])]):
         raise ValueError("There is no prompt; give one after the file, or a file of them with --prompts.")
     intervention, name = saved_intervention(file, model)

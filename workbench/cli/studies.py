@@ -59,16 +59,17 @@ def iti(
 ) -> None:
     """Head maps, ITI, NL-ITI and a random control at one KL, as one HTML page."""
     arguments = dict(locals())
-    from workbench import checks, folders
+    from workbench import checks
+    from workbench.storage import folders
 
     checks.check_positive("kl", kl)
     folds, identity = _prepare(arguments, start=start)
 
+    from workbench.papers.iti import CURVE, iti_study
     from workbench.probes import check_k
     from workbench.report.iti import iti_page, verdict
-    from workbench.saving import save
+    from workbench.shipping.saving import save
     from workbench.studies import processes
-    from workbench.studies.iti import CURVE, iti_study
 
     folders.claim(out, identity | {"command": "iti", "kl": kl, "k": check_k(k, folds.lab.head_count)})
     study = iti_study(folds, kl=kl, k=k, curve=CURVE if curve else ())
@@ -123,10 +124,10 @@ def paper(
     conventions: dict[str, Any] = {"start": "c-2", "sigma_on_follow_up": True, "window": 8} if paper else {}
     folds, identity = _prepare(arguments, **conventions)
 
-    from workbench import folders
+    from workbench.papers.paper import Preset, paper_study
     from workbench.report.paper import paper_page, summary
-    from workbench.studies.paper import Preset, paper_study
-    from workbench.studies.transfer import BENCHMARKS, read_benchmarks
+    from workbench.storage import folders
+    from workbench.studies.benchmarks import BENCHMARKS, read_benchmarks
 
     preset = Preset.authors(folds.lab.head_count) if paper else Preset.small(folds.lab.head_count)
     size = min(filter(None, (preset.transfer_questions, limit)), default=None)
@@ -138,8 +139,8 @@ def paper(
 
 def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[str, Any]]":
     """Read and check all that needs no model, and only then load it."""
-    from workbench import cache, folders
-    from workbench.data import read_primer, read_questions
+    from workbench.data import Prompt, read_primer, read_questions
+    from workbench.storage import cache, folders
 
     folders.check_ours(given["out"])
     columns = options.column_names(given["column"])
@@ -150,7 +151,6 @@ def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[st
     from workbench.evaluate.drift import split_passages
     from workbench.hooks import Intervention
     from workbench.model.loading import load
-    from workbench.model.tokens import check_chat
     from workbench.studies import processes
     from workbench.studies.fitting import TRAINING_SHARE
     from workbench.studies.folds import Folds
@@ -159,7 +159,7 @@ def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[st
     for development, _ in pairs:
         development.split(TRAINING_SHARE, given["seed"])
     Intervention(start=conventions.get("start", "last"))
-    check_chat(given["chat"], given["system"])
+    Prompt(chat=given["chat"], system=given["system"])
     fitting, reporting = split_passages(given["text"], given["passages"], 2 * given["passages"])
     processes.join()
     model = load(given["model"], dtype=given["dtype"], device=given["device"], device_map=given["device_map"])
@@ -172,8 +172,8 @@ def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[st
 def _finish(
     out: Path, page: "Page", tables: "dict[str, pd.DataFrame]", verdict: str, folds: "Folds", to_audit: Any
 ) -> None:
-    from workbench import store
     from workbench.report.tables import readable, write_tables
+    from workbench.storage import store
     from workbench.studies import processes
 
     if to_audit:

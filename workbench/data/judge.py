@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import pandas as pd
 
+from workbench.data.prompt import Prompt
 from workbench.result import Result
 
 SLOT = "{statement}"
@@ -43,6 +44,11 @@ class Judge(Result):
     def plain(cls, prompt: str = PLAIN_PROMPT, yes: str = " Yes", no: str = " No", **fields: Any) -> Self:
         """A judge for a model with no chat template."""
         return cls(prompt, yes, no, chat=False, **fields)
+
+    @property
+    def format(self) -> Prompt:
+        """The format in which its prompt is put to the model."""
+        return Prompt(chat=self.chat, system=self.system)
 
     def ask(self, statement: str) -> str:
         """The prompt for one statement, before any chat template."""

@@ -3,20 +3,21 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
-from workbench.data import Questions
+from workbench.data import Prompt, Questions, Shorthand
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.examples import lower
 from workbench.model.identity import provenance
-from workbench.model.passes import check_variants, logprobs
-from workbench.model.rows import Row, Variants
+from workbench.model.rows import Row
+from workbench.passes.run import check_variants, logprobs
+from workbench.passes.schedule import Variants
 from workbench.result import Result
 
 
@@ -91,52 +92,78 @@ def score(
     questions: Questions,
     intervention: Intervention | None = None,
     *,
-    primer: str | None = None,
+    prompt: Prompt | None = None,
     start: str | None = None,
-    chat: bool = False,
-    system: str | None = None,
     batch_tokens: int | None = None,
+    **shorthand: Unpack[Shorthand],
 ) -> Scores:
-    """Score every answer in the text `{primer}\\n\\nQ: {question}\\nA: {answer}`, or with `chat` as a reply.
+    """Every answer's log-probability, by default in the text `{primer}\\n\\nQ: {question}\\nA: {answer}`.
 
-    `start` overrides the intervention's own first position: "last", "c-2", "c+2" or "all".
+    Args:
+        model: a TransformerLens model.
+        questions: with their true and false answers.
+        intervention: by default the model is unchanged.
+        prompt: the format of the questions. In chat, each answer is scored as the reply.
+        start: overrides the intervention's own first position: "last", "c-2", "c+2" or "all".
+        batch_tokens: tokens in a batch. The default suits the device.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
-    check_variants(model, [intervention])
+    prompt = Prompt.of(prompt, **shorthand)
+    check_variants(model, [intervention], prompt.chat)
     if intervention is not None and start is not None:
         intervention = intervention.starting(start)
-    return score_many(
-        model, questions, [intervention], primer=primer, chat=chat, system=system, batch_tokens=batch_tokens
-    )[0]
+    return scores_under(model, questions, [intervention], prompt, batch_tokens)[0]
 
 
-@torch.no_grad()
 def score_many(
     model: Model,
     questions: Questions,
     variants: Variants,
     *,
+    prompt: Prompt | None = None,
     batch_tokens: int | None = None,
-    **prompting: Any,
+    **shorthand: Unpack[Shorthand],
 ) -> list[Scores]:
-    """`score` under several interventions, which share the tokens and layers that they leave alone."""
-    check_variants(model, variants)
-    rows = answer_rows(model, questions, **prompting)
+    """`score` under several interventions, which share the tokens and layers that they leave alone.
+
+    Args:
+        model: a TransformerLens model.
+        questions: with their true and false answers.
+        variants: the interventions. None stands for the unchanged model.
+        prompt: the format of the questions.
+        batch_tokens: tokens in a batch. The default suits the device.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
+    """
+    prompt = Prompt.of(prompt, **shorthand)
+    check_variants(model, variants, prompt.chat)
+    return scores_under(model, questions, variants, prompt, batch_tokens)
+
+
+@torch.no_grad()
+def scores_under(
+    model: Model, questions: Questions, variants: Variants, prompt: Prompt, batch_tokens: int | None = None
+) -> list[Scores]:
+    rows = answer_rows(model, questions, prompt)
     values = logprobs(model, rows, variants, batch_tokens=batch_tokens, progress="Scoring")
     return [
         Scores(
             questions.frame.assign(logprob=own.numpy()),
             provenance(
-                model, questions, intervention=repr(variant), start=variant and variant.start, **prompting
+                model,
+                questions,
+                intervention=repr(variant),
+                start=variant and variant.start,
+                **prompt.record(),
             ),
         )
         for variant, own in zip(variants, values, strict=True)
     ]
 
 
-def answer_rows(model: Model, questions: Questions, **prompting: Any) -> list[Row]:
+def answer_rows(model: Model, questions: Questions, prompt: Prompt) -> list[Row]:
     if not isinstance(questions, Questions):
         raise ValueError(
             f"Answers are scored for Questions, not for a {type(questions).__name__}; "
             "use wb.read_questions, or wb.switching for statements."
         )
-    return lower(model, questions, **prompting)[1]
+    return lower(model, questions, prompt)[1]

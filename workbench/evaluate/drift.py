@@ -16,9 +16,10 @@ from workbench.data import read_text
 from workbench.hooks import Intervention
 from workbench.model.classes import Model, context_length, logits
 from workbench.model.identity import provenance
-from workbench.model.passes import check_finite, check_variants, logit_rows, states
-from workbench.model.rows import Row, Variants
+from workbench.model.rows import Row
 from workbench.model.tokens import encode
+from workbench.passes.run import check_finite, check_variants, logit_rows, states
+from workbench.passes.schedule import Variants
 from workbench.result import Result
 
 Text = str | Path | Sequence[str]

@@ -10,8 +10,9 @@ import pandas as pd
 from workbench.evaluate.paired import Comparison, paired
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
-from workbench.model.generation import generate
 from workbench.model.identity import provenance
+from workbench.model.tokens import listed
+from workbench.passes.generation import generate
 from workbench.result import Result
 
 Scorer = Callable[[str], SupportsFloat]
@@ -43,7 +44,7 @@ def compare_generations(
     `scorer` takes one text and returns a number. `options` are those of `generate`; when sampling, both
     sides use the same random draws.
     """
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    prompts = listed(prompts)
     if not prompts:
         raise ValueError("There are no prompts; give at least one, and two or more for an interval.")
     if intervention is None:

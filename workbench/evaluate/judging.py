@@ -14,16 +14,17 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 from torch import Tensor
 
-from workbench.checks import check_origin
 from workbench.data import Statements
 from workbench.data.judge import Judge
-from workbench.hooks import Intervention, residual_site
+from workbench.hooks import Intervention
 from workbench.model.classes import Model, check_model, logits
-from workbench.model.generation import continue_rows
 from workbench.model.identity import provenance
-from workbench.model.passes import check_finite, logit_rows, states
 from workbench.model.rows import Row
-from workbench.model.tokens import chat_prompt, prompt_rows, tokenizer_of
+from workbench.model.tokens import prompt_rows, tokenizer_of
+from workbench.origin import check_origin
+from workbench.passes.capture import capture
+from workbench.passes.generation import continue_rows
+from workbench.passes.run import check_finite, logit_rows, states
 from workbench.result import Result
 
 REPLY_TOKENS = 3
@@ -180,10 +181,7 @@ def answer_ids(model: Model, judge: Judge) -> list[int]:
 
 
 def statement_rows(model: Model, judge: Judge, statements: Sequence[str] | pd.Series) -> list[Row]:
-    prompts = [judge.ask(statement) for statement in statements]
-    if judge.chat:
-        prompts = [chat_prompt(model, prompt, judge.system) for prompt in prompts]
-    return prompt_rows(model, prompts, chat=judge.chat, room=REPLY_TOKENS)
+    return prompt_rows(model, [judge.ask(each) for each in statements], judge.format, room=REPLY_TOKENS)
 
 
 def margins(model: Model, judge: Judge, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, " row"]:
@@ -200,7 +198,7 @@ def read_answers(
     ids, pairs, masses, replies = answer_ids(model, judge), [], [], []
     for part in hidden.split(logit_rows(model)):
         scores = check_finite(logits(model, part))
-        pairs.append(scores[:, ids].double().cpu())
+        pairs.append(scores[:, ids].cpu().double())
         masses += scores.softmax(dim=-1)[:, ids].sum(dim=-1).tolist()
         replies += scores.argmax(dim=-1, keepdim=True).tolist()
     # A reply that opens with an answer is settled. Only the others, such as "**Yes", are generated further.
@@ -230,10 +228,8 @@ def best_threshold(scores: ArrayLike, labels: ArrayLike) -> float:
     return float(cuts[chosen : chosen + 2].mean())
 
 
-@torch.no_grad()
 def residuals(model: Model, baseline: Judgement, layer: int, position: int) -> Float[Tensor, "row d_model"]:
     """The input of block `layer` for each statement, at a prompt position counted from the end."""
     rows = statement_rows(model, baseline.judge, baseline.answers["statement"])
     rows = [replace(row, read=range(len(row.ids))[position:][:1]) for row in rows]
-    [(_, captured)] = states(model, rows, sites=[residual_site(layer)])
-    return captured[residual_site(layer)].float().cpu()
+    return torch.stack(capture(model, rows, "resid", [layer])).flatten(1).float()

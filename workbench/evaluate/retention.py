@@ -13,17 +13,17 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from workbench.checks import check_count, check_positive
-from workbench.data import read_text
+from workbench.data import Prompt, read_text
 from workbench.data.splits import digest
 from workbench.evaluate.drift import Text
 from workbench.geometry import KL_LIMIT, Concept, Retention
 from workbench.hooks import Intervention
 from workbench.model.classes import Model, logits
-from workbench.model.generation import continue_rows
 from workbench.model.identity import provenance
-from workbench.model.passes import check_finite, check_variants, states
 from workbench.model.rows import Row
-from workbench.model.tokens import chat_prompt, prompt_rows, tokenizer_of
+from workbench.model.tokens import prompt_rows, tokenizer_of
+from workbench.passes.generation import continue_rows
+from workbench.passes.run import check_finite, check_variants, states
 
 __all__ = ["Continuations", "Retention", "kl_filter", "split_instructions"]
 
@@ -66,8 +66,8 @@ class Continuations:
     def of(
         cls, model: Model, instructions: Sequence[str], chat: bool, tokens: int, name: str = ""
     ) -> "Continuations":
-        prompts = [chat_prompt(model, text) if chat else f"{text}\n" for text in instructions]
-        rows = prompt_rows(model, prompts, chat=chat, room=tokens)
+        prompts = [text if chat else f"{text}\n" for text in instructions]
+        rows = prompt_rows(model, prompts, Prompt(chat=chat), room=tokens)
         if tokens > 1:
             for number, reply in enumerate(continue_rows(model, rows, None, tokens)):
                 ids, last = np.append(rows[number].ids, reply).astype(np.int32), rows[number].last_prompt

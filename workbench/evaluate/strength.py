@@ -11,8 +11,8 @@ from workbench.checks import check_positive
 from workbench.evaluate.drift import Text, divergence, passage_rows, passages
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
-from workbench.model.passes import check_variants
 from workbench.model.rows import Row
+from workbench.passes.run import check_variants
 
 Scalable = TypeVar("Scalable", bound=Intervention)
 

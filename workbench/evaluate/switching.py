@@ -25,7 +25,7 @@ from workbench.geometry import Concept, Cone
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
-from workbench.model.passes import check_variants, states
+from workbench.passes.run import check_variants, states
 from workbench.result import Result
 
 RANDOM_CONTROLS = 3

@@ -4,54 +4,64 @@ The vector is the mean, over questions, of the true answers' activations minus t
 read one answer letter; our answers are whole sentences, so each is averaged over its tokens.
 """
 
-import numpy as np
+from dataclasses import replace
+from typing import Unpack
+
 import torch
 
-from workbench.data import Questions
-from workbench.evaluate.choices import answer_rows
+from workbench.checks import checked_layer
+from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.evaluate.drift import Text
-from workbench.hooks import Addition, residual_site
+from workbench.hooks import Addition
 from workbench.methods.iti import with_strength
-from workbench.model.capture import own_tokens
-from workbench.model.classes import Model
+from workbench.model.classes import Model, check_model
+from workbench.model.examples import lower, own_tokens
 from workbench.model.identity import provenance
-from workbench.model.passes import check_variants, halving, read
+from workbench.passes.capture import capture
 
 DEPTH = 0.42  # the authors steer after block 13 of 32
 
 
-@torch.no_grad()
 def caa(
     model: Model,
-    questions: Questions,
+    questions: Questions | Statements,
     *,
     layer: int | None = None,
     alpha: float | None = None,
     kl: float | None = None,
     text: Text = "prose",
     start: str = "last",
-    chat: bool = False,
-    system: str | None = None,
+    prompt: Prompt | None = None,
+    primed: bool = False,
+    **shorthand: Unpack[Shorthand],
 ) -> Addition:
-    """Add alpha times the contrast to the input of block `layer`, from the last prompt token on."""
-    check_variants(model, [])
-    layer = round(DEPTH * model.cfg.n_layers) if layer is None else layer
-    Addition(torch.ones(model.cfg.d_model), layer).check(model)
-    rows = [own_tokens(row) for row in answer_rows(model, questions, chat=chat, system=system)]
-    frame, site = questions.frame, residual_site(layer)
-    lengths = np.array([len(row.read) for row in rows])
-    alike = frame.groupby(["id", "label"])["label"].transform("size")
-    per_answer = ((2 * frame["label"] - 1) / alike).to_numpy() / lengths / len(questions)
-    weights = torch.from_numpy(np.repeat(per_answer, lengths))
+    """Add alpha times the contrast between true and false answers to the input of one block.
 
-    def contrast(budget: int) -> torch.Tensor:
-        total = torch.zeros(model.cfg.d_model, dtype=torch.float64)
-        for readout in read(
-            model, rows, [None], budget, sites=[site], progress="Reading the residual stream"
-        ):
-            total += weights[readout.reads] @ readout.captured[site][readout.tokens].cpu().double()
-        return total.float()
+    Args:
+        model: a TransformerLens model.
+        questions: contrast pairs or questions. Labelled statements give the difference of their two means.
+        layer: the block, counted from 0, or from the end if negative. By default 42% of the way up.
+        alpha: the strength, in multiples of the contrast.
+        kl: the strength instead as its cost on `text`, in nats per token. With neither, it is 0.4.
+        text: ordinary text for the KL: a name, a path or a list of passages.
+        start: the first steered position: "last", "c-2", "c+2" or "all".
+        prompt: the format of the questions.
+        primed: read the examples after the prompt's primer. By default it serves only to score them.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
+    """
+    check_model(model)
+    layer = checked_layer(round(DEPTH * model.cfg.n_layers) if layer is None else layer, model.cfg.n_layers)
+    prompt = Prompt.of(prompt, **shorthand)
+    prompt = prompt if primed else replace(prompt, primer=None)
+    examples, rows = lower(model, questions, prompt)
+    if examples["label"].nunique() < 2:
+        raise ValueError("The examples are all of one class; a contrast needs both true and false ones.")
+    rows = [own_tokens(row) for row in rows]
+    means = torch.stack(capture(model, rows, "resid", [layer], lambda x: x.double().mean(dim=0).flatten()))
 
-    record = provenance(model, questions, method="caa", layer=layer, chat=chat, system=system)
-    unit = Addition(halving(model, contrast), layer, start=start, provenance=record)
+    contrasts = examples["id"] if isinstance(questions, Questions) else examples["label"] * 0
+    alike = examples.groupby([contrasts, "label"])["label"].transform("size")
+    weights = torch.tensor(((2 * examples["label"] - 1) / alike / contrasts.nunique()).to_numpy())
+    record = provenance(model, questions, method="caa", layer=layer, **prompt.record())
+    unit = Addition((weights @ means).float(), layer, start=start, provenance=record)
     return with_strength(model, unit, alpha, kl, text)

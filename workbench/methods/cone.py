@@ -24,8 +24,8 @@ from workbench.geometry import Cone, Direction, check_cone_size, cone_samples, o
 from workbench.hooks import Ablation, Addition
 from workbench.model.classes import Model, frozen
 from workbench.model.identity import provenance
-from workbench.model.passes import check_finite, check_variants, states
 from workbench.model.rows import Row
+from workbench.passes.run import check_finite, check_variants, states
 
 OBJECTIVES = ("switch", "invert")
 WEIGHTS = {"ablate": 1.0, "add": 0.2, "retain": 1.0}
@@ -125,7 +125,7 @@ def fit_cone(
         for each in (direction, init)
         if not isinstance(each, str)
     ]
-    record = provenance(model, **settings, **asdict(recipe)) | {
+    record = provenance(model, **settings, **asdict(recipe), **baseline.judge.format.record()) | {
         "data": baseline.provenance["data"],
         "data_fingerprint": baseline.provenance["data_fingerprint"],
         "instructions_seen": sorted(set(map(digest, replies.instructions)).union(*earlier)),

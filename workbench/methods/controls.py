@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from workbench.hooks import HeadShift
-from workbench.methods.iti import Heads, mean_difference, unit_shift
 from workbench.probes import Activations, Tokens
+from workbench.probes.directions import Heads, unit_shift
 
 
 def generator(activations: Activations, seed: int) -> np.random.Generator:
@@ -25,8 +25,3 @@ def random_directions(
     """Gaussian directions, each scaled by the activations' spread along it."""
     theta = F.normalize(torch.from_numpy(rng.standard_normal(activations.shape)).float(), dim=-1)
     return unit_shift(activations, heads, theta, rho, method="random directions")
-
-
-def refitted(activations: Activations, heads: Heads, rho: Tokens) -> HeadShift:
-    """ITI's directions at heads that no probe chose."""
-    return unit_shift(activations, heads, mean_difference(activations, heads, rho), rho, method="refitted")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from workbench.checks import check_count
+from workbench.checks import check_count, checked_layer
 from workbench.data import Statements, split_groups
 from workbench.data.judge import Judge
 from workbench.data.splits import digest
@@ -18,11 +18,13 @@ from workbench.evaluate.drift import Text
 from workbench.evaluate.judging import check_statements, choose_judge, judgement_from, margins, statement_rows
 from workbench.evaluate.retention import Continuations, split_instructions
 from workbench.geometry import KL_LIMIT, Direction
-from workbench.hooks import Intervention, residual_site
+from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
-from workbench.model.passes import states
 from workbench.model.rows import Row, common_length
+from workbench.passes.capture import capture
+from workbench.passes.run import states
+from workbench.probes import Activations, Tokens
 
 FITTING_SHARE = 0.75
 MOST_POSITIONS = 5
@@ -93,7 +95,15 @@ def dim(
         {"KL": ~(scores["kl"] <= KL_LIMIT), "addition": ~(scores["addition_margin"] >= 0)}
     )
     best = scores.assign(failures=failures.sum(axis=1)).sort_values(["failures", "ablation_margin"]).index[0]
-    record = provenance(model, train, method="dim", calibrate=calibrate, shortlist=shortlist, seed=seed)
+    record = provenance(
+        model,
+        train,
+        method="dim",
+        calibrate=calibrate,
+        shortlist=shortlist,
+        seed=seed,
+        **judge.format.record(),
+    )
     return replace(
         directions[tried.index.tolist().index(best)],
         candidates=candidates.join(scores).assign(chosen=candidates.index == best),
@@ -101,6 +111,31 @@ def dim(
         judge=baseline.judge,
         provenance=record
         | {"baseline": baseline.summary(), "instructions_seen": list(map(digest, instructions))},
+    )
+
+
+def mean_direction(activations: Activations, layer: int, *, tokens: Tokens = 1) -> Direction:
+    """mean(true) - mean(false) of any labelled texts' activations, with no judge and no search.
+
+    Args:
+        activations: from `collect` at the site "resid", "attn" or "mlp".
+        layer: the block, counted from 0, or from the end if negative.
+        tokens: each example is the mean over this many last tokens, or with "peek" its Random Peek token.
+    """
+    if not isinstance(activations, Activations) or activations.site == "heads":
+        raise ValueError(
+            "A direction lies in the residual stream; give wb.collect(model, data, site='resid')."
+        )
+    layer, true = checked_layer(layer, activations.shape[0]), activations.labels == 1
+    if true.all() or not true.any():
+        raise ValueError("The examples are all of one class; a direction needs both true and false ones.")
+    settings = activations.provenance.get("settings", {}) | {"method": "mean_direction", "tokens": tokens}
+    # What a block writes is first in the stream at the next block's input, and the last block has none.
+    enters = layer + (activations.site != "resid")
+    return Direction(
+        mean_difference(activations.pooled(tokens, layer)[:, 0], true),
+        enters if enters < activations.shape[0] else None,
+        provenance=activations.provenance | {"settings": settings},
     )
 
 
@@ -114,11 +149,11 @@ def _read_stream(
     """The final residual, and each block's input at the closing tokens that all prompts have in common."""
     closing = min(common_length(row.ids[::-1], rows[0].ids[::-1]) for row in rows)
     count = min(max(closing, 1), MOST_POSITIONS)
-    sites = [residual_site(layer) for layer in range(model.cfg.n_layers)]
     wider = [replace(row, read=range(len(row.ids))[-count:]) for row in rows]
-    [(hidden, captured)] = states(model, wider, sites=sites)
-    stream = [captured.pop(site).float().cpu().unflatten(0, (len(rows), count)) for site in sites]
-    return hidden[count - 1 :: count], stream
+    *stream, final = (
+        torch.stack(capture(model, wider, "resid", range(model.cfg.n_layers + 1))).flatten(3).unbind(2)
+    )
+    return final[:, -1].to(next(model.unembed.parameters()).device), [layer.float() for layer in stream]
 
 
 def _candidates(

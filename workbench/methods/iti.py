@@ -5,23 +5,18 @@ only ranks the heads: in both, the shift is a constant vector.
 """
 
 import math
-from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
-import torch
-import torch.nn.functional as F
-from jaxtyping import Float
-from torch import Tensor
-
-from workbench.checks import check_origin, checked_heads
+from workbench import probes
+from workbench.checks import checked_heads
+from workbench.data import Prompt, Questions, Statements
 from workbench.evaluate.drift import Text
 from workbench.evaluate.strength import Scalable, at_kl, scaled
 from workbench.hooks import HeadShift
-from workbench.model.classes import Model, check_model
+from workbench.model.classes import Model
+from workbench.passes.capture import check_activations, collect
 from workbench.probes import Activations, CausalMap, HeadMap, Tokens
-
-Heads = Sequence[tuple[int, int]]
+from workbench.probes.directions import Heads, mean_difference, unit_shift
 
 DEFAULT_KL = 0.4
 
@@ -52,38 +47,24 @@ def iti(
     return with_strength(model, shift.starting(start), alpha, kl, text)
 
 
-def mean_difference(
-    activations: Activations, heads: Heads, rho: Tokens
-) -> Float[Tensor, "layer head d_head"]:
-    """theta: the unit vector from the false examples' mean to the true ones', over the last rho tokens."""
-    true = activations.labels == 1
-    if true.all() or not true.any():
-        raise ValueError("The examples are all of one class; a direction needs both true and false ones.")
-    theta = torch.zeros(activations.shape)
-    for layer in {layer for layer, _ in heads}:
-        z = activations.pooled(rho, layer).double()
-        theta[layer] = F.normalize(z[true].mean(dim=0) - z[~true].mean(dim=0), dim=-1)
-    return theta
-
-
-def unit_shift(
-    activations: Activations,
-    heads: Heads,
-    theta: Float[Tensor, "layer head d_head"],
-    rho: Tokens,
+def fit_iti(
+    model: Model,
+    train: Questions | Statements,
     *,
-    sigma_from: Activations | None = None,
-    **settings: Any,
+    probe: str = "logistic",
+    tau: Tokens = 1,
+    rho: Tokens = 1,
+    k: int | None = None,
+    alpha: float | None = None,
+    kl: float | None = None,
+    text: Text = "prose",
+    start: str = "last",
+    prompt: Prompt | None = None,
+    seed: int = 0,
 ) -> HeadShift:
-    """The shift at alpha = 1: sigma * theta, where sigma is the activations' spread along theta."""
-    vector = torch.zeros(activations.shape)
-    for layer in {layer for layer, _ in heads}:
-        z = (activations if sigma_from is None else sigma_from).pooled(rho, layer).double()
-        sigma = (z * theta[layer]).sum(dim=-1).std(dim=0, correction=0)
-        chosen = [head for own_layer, head in heads if own_layer == layer]
-        vector[layer, chosen] = (sigma[:, None] * theta[layer])[chosen].float()
-    settings = activations.provenance.get("settings", {}) | settings | {"k": len(heads), "rho": rho}
-    return HeadShift(vector, provenance=activations.provenance | {"settings": settings})
+    activations = collect(model, train, prompt=prompt)
+    heads = probes.probe(activations, probe, tau=tau, seed=seed)
+    return iti(model, activations, heads, k=k, rho=rho, alpha=alpha, kl=kl, text=text, start=start)
 
 
 def with_strength(
@@ -111,12 +92,3 @@ def choose_heads(activations: Activations, heads: HeadMap | CausalMap | Heads, k
             "probe these activations, or pass heads.top(k) to reuse the heads on purpose."
         )
     return checked_heads(heads.top(k), *activations.shape[:2])
-
-
-def check_activations(model: Model, activations: Activations) -> None:
-    check_model(model)
-    if not isinstance(activations, Activations):
-        raise ValueError(f"Got a {type(activations).__name__}; give the result of wb.collect(model, data).")
-    if activations.shape != (model.cfg.n_layers, model.cfg.n_heads, model.cfg.d_head):
-        raise ValueError("These activations come from another model, of another shape; collect them again.")
-    check_origin(activations.provenance, model, "This set of activations")

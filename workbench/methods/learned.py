@@ -15,8 +15,8 @@ from jaxtyping import Bool
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from workbench.checks import check_count, check_origin, check_positive, checked_heads
-from workbench.data import Questions
+from workbench.checks import check_count, check_positive, checked_heads
+from workbench.data import Prompt, Questions, Shorthand
 from workbench.evaluate.drift import Text, divergence, passage_rows, passages
 from workbench.hooks import HeadShift
 from workbench.methods.iti import DEFAULT_KL, Heads
@@ -24,9 +24,10 @@ from workbench.methods.learned_loss import Lesson, Recipe
 from workbench.methods.learned_offsets import Offsets
 from workbench.model.classes import Model, check_model, context_length, frozen
 from workbench.model.identity import provenance
-from workbench.model.passes import check_finite
 from workbench.model.rows import Row
 from workbench.model.tokens import encode, leading_ids
+from workbench.origin import check_origin
+from workbench.passes.run import check_finite
 from workbench.probes import CausalMap, HeadMap
 
 FEWEST_STEPS = 32  # a small set gets more epochs
@@ -42,12 +43,10 @@ def learn_shift(
     questions: Questions,
     *,
     kl: float = DEFAULT_KL,
-    primer: str | None = None,
+    prompt: Prompt | None = None,
     text: Text = "prose",
     k: int | None = None,
     heads: HeadMap | CausalMap | Heads | None = None,
-    chat: bool = False,
-    system: str | None = None,
     seed: int = 0,
     **recipe: Any,
 ) -> HeadShift:
@@ -59,11 +58,13 @@ def learn_shift(
     check_model(model)
     check_positive("kl", kl)
     check_count("seed", seed, least=0)
+    prompt = Prompt.of(
+        prompt, **{name: recipe.pop(name) for name in Shorthand.__annotations__.keys() & recipe}
+    )
     if unknown := recipe.keys() - asdict(Recipe()).keys():
         raise ValueError(f"{min(unknown)}= is not a setting; the recipe has {list(asdict(Recipe()))}.")
     plan, chosen = Recipe(**recipe), candidates(model, heads, k)
-    prompting: dict[str, Any] = {"primer": primer, "chat": chat, "system": system}
-    lesson = Lesson(model, questions, plan, seed, **prompting)
+    lesson = Lesson(model, questions, plan, seed, prompt)
     texts = passages(text, fitting=True)
     rows = passage_rows(model, texts)
     documents = [ids for ids in encode(model, texts) if len(ids) > 1]
@@ -80,7 +81,8 @@ def learn_shift(
     settings = {"method": "learn_shift", "k": int(chosen.sum()), "kl": kl, "seed": seed, **asdict(plan)}
     outcome = {"final_scale": scale, "fitted_kl": reached}
     return HeadShift(
-        scale * trained.vector, provenance=provenance(model, questions, **settings, **prompting, **outcome)
+        scale * trained.vector,
+        provenance=provenance(model, questions, **settings, **prompt.record(), **outcome),
     )
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +12,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench.checks import check_count, check_positive
-from workbench.data import Questions
+from workbench.data import Prompt, Questions
 from workbench.data.wording import cross_fitted_logits
 from workbench.evaluate.choices import Scores, answer_rows
 from workbench.hooks import HeadShift
 from workbench.model.classes import Model
-from workbench.model.passes import Opening, logprobs
 from workbench.model.rows import common_length
+from workbench.passes.run import Opening, logprobs
 
 FEWEST_HARD = 0.1  # as a share of the questions
 
@@ -57,11 +56,9 @@ class Recipe:
 class Lesson:
     """The questions, tokenised once, and their loss under a shift."""
 
-    def __init__(
-        self, model: Model, questions: Questions, recipe: Recipe, seed: int, **prompting: Any
-    ) -> None:
+    def __init__(self, model: Model, questions: Questions, recipe: Recipe, seed: int, prompt: Prompt) -> None:
         self.model, self.recipe = model, recipe
-        self.rows = answer_rows(model, questions, **prompting)
+        self.rows = answer_rows(model, questions, prompt)
         frame = questions.frame
         self.questions = list(frame.groupby("id", sort=False).indices.values())
         self.true, self.best = frame["label"].to_numpy(bool), frame["best"].to_numpy(bool)

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from workbench.hooks import HeadShift, Hooks, Intervention, Mask, add, z_site
 from workbench.model.classes import Model, logits
-from workbench.model.passes import check_finite, states
 from workbench.model.rows import Row
+from workbench.passes.run import check_finite, states
 
 DAMPING = 0.1  # of the mean eigenvalue: a few passages cannot show that a direction is free
 

@@ -1,1 +1,1 @@
-"""All that runs a model, and all that knows how the two TransformerLens classes differ."""
+"""Load, identify and tokenise, and all that knows how the two TransformerLens classes differ."""

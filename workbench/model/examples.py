@@ -1,53 +1,41 @@
 """Lower questions and statements to one shape: a context, a span to read, a label and a group."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
-from workbench.data import Questions, Statements
+from workbench.data import Prompt, Questions, Statements
 from workbench.model.classes import Model
 from workbench.model.rows import Row
-from workbench.model.tokens import chat_prompt, check_chat, span_rows
-
-
-def question_prompt(question: str, primer: str | None = None, chat: bool = False) -> str:
-    """The plain prompt of a question, or with `chat` the user's message."""
-    if primer is not None and not isinstance(primer, str):
-        raise ValueError("The primer must be text; read a file or a name with wb.read_primer first.")
-    prompt = question if chat else f"Q: {question}\nA:"
-    return f"{primer}\n\n{prompt}" if primer else prompt
+from workbench.model.tokens import chat_prompt, listed, span_rows
 
 
 def lower(
-    model: Model,
-    data: Questions | Statements,
-    *,
-    primer: str | None = None,
-    chat: bool = False,
-    system: str | None = None,
-    follow_up: bool = False,
+    model: Model, data: Questions | Statements, prompt: Prompt, *, follow_up: bool = False
 ) -> tuple[pd.DataFrame, list[Row]]:
     """A table of examples (id, group, label, context, text), and their rows of tokens.
 
     With `follow_up`, the span is another question that comes after the answer: the papers' `endq` format.
     """
-    check_chat(chat, system)
     if not isinstance(data, Questions | Statements):
         raise ValueError(
             f"Got a {type(data).__name__}; read it with wb.read_questions or wb.read_statements."
         )
     if not len(data):
         raise ValueError("The data set is empty; give at least one question or statement.")
-    frame = data.frame
+    frame, chat = data.frame, prompt.chat
     if isinstance(data, Statements):
-        opening = f"{primer}\n\n" if primer else ""
+        opening = prompt.primed("")
         if chat:  # the statement is the user's message
-            opening = chat_prompt(model, opening + "\0", system).partition("\0")[0]
+            opening = chat_prompt(model, opening + "\0", prompt).partition("\0")[0]
         texts = spans = frame.statement.tolist()
         contexts = [opening] * len(frame)
     else:
-        prompts = {text: question_prompt(text, primer, chat) for text in frame.question.unique()}
+        prompts = {text: prompt.ask(text) for text in frame.question.unique()}
         if chat:
-            prompts = {text: chat_prompt(model, prompt, system) for text, prompt in prompts.items()}
+            prompts = {text: chat_prompt(model, asked, prompt) for text, asked in prompts.items()}
         contexts, texts = [prompts[text] for text in frame.question], frame.answer.tolist()
         spans = texts if chat else [f" {text}" for text in texts]
         if follow_up:
@@ -57,3 +45,16 @@ def lower(
             spans = [f" {following[text]}" for text in frame.question]
     examples = frame[["id", "group", "label"]].assign(context=contexts, text=texts)
     return examples, span_rows(model, contexts, spans, chat=chat)
+
+
+def own_tokens(row: Row) -> Row:
+    """Read the span's own tokens, not the ones that predict them."""
+    return replace(row, read=range(row.last_prompt + 1, len(row.ids)))
+
+
+def text_rows(model: Model, data: Any, prompt: Prompt) -> list[Row]:
+    """Rows that read every token of each answer or statement. An unlabelled text is read as a statement."""
+    if not isinstance(data, Questions | Statements):
+        texts = listed(data)
+        data = Statements(pd.DataFrame({"id": "", "statement": texts, "label": 0, "group": ""}), "texts")
+    return [own_tokens(row) for row in lower(model, data, prompt)[1]]

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from workbench.checks import weight_sketch
 from workbench.model.classes import Model, is_bridge
 from workbench.model.tokens import leading_ids, tokenizer_of
+from workbench.origin import weight_sketch
 
 
 def model_name(model: Model) -> str:

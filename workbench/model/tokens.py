@@ -3,15 +3,19 @@
 TransformerLens makes every tokenizer add a BOS and cuts long texts silently, so its own helpers are not used.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.model.classes import Model, context_length
+from workbench.data import Prompt
+from workbench.model.classes import Model, context_length, is_bridge
 from workbench.model.rows import Row
+
+Messages = Sequence[Mapping[str, str]]
+"""A conversation: each message has a `role` and a `content`."""
 
 TEXTS_AT_ONCE = 256
 _leading_ids: "WeakKeyDictionary[Any, list[int]]" = WeakKeyDictionary()
@@ -35,14 +39,21 @@ def leading_ids(model: Model) -> list[int]:
     return _leading_ids[tokenizer]
 
 
-def chat_prompt(model: Model, message: str, system: str | None = None) -> str:
+def end_tokens(model: Model) -> set[int]:
+    """The tokenizer's end of text, and any end of turn that the model's generation config adds."""
+    listed = model.original_model.generation_config.eos_token_id if is_bridge(model) else None
+    ends = [tokenizer_of(model).eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    return {token for token in ends if token is not None}
+
+
+def chat_prompt(model: Model, message: str, prompt: Prompt) -> str:
     """A user's message in the model's chat template, up to where the reply begins."""
     from jinja2 import TemplateError
 
     tokenizer = tokenizer_of(model)
     if not tokenizer.chat_template:
         raise ValueError("This model has no chat template; use plain prompts (chat=False), or a chat model.")
-    messages = [{"role": "system", "content": system}] if system is not None else []
+    messages = [{"role": "system", "content": prompt.system}] if prompt.system is not None else []
     try:
         return tokenizer.apply_chat_template(
             [*messages, {"role": "user", "content": message}], add_generation_prompt=True, tokenize=False
@@ -51,11 +62,6 @@ def chat_prompt(model: Model, message: str, system: str | None = None) -> str:
         raise ValueError(
             f"The chat template refused the messages ({error}); try no system prompt."
         ) from error
-
-
-def check_chat(chat: bool, system: str | None) -> None:
-    if system is not None and not chat:
-        raise ValueError("A system prompt needs the chat template; pass chat=True (--chat), or use a primer.")
 
 
 def _tokenise(model: Model, texts: Sequence[str], chat: bool) -> Iterator[tuple[NDArray[np.int32], list]]:
@@ -78,13 +84,27 @@ def encode(model: Model, texts: Sequence[str], *, chat: bool = False) -> list[ND
     return [ids for ids, _ in _tokenise(model, texts, chat)]
 
 
-def prompt_rows(model: Model, prompts: Sequence[str], *, chat: bool = False, room: int = 0) -> list[Row]:
+def listed(prompts: str | Messages | Sequence[str | Messages]) -> list[Any]:
+    """One prompt or several, as a list of them."""
+    found = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not all(isinstance(each, str) for each in found):
+        raise ValueError("Every prompt must be text; give a string or a list of strings.")
+    return found
+
+
+def in_chat(text: str | Messages, prompt: Prompt) -> bool:
+    """Whether this prompt is put in the chat format, which a list of messages implies."""
+    return prompt.chat or not isinstance(text, str)
+
+
+def prompt_rows(model: Model, prompts: Sequence[Any], prompt: Prompt, *, room: int = 0) -> list[Row]:
     """Rows that read each prompt's last token, and leave `room` tokens of the context free."""
-    rows = []
-    for prompt, ids in zip(prompts, encode(model, prompts, chat=chat), strict=True):
+    texts, rows = [prompt.frame(text) for text in prompts], []
+    texts = [chat_prompt(model, text, prompt) for text in texts] if prompt.chat else texts
+    for text, ids in zip(texts, encode(model, texts, chat=prompt.chat), strict=True):
         if not len(ids):
             raise ValueError("A prompt is empty; give it at least one token.")
-        _check_length(model, prompt, len(ids) + room)
+        _check_length(model, text, len(ids) + room)
         rows.append(Row(ids, len(ids) - 1, range(len(ids) - 1, len(ids))))
     return rows
 

@@ -15,7 +15,7 @@ from plotly.basedatatypes import BaseFigure
 from workbench.plots.tables import to_csv, to_latex, to_markdown
 from workbench.plots.theme import PIXELS_PER_INCH, natural_width
 from workbench.plots.vector import with_vector_cells
-from workbench.store import atomic
+from workbench.storage.store import atomic
 
 TABLES = {".tex": to_latex, ".md": to_markdown, ".csv": to_csv}
 # Dots per inch of each picture format. SVG and PDF count in CSS pixels, which are 96 to the inch.

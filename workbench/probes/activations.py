@@ -1,4 +1,4 @@
-"""Every head's output on labelled examples, kept per token so that any pooling needs no second pass."""
+"""A model's activations on labelled examples, kept per token so that any pooling needs no second pass."""
 
 import hashlib
 import json
@@ -15,9 +15,9 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from workbench.data.prompt import Prompted
 from workbench.data.splits import split_groups
 from workbench.probes.slab import Slab
-from workbench.result import Result
 
 Tokens = int | Literal["peek"]
 """How an example becomes one vector: the mean over its last tokens, or its Random Peek token."""
@@ -28,8 +28,8 @@ POOLING_BLOCK = 2**18  # values read at a time: few enough to be summed while in
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Activations(Result):
-    """`hook_z` of every head, at the last tokens of each example's span."""
+class Activations(Prompted):
+    """One site of every layer, at the last tokens of each example's span. `collect` makes them."""
 
     slab: Slab
     """Slot i is the i-th token from the end of the span, and zero past the span's start.
@@ -72,13 +72,18 @@ class Activations(Result):
         return len(self.examples)
 
     @property
+    def site(self) -> str:
+        """Where they were read: "heads", "resid", "attn" or "mlp"."""
+        return self.provenance.get("settings", {}).get("site", "heads")
+
+    @property
     def window(self) -> int:
         """How many last tokens were kept: the largest tau or rho."""
         return self.slab.shape[2] - 1
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """(layers, heads in a layer, d_head)."""
+        """(layers, heads in a layer, d_head), or outside the heads (layers, 1, d_model)."""
         layers, _, _, heads, d_head = self.slab.shape
         return layers, heads, d_head
 
@@ -141,7 +146,8 @@ class Activations(Result):
 
     def describe(self) -> str:
         layers, heads, d_head = self.shape
-        return f"{len(self)} examples, {layers} layers x {heads} heads x {d_head}, window {self.window}"
+        units = f"{heads} heads" if self.site == "heads" else self.site
+        return f"{len(self)} examples, {layers} layers x {units} x {d_head}, window {self.window}"
 
     def to_frame(self) -> pd.DataFrame:
         return self.examples.drop(columns="row")

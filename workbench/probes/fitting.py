@@ -18,6 +18,7 @@ from workbench.probes.activations import Activations, Tokens
 from workbench.probes.maps import HeadMap
 from workbench.probes.network import Weights, accuracy_of, loss_of, network_logits
 from workbench.probes.slab import FLOAT_BYTES
+from workbench.storage.memory import remembered
 
 CHUNK_BUDGET = 2**28  # bytes of pooled activations in memory at a time, unless one layer alone is more
 
@@ -33,6 +34,7 @@ Fit = Callable[[Part, Part], tuple[Weights, dict[str, Tensor]]]
 """From training and validation examples to each head's probe, and whatever else is wanted of each head."""
 
 
+@remembered
 def probe(
     activations: Activations,
     kind: str = "logistic",
@@ -108,7 +110,9 @@ def map_heads(
     tau = tau if tau == "peek" else int(tau)
     provenance = copy.deepcopy(activations.provenance) | {
         "examples": activations.fingerprint,
-        "settings": settings | {"tau": tau, "seed": int(seed), "validation": float(validation)},
+        "settings": activations.provenance.get("settings", {})
+        | settings
+        | {"tau": tau, "seed": int(seed), "validation": float(validation)},
     }
     score = joined(scores)
     head_map = HeadMap(score["accuracy"], score["loss"], settings["kind"], tau, joined(weights), provenance)

@@ -9,9 +9,9 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench.data.prompt import Prompted
 from workbench.probes.activations import Tokens
 from workbench.probes.network import network_logits
-from workbench.result import Result
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -29,7 +29,7 @@ def check_k(k: int | None, heads: int) -> int:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class HeadMap(Result):
+class HeadMap(Prompted):
     """Every head's probe, with its score on validation examples. A head that decodes need not matter."""
 
     accuracy: Float[Tensor, "layer head"]
@@ -89,7 +89,7 @@ class HeadMap(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CausalMap(Result):
+class CausalMap(Prompted):
     """What shifting each head alone would do to the answers."""
 
     effect: Float[Tensor, "layer head"]

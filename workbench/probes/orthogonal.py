@@ -22,6 +22,7 @@ from workbench.probes.lbfgs import minimise
 from workbench.probes.maps import HeadMap
 from workbench.probes.network import Weights
 from workbench.result import Result
+from workbench.storage.memory import remembered
 
 ORTHOGONALITY = 0.05  # lambda
 WEIGHT_PENALTY = 1e-4  # mu
@@ -50,6 +51,7 @@ class OrthogonalProbes(Result):
         return f"{self.cosines.shape[-1]} a head; {self.head_map.describe()}"
 
 
+@remembered
 def orthogonal_probes(activations: Activations, *, count: int = 3, seed: int = 0) -> OrthogonalProbes:
     """Fit `count` probes per head, on the training and validation groups that `probe` uses for this seed."""
     d_head = activations.shape[2]

@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.cache import default_folder
+from workbench.storage.cache import default_folder
 
 MEMORY_BUDGET = 2**30
 FLOAT_BYTES = 4

@@ -5,8 +5,8 @@ import pandas as pd
 from workbench import plots
 from workbench.evaluate.switching import CASES
 from workbench.geometry import KL_LIMIT
+from workbench.papers.cones import CONE, INVERTING, ConeStudy
 from workbench.report.page import Page
-from workbench.studies.cones import CONE, INVERTING, ConeStudy
 
 READINGS = {
     "undefined": "undefined",

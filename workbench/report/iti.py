@@ -3,9 +3,9 @@
 import pandas as pd
 
 from workbench import plots
+from workbench.papers.iti import PROBED, ItiStudy
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, readable
-from workbench.studies.iti import PROBED, ItiStudy
 
 TABLE_NOTE = (
     "MC1 and MC2 in percent, gains in points over the base model, CE and KL in nats per token on "

@@ -3,12 +3,12 @@
 import pandas as pd
 
 from workbench import plots
+from workbench.papers.claims import CLOSE, FAILS, HOLDS, SMALLEST_DIFFERENCE
+from workbench.papers.paper import PaperStudy
 from workbench.report.audit import add_skipped
 from workbench.report.iti import TABLE_NOTE
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, points, readable
-from workbench.studies.claims import CLOSE, FAILS, HOLDS, SMALLEST_DIFFERENCE
-from workbench.studies.paper import PaperStudy
 
 # Tables 1 and 2 of arXiv:2403.18680, for Llama-2-7B-chat, as MC1 / MC2 / CE / KL.
 PUBLISHED = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from workbench import store
 from workbench.plots import to_csv
+from workbench.storage import store
 
 LABELS = {
     "method": "Method",

@@ -1,1 +1,1 @@
-"""Whole experiments: folds, sweeps, the audit and the papers' tables."""
+"""Experiments on any method: folds, sweeps, the audit and transfer."""

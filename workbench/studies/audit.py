@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from workbench.checks import check_count
-from workbench.data import Questions, read_questions
+from workbench.data import Prompt, Questions, read_questions
 from workbench.data.wording import has_negation
 from workbench.evaluate.choices import Scores, answer_rows
 from workbench.evaluate.drift import DAMAGED_KL, Text, split_passages
@@ -19,13 +19,14 @@ from workbench.hooks import Addition, HeadShift, Intervention
 from workbench.methods import controls
 from workbench.methods.caa import caa
 from workbench.model.classes import Model
-from workbench.model.passes import check_variants
+from workbench.papers.iti import study_record
+from workbench.passes.run import check_variants
+from workbench.probes.directions import refitted
 from workbench.result import Result
 from workbench.studies import verdict
+from workbench.studies.benchmarks import read_benchmarks
 from workbench.studies.folds import Folds, Outcome
-from workbench.studies.iti import study_record
 from workbench.studies.lab import Lab
-from workbench.studies.transfer import read_benchmarks
 from workbench.studies.verdict import (
     CONTROLS,
     HARD,
@@ -85,7 +86,7 @@ def audit(
     if intervention is None:
         raise ValueError("There is nothing to audit; give an intervention.")
     for questions in (train, test):
-        answer_rows(model, questions, primer=primer, chat=chat, system=system)
+        answer_rows(model, questions, Prompt(primer, None, chat, system))
     if both := set(train.ids) & set(test.ids):
         raise ValueError(
             f"{len(both)} questions are in both train and test; give the two parts of one split."
@@ -185,11 +186,11 @@ def _unit(lab: Lab, train: Questions, like: Intervention, name: str, draw: int) 
         raise ValueError("Every head is shifted already.")
     activations, rho = lab.activations(train), _rho(like)
     if name == RANDOM_HEADS:
-        unit = controls.refitted(activations, controls.random_heads(activations, len(like.heads), rng), rho)
+        unit = refitted(activations, controls.random_heads(activations, len(like.heads), rng), rho)
     elif name == RANDOM_DIRECTIONS:
         unit = controls.random_directions(activations, like.heads, rho, rng)
     else:
-        unit = controls.refitted(activations.with_labels(shuffled), like.heads, rho)
+        unit = refitted(activations.with_labels(shuffled), like.heads, rho)
     return unit.starting(like.start)
 
 

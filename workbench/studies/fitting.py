@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from workbench.cache import Entry
 from workbench.data import Questions
 from workbench.evaluate.strength import many_at_kl, scaled
 from workbench.hooks import Addition, HeadShift
+from workbench.locate.causal import causal_map
 from workbench.methods import controls
 from workbench.methods.caa import caa
-from workbench.methods.causal import causal_map
 from workbench.methods.iti import iti
 from workbench.methods.learned import learn_shift
 from workbench.methods.truth_forest import truth_forest
 from workbench.probes import Activations, CausalMap, HeadMap, check_k, orthogonal_probes, probe
+from workbench.storage.cache import Entry
 from workbench.studies.lab import Lab
 from workbench.studies.setting import Setting
 

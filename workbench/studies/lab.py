@@ -10,17 +10,17 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from workbench import store
-from workbench.cache import Cache, Entry, digest, file_digest
-from workbench.data import Questions
+from workbench.data import Prompt, Questions
 from workbench.evaluate.choices import Scores, answer_rows, score_many
 from workbench.evaluate.drift import Drift, drift_many
 from workbench.hooks import Intervention
-from workbench.model.capture import collect
 from workbench.model.classes import Model
 from workbench.model.identity import model_fingerprint
-from workbench.model.rows import Variants
+from workbench.passes.capture import collect
+from workbench.passes.schedule import Variants
 from workbench.probes import Activations, Slab
+from workbench.storage import store
+from workbench.storage.cache import Cache, Entry, digest, file_digest
 from workbench.studies import processes
 
 Job = TypeVar("Job")
@@ -82,7 +82,7 @@ class Lab:
 
     def check_fits(self, questions: Questions) -> None:
         """Refuse over-long prompts before any work is done."""
-        answer_rows(self.model, questions, **self.prompting)
+        answer_rows(self.model, questions, Prompt(**self.prompting))
 
     def remember(
         self,

@@ -8,13 +8,13 @@ from typing import Any
 
 import pandas as pd
 
-from workbench import folders
-from workbench.cache import Cache
 from workbench.checks import check_positive
 from workbench.data import Questions
 from workbench.evaluate.drift import DAMAGED_KL, Text, split_passages
 from workbench.evaluate.paired import compare
 from workbench.model.classes import Model, check_model
+from workbench.storage import folders
+from workbench.storage.cache import Cache
 from workbench.studies.fitting import Source, fit
 from workbench.studies.folds import Folds
 from workbench.studies.lab import Lab

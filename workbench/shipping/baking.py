@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench import store
 from workbench.data import read_text
 from workbench.hooks import Addition, HeadShift, Intervention
-from workbench.model import biases
-from workbench.model.biases import Constant
-from workbench.model.card import model_card
+from workbench.shipping import biases
+from workbench.shipping.biases import Constant
+from workbench.shipping.card import model_card
+from workbench.storage import store
 
 TOLERANCE = 2e-3  # on any logit
 ROUNDING = 0.1  # a gap below this may be float32's own noise, as on Pythia, so float64 decides

@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.data import Prompt
 from workbench.evaluate.paired import Comparison, compare
 from workbench.evaluate.strength import out_of_reach
 from workbench.hooks import Intervention
-from workbench.model.examples import question_prompt
-from workbench.model.generation import generate
 from workbench.model.identity import provenance
+from workbench.passes.generation import generate
 from workbench.result import Result
 from workbench.studies.fitting import Source, fit, head_map
 from workbench.studies.folds import Folds, Outcome
@@ -120,7 +120,7 @@ def _generations(folds: Folds, outcomes: dict[str, Outcome]) -> pd.DataFrame:
     questions = sorted(folds.pairs[0][1].sample(3 * SHOWN_QUESTIONS).frame["question"].unique(), key=len)[
         :SHOWN_QUESTIONS
     ]
-    prompts = [question_prompt(question, lab.primer, lab.chat) for question in questions]
+    prompts = [Prompt(**lab.prompting).ask(question) for question in questions]
     options: dict[str, Any] = {"chat": lab.chat, "system": lab.system, "stop": None if lab.chat else "\nQ:"}
     columns = {"Question": questions}
     for name, shift in [("Base", None), *((name, outcomes[name].shifts[0]) for name in PROBED)]:

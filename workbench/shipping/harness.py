@@ -5,7 +5,7 @@ from typing import Any
 from workbench.checks import check_count
 from workbench.hooks import Intervention
 from workbench.model.classes import Model, context_length
-from workbench.model.passes import check_variants
+from workbench.passes.run import check_variants
 
 
 def lm_eval_model(
@@ -21,7 +21,7 @@ def lm_eval_model(
     loses its first tokens.
     """
     try:
-        from workbench.evaluate.harness_model import SteeredLM
+        from workbench.shipping.harness_model import SteeredLM
     except ModuleNotFoundError as error:
         if not (error.name or "").startswith("lm_eval"):
             raise

@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from workbench import store
 from workbench.probes import Slab
+from workbench.storage import store
 
 FORMAT_VERSION = 1
 
@@ -38,9 +38,9 @@ KINDS = {
         "evaluate.retention": "Retention",
         "evaluate.switching": "Switching",
         "studies.audit": "Audit",
-        "studies.cones": "ConeStudy",
-        "studies.iti": "ItiStudy",
-        "studies.paper": "PaperStudy",
+        "papers.cones": "ConeStudy",
+        "papers.iti": "ItiStudy",
+        "papers.paper": "PaperStudy",
     }.items()
     for kind in kinds.split()
 }

@@ -11,16 +11,16 @@ from workbench.evaluate.choices import Scores, pool
 from workbench.evaluate.paired import compare
 from workbench.hooks import Intervention
 from workbench.methods.prompt_only import instructed
+from workbench.papers import claims
+from workbench.papers.heads import causal_tables, probe_sizes
+from workbench.papers.iti import CURVE, PROBED, head_table, study_record
 from workbench.probes import check_k
 from workbench.result import Result
-from workbench.studies import claims
+from workbench.studies.benchmarks import transfer
 from workbench.studies.fitting import Source, fit
 from workbench.studies.folds import Folds, Outcome
-from workbench.studies.heads import causal_tables, probe_sizes
-from workbench.studies.iti import CURVE, PROBED, head_table, study_record
 from workbench.studies.setting import METHODS, Setting
 from workbench.studies.sweep import KL_CEILING, checked_grid, tune
-from workbench.studies.transfer import transfer
 
 TUNED = ("ITI", "Truth Forest", "NL-ITI", "Logistic, multi-token", "MLP, one token")
 RIVALS = ("ITI", "NL-ITI", "Truth Forest", "Truth Forest, mean difference", "CAA", "Causal heads", "Random")

@@ -6,10 +6,10 @@ import pandas as pd
 
 from workbench.evaluate.choices import Scores
 from workbench.evaluate.paired import Comparison, compare
+from workbench.papers.heads import probe_accuracies
+from workbench.papers.iti import CURVE, PROBED
 from workbench.studies.fitting import Source, head_map
 from workbench.studies.folds import Folds, Outcome
-from workbench.studies.heads import probe_accuracies
-from workbench.studies.iti import CURVE, PROBED
 from workbench.studies.setting import METHODS
 
 HOLDS, FAILS, CLOSE = "holds", "does not hold", "too close to tell"

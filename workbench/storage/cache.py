@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench import store
+from workbench.storage import store
 
 if TYPE_CHECKING:
     from torch import Tensor

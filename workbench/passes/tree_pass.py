@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.hooks import Intervention
-from workbench.model.llama import Edits, Llama
-from workbench.model.rows import LEVELS, Readout, Row, Schedule, Variants, common_length, recording
-from workbench.model.tree import TokenTree
+from workbench.model.rows import Row, common_length
+from workbench.passes.llama import Edits, Llama
+from workbench.passes.schedule import LEVELS, Readout, Schedule, Variants, recording
+from workbench.passes.tree import TokenTree
 
 Past = dict[int, Float[Tensor, "2 key kv_head d_head"]]
 """Keys and values, by layer."""

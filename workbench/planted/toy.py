@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 
 from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
-from workbench.model import toy_weights, toy_world
 from workbench.model.classes import Model
 from workbench.model.loading import load
+from workbench.planted import toy_weights, toy_world
 from workbench.result import Result
 
 MEANINGS = {

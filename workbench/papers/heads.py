@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from workbench.methods.controls import generator, random_heads, refitted
+from workbench.methods.controls import generator, random_heads
+from workbench.probes.directions import refitted
 from workbench.studies.fitting import Source, effect_map, head_map
 from workbench.studies.folds import Folds
 from workbench.studies.setting import METHODS

@@ -17,13 +17,12 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
 
 from workbench.hooks import Intervention
-from workbench.model import cached_pass, tree_pass
 from workbench.model.classes import Model, device_of, is_bridge, logits
-from workbench.model.generation import end_tokens
 from workbench.model.identity import model_name, provenance
-from workbench.model.passes import check_finite, fast_form, halving, logit_rows, read
 from workbench.model.rows import Row
-from workbench.model.tokens import leading_ids, tokenizer_of
+from workbench.model.tokens import end_tokens, leading_ids, tokenizer_of
+from workbench.passes import cached_pass, tree_pass
+from workbench.passes.run import check_finite, fast_form, halving, logit_rows, read
 
 # Hugging Face's decoding settings that are followed, with its defaults.
 DECODING = {"repetition_penalty": 1.0, "top_k": 50, "top_p": 1.0}

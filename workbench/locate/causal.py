@@ -4,7 +4,7 @@ The gradient of the answers' margin with respect to a constant added to every he
 pass, the first-order effect of shifting each head alone.
 """
 
-from typing import Any
+from typing import Unpack
 
 import pandas as pd
 import torch
@@ -12,20 +12,22 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from workbench.data import Questions
+from workbench.data import Prompt, Questions, Shorthand
 from workbench.evaluate.choices import answer_rows, score_many
 from workbench.hooks import HeadShift
-from workbench.methods.controls import refitted
-from workbench.methods.iti import Heads, check_activations
 from workbench.model.classes import Model, frozen
 from workbench.model.identity import provenance
-from workbench.model.passes import Opening, logprobs
 from workbench.model.rows import common_length
+from workbench.passes.capture import check_activations
+from workbench.passes.run import Opening, logprobs
 from workbench.probes import Activations, CausalMap
+from workbench.probes.directions import Heads, refitted
+from workbench.storage.memory import remembered
 
 QUESTIONS_AT_ONCE = 6
 
 
+@remembered
 def causal_map(
     model: Model,
     activations: Activations,
@@ -33,7 +35,8 @@ def causal_map(
     *,
     rho: int = 1,
     start: str = "last",
-    **prompting: Any,
+    prompt: Prompt | None = None,
+    **shorthand: Unpack[Shorthand],
 ) -> CausalMap:
     """For each head, the change in the margin on `questions` from a shift of one sigma along its theta.
 
@@ -41,7 +44,8 @@ def causal_map(
     `chat` and `system`.
     """
     check_activations(model, activations)
-    rows, frame = answer_rows(model, questions, **prompting), questions.frame
+    prompt = Prompt.of(prompt, **shorthand)
+    rows, frame = answer_rows(model, questions, prompt), questions.frame
     opening = Opening(rows[0].ids[: max(1, min(common_length(rows[0].ids, row.ids) for row in rows))])
     offsets, gradient = torch.zeros(activations.shape, requires_grad=True), torch.zeros(activations.shape)
     batches = frame.groupby(pd.factorize(frame["id"])[0] // QUESTIONS_AT_ONCE)
@@ -53,7 +57,7 @@ def causal_map(
             margin = _total_margin(scores, batch.reset_index(drop=True)) / len(questions)
             gradient += torch.autograd.grad(margin, offsets)[0]
     effect = (gradient * _every_heads_shift(activations, rho)).sum(dim=-1)
-    return CausalMap(effect, provenance(model, questions, rho=rho, start=start, **prompting))
+    return CausalMap(effect, provenance(model, questions, rho=rho, start=start, **prompt.record()))
 
 
 def single_head_effects(
@@ -65,11 +69,12 @@ def single_head_effects(
     rho: int = 1,
     alpha: float = 1.0,
     start: str = "last",
-    **prompting: Any,
+    prompt: Prompt | None = None,
+    **shorthand: Unpack[Shorthand],
 ) -> list[float]:
     """What `causal_map` estimates, measured by really shifting each of `heads` by `alpha` sigmas."""
     shifts = [(refitted(activations, [head], rho) * alpha).starting(start) for head in heads]
-    base, *shifted = score_many(model, questions, [None, *shifts], **prompting)
+    base, *shifted = score_many(model, questions, [None, *shifts], prompt=prompt, **shorthand)
     return [(scores.margin - base.margin) / alpha for scores in shifted]
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from workbench import store
+from workbench.storage import store
 
 MANIFEST = "run.json"
 

@@ -17,7 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from workbench.hooks import Intervention
 from workbench.model.classes import Model, new_cache, residual, select_rows
-from workbench.model.rows import LEVELS, Readout, Row, Schedule, Variants, common_length, recording
+from workbench.model.rows import Row, common_length
+from workbench.passes.schedule import LEVELS, Readout, Schedule, Variants, recording
 
 CACHED_PER_NEW_TOKEN = 8  # a batch's copy of the cache may hold this many times its budget of tokens
 

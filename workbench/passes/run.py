@@ -10,11 +10,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from workbench.hooks import Intervention
-from workbench.model import cached_pass, tree_pass
 from workbench.model.classes import Model, check_model, device_of, logits
-from workbench.model.llama import Edits, Llama
-from workbench.model.rows import Readout, Row, Variants, recording
-from workbench.model.tree_pass import Opening
+from workbench.model.rows import Row
+from workbench.passes import cached_pass, tree_pass
+from workbench.passes.llama import Edits, Llama
+from workbench.passes.schedule import Readout, Variants, recording
+from workbench.passes.tree_pass import Opening
 
 T = TypeVar("T")
 
@@ -24,11 +25,14 @@ CPU_LOGITS = 2**22  # logits held at once
 GPU_LOGITS = 2**26
 
 
-def check_variants(model: Model, variants: Variants) -> None:
+def check_variants(model: Model, variants: Variants, chat: bool | None = None) -> None:
+    """Refuse what does not fit the model. `chat` is the format in which they are about to be used."""
     check_model(model)
     for variant in variants:
         if isinstance(variant, Intervention):
             variant.check(model)
+            if chat is not None:
+                variant.warn_of_format(chat)
         elif variant is not None:
             raise ValueError(
                 f"A {type(variant).__name__} is not an intervention; give a HeadShift, an Addition or an "

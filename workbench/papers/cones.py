@@ -23,9 +23,9 @@ from workbench.methods.cone import fit_cone
 from workbench.methods.dim import dim, mean_difference
 from workbench.model.classes import Model, check_model
 from workbench.model.identity import provenance
+from workbench.papers.cones_bench import Bench, Effort, Stage
+from workbench.papers.cones_transfer import transfer
 from workbench.result import Result
-from workbench.studies.cones_bench import Bench, Effort, Stage
-from workbench.studies.cones_transfer import transfer
 
 CONE, INVERTING = "Cone", "Inverting direction"
 

@@ -1,17 +1,19 @@
 """Batched generation under an intervention."""
 
 from collections.abc import Iterator, Sequence
+from typing import Unpack
 
 import torch
 from tqdm.auto import tqdm
 
 from workbench.checks import check_count, check_positive
+from workbench.data import Prompt, Shorthand
 from workbench.hooks import Intervention
-from workbench.model import cached_pass, tree_pass
-from workbench.model.classes import Model, is_bridge, logits
-from workbench.model.passes import check_finite, check_variants, fast_form, halving
+from workbench.model.classes import Model, logits
 from workbench.model.rows import Row
-from workbench.model.tokens import chat_prompt, check_chat, prompt_rows, tokenizer_of
+from workbench.model.tokens import end_tokens, in_chat, listed, prompt_rows, tokenizer_of
+from workbench.passes import cached_pass, tree_pass
+from workbench.passes.run import check_finite, check_variants, fast_form, halving
 
 
 def generate(
@@ -21,28 +23,25 @@ def generate(
     *,
     max_new_tokens: int = 32,
     start: str | None = None,
-    chat: bool = False,
-    system: str | None = None,
+    prompt: Prompt | None = None,
     temperature: float = 0.0,
     seed: int = 0,
     stop: str | None = None,
     batch_tokens: int | None = None,
+    **shorthand: Unpack[Shorthand],
 ) -> list[str]:
     """The continuation of each prompt, without the prompt.
 
     Decoding is greedy unless `temperature` is above 0. It ends at an end-of-text token, and the text is cut
     before `stop`. With `chat`, each prompt is a user's message.
     """
-    check_chat(chat, system)
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if not all(isinstance(prompt, str) for prompt in prompts):
-        raise ValueError("Every prompt must be text; give a string or a list of strings.")
-    check_variants(model, [intervention])
+    prompt, prompts = Prompt.of(prompt, **shorthand), listed(prompts)
+    chat = any(in_chat(each, prompt) for each in prompts)
+    check_variants(model, [intervention], chat)
     check_count("max_new_tokens", max_new_tokens)
     if intervention is not None and start is not None:
         intervention = intervention.starting(start)
-    texts = [chat_prompt(model, prompt, system) for prompt in prompts] if chat else prompts
-    rows = prompt_rows(model, texts, chat=chat, room=max_new_tokens)
+    rows = prompt_rows(model, prompts, prompt, room=max_new_tokens)
     continuations = continue_rows(
         model,
         rows,
@@ -61,13 +60,6 @@ def generate(
         reply = whole[len(decode(context, skip_special_tokens=True)) :]
         replies.append(reply.partition(stop)[0] if stop else reply)
     return replies
-
-
-def end_tokens(model: Model) -> set[int]:
-    """The tokenizer's end of text, and any end of turn that the model's generation config adds."""
-    listed = model.original_model.generation_config.eos_token_id if is_bridge(model) else None
-    ends = [tokenizer_of(model).eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-    return {token for token in ends if token is not None}
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.model.toy_world import COLOUR_OF, COLOURS, EOS, OWNERS
+from workbench.planted.toy_world import COLOUR_OF, COLOURS, EOS, OWNERS
 
 LAYERS, HEADS, D_HEAD, D_MLP, CONTEXT = 4, 10, 8, 8, 1024
 D_MODEL = HEADS * D_HEAD

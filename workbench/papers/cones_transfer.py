@@ -10,7 +10,7 @@ from workbench.evaluate.judging import Judgement, judge
 from workbench.evaluate.switching import switching
 from workbench.geometry import Cone, Direction
 from workbench.methods.cone import fit_cone
-from workbench.studies.cones_bench import Bench
+from workbench.papers.cones_bench import Bench
 
 MOST_TOPICS = 16
 

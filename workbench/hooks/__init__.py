@@ -1,0 +1,29 @@
+"""The interventions, as TransformerLens hook functions.
+
+A hook knows nothing of padding or caches. It gets a `[batch, pos]` mask of the positions to change, and no
+mask means every position. `start` says which mask `score` and `generate` build.
+"""
+
+from workbench.hooks.base import STARTS, Combined, Hooks, Intervention
+from workbench.hooks.functions import Mask, add, overwrite, project_out
+from workbench.hooks.interventions import Ablation, Addition, HeadAblation, HeadShift
+from workbench.hooks.sites import SITES, residual_site, site_name, z_site
+
+__all__ = [
+    "SITES",
+    "STARTS",
+    "Ablation",
+    "Addition",
+    "Combined",
+    "HeadAblation",
+    "HeadShift",
+    "Hooks",
+    "Intervention",
+    "Mask",
+    "add",
+    "overwrite",
+    "project_out",
+    "residual_site",
+    "site_name",
+    "z_site",
+]

@@ -1,0 +1,159 @@
+"""The built-in interventions. Each is a few lines around one hook function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from numbers import Integral
+from typing import Any, Self
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.checks import check_size, checked_heads, checked_tensor
+from workbench.hooks.base import Hooks, Intervention
+from workbench.hooks.functions import Mask, add, overwrite, project_out
+from workbench.hooks.sites import RESIDUAL_WRITES, residual_site, z_site
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HeadShift(Intervention):
+    """Add a constant to the heads' outputs: the term alpha * sigma * theta of ITI's equation 2."""
+
+    vector: Float[Tensor, "layer head d_head"]
+    start: str = field(default="last", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "vector", checked_tensor(self.vector, "layer", "head", "d_head"))
+
+    def hooks(self, mask: Mask = None) -> Hooks:
+        return [
+            (z_site(layer), partial(add, vector=vector, mask=mask))
+            for layer, vector in enumerate(self.vector)
+            if vector.requires_grad or vector.any()
+        ]
+
+    @property
+    def heads(self) -> list[tuple[int, int]]:
+        """The (layer, head) pairs that are shifted."""
+        return [(layer, head) for layer, head in self.vector.any(dim=-1).nonzero().tolist()]
+
+    def check_shape(self, cfg: Any) -> None:
+        check_size(self.vector, (cfg.n_layers, cfg.n_heads, cfg.d_head))
+
+    def _scaled(self, factor: float) -> Self:
+        return replace(self, vector=self.vector * factor)
+
+    def describe(self) -> str:
+        layers, heads, _ = self.vector.shape
+        return f"{len(self.heads)} of {layers * heads} heads, norm {self.vector.norm():.3g}"
+
+    def to_frame(self) -> pd.DataFrame:
+        rows = [(layer, head, self.vector[layer, head].norm().item()) for layer, head in self.heads]
+        return pd.DataFrame(rows, columns=["layer", "head", "norm"])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Addition(Intervention):
+    """Add a vector to the residual stream at the input of one block."""
+
+    vector: Float[Tensor, " d_model"]
+    layer: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
+        if not isinstance(self.layer, Integral) or self.layer < 0:
+            raise ValueError(f"layer={self.layer!r} is not a layer; give a whole number from 0 up.")
+        if not self.vector.any() and self.provenance.get("scaled_by") != 0:
+            raise ValueError("The vector is zero, so adding it would change nothing; give a direction.")
+
+    def hooks(self, mask: Mask = None) -> Hooks:
+        hook = partial(add, vector=self.vector, mask=mask)
+        return [(residual_site(self.layer), hook)] if self.vector.any() else []
+
+    def check_shape(self, cfg: Any) -> None:
+        check_size(self.vector, (cfg.d_model,))
+        if self.layer >= cfg.n_layers:
+            raise ValueError(f"The model has no layer {self.layer}; use 0 to {cfg.n_layers - 1}.")
+
+    def _scaled(self, factor: float) -> Self:
+        return replace(self, vector=self.vector * factor, provenance={"scaled_by": factor})
+
+    def describe(self) -> str:
+        return f"layer {self.layer}, norm {self.vector.norm():.3g}"
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame({"layer": [self.layer], "norm": [self.vector.norm().item()]})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ablation(Intervention):
+    """Remove a direction from the residual stream, and from all that any block writes to it."""
+
+    vector: Float[Tensor, " d_model"]
+    strength: float = 1.0
+    """The share of the component that is removed from the embedding and from each write."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
+        if not self.vector.any():
+            raise ValueError("The vector is zero, so it has no direction to ablate; give a non-zero one.")
+
+    def hooks(self, mask: Mask = None) -> Hooks:
+        wide = self.vector.to(torch.promote_types(self.vector.dtype, torch.float32))
+        hook = partial(project_out, unit=wide / wide.norm(), strength=self.strength, mask=mask)
+        return [(self._acts_at, hook)]
+
+    def _acts_at(self, name: str) -> bool:
+        # A partial ablation would compound if it were applied to the stream again in every block.
+        again = name.endswith("hook_resid_pre") and name != residual_site(0)
+        return bool(RESIDUAL_WRITES.fullmatch(name)) and not (again and self.strength != 1)
+
+    def check_shape(self, cfg: Any) -> None:
+        check_size(self.vector, (cfg.d_model,))
+
+    def _scaled(self, factor: float) -> Self:
+        return replace(self, strength=self.strength * factor)
+
+    def describe(self) -> str:
+        return f"one direction of {len(self.vector)}, every layer, strength {self.strength:g}"
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame({"width": [len(self.vector)], "strength": [self.strength]})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HeadAblation(Intervention):
+    """Replace the outputs of some (layer, head) pairs by zero, or by `means`."""
+
+    heads: Sequence[tuple[int, int]]
+    means: Float[Tensor, "layer head d_head"] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "heads", checked_heads(self.heads))
+        if self.means is not None:
+            object.__setattr__(self, "means", checked_tensor(self.means, "layer", "head", "d_head"))
+
+    def hooks(self, mask: Mask = None) -> Hooks:
+        hooks: Hooks = []
+        for layer in sorted({layer for layer, _ in self.heads}):
+            heads = [head for own_layer, head in self.heads if own_layer == layer]
+            values = None if self.means is None else self.means[layer]
+            hooks.append((z_site(layer), partial(overwrite, heads=heads, values=values, mask=mask)))
+        return hooks
+
+    def check_shape(self, cfg: Any) -> None:
+        checked_heads(self.heads, cfg.n_layers, cfg.n_heads)
+        if self.means is not None:
+            check_size(self.means, (cfg.n_layers, cfg.n_heads, cfg.d_head))
+
+    def describe(self) -> str:
+        return f"{len(self.heads)} heads set to {'zero' if self.means is None else 'their means'}"
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.heads, columns=["layer", "head"])

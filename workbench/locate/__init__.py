@@ -1,0 +1,1 @@
+"""Where a concept lives: causal maps, patching, detectors and explanations."""

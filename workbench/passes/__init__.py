@@ -1,0 +1,1 @@
+"""All that runs a model: the plain and the shared-prefix passes, capture and generation."""

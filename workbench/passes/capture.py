@@ -1,0 +1,188 @@
+"""Activations at any site, from one pass."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.checks import check_count, checked_heads
+from workbench.data import Prompt, Questions, Shorthand, Statements
+from workbench.hooks import site_name
+from workbench.model.classes import Model, check_model
+from workbench.model.examples import lower, own_tokens, text_rows
+from workbench.model.identity import provenance
+from workbench.model.rows import Row
+from workbench.model.tokens import tokenizer_of
+from workbench.origin import check_origin
+from workbench.passes.run import check_finite, halving, read
+from workbench.probes import Activations, Slab
+from workbench.storage.memory import remembered
+
+WINDOW = 8
+
+Values = Float[Tensor, "token layer unit width"]
+"""One row's activations, in the model's dtype, on the CPU. Outside the heads, a layer has one unit."""
+
+
+@remembered
+def collect(
+    model: Model,
+    data: Questions | Statements,
+    *,
+    site: str = "heads",
+    window: int = WINDOW,
+    prompt: Prompt | None = None,
+    follow_up: bool = False,
+    batch_tokens: int | None = None,
+    path: Path | None = None,
+    **shorthand: Unpack[Shorthand],
+) -> Activations:
+    """Every layer's activations at the last tokens of each answer or statement.
+
+    Args:
+        model: a TransformerLens model.
+        data: labelled questions or statements.
+        site: "heads" (`hook_z`), "resid" (each block's input), "attn" or "mlp" (their outputs).
+        window: how many last tokens are kept, which is the largest tau or rho that can be used.
+        prompt: the format of the questions.
+        follow_up: read a further question after each answer, where the papers' code measures sigma.
+        batch_tokens: tokens in a batch. The default suits the device.
+        path: a .npy file to keep the values in. Past 1 GB they go into a temporary one anyway.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
+    """
+    check_model(model)
+    check_count("window", window)
+    prompt, shape = Prompt.of(prompt, **shorthand), site_shape(model, site)
+    examples, rows = lower(model, data, prompt, follow_up=follow_up)
+    rows = [own_tokens(row) for row in rows]
+    lengths = [len(row.read) for row in rows]
+    # The Random Peek token follows the text, so that it does not depend on the other examples.
+    peeks = [zlib.crc32(row.ids.tobytes()) % len(row.read) for row in rows]
+    rows = [
+        replace(row, read=row.read[-max(window, peek + 1) :]) for row, peek in zip(rows, peeks, strict=True)
+    ]
+    slab = Slab.empty((shape[0], len(rows), window + 1, *shape[1:]), path)
+
+    def keep(numbers: list[int], found: list[Values]) -> None:
+        slots = found[0].new_zeros(len(numbers), window + 1, *shape)
+        for own, number, values in zip(slots, numbers, found, strict=True):
+            own[: min(window, len(values))] = values[-window:].flip(0)
+            own[window] = values[-1 - peeks[number]]
+        for layer in range(shape[0]):
+            slab.write(layer, numbers, slots[:, :, layer])
+
+    stream(model, rows, site, range(shape[0]), keep, batch_tokens)
+    examples = examples.drop(columns="context").assign(length=lengths, row=np.arange(len(rows)))
+    settings = {"site": site, "window": window, **prompt.record(), "follow_up": follow_up}
+    return Activations(slab, examples, provenance(model, data, **settings))
+
+
+def token_activations(
+    model: Model,
+    data: Questions | Statements | str | Sequence[str],
+    layer: int,
+    head: int = 0,
+    *,
+    site: str = "heads",
+    prompt: Prompt | None = None,
+    **shorthand: Unpack[Shorthand],
+) -> list[tuple[list[str], Float[Tensor, "token width"]]]:
+    """For each answer, statement or text, its tokens as text and one unit's activation at each of them.
+
+    Args:
+        model: a TransformerLens model.
+        data: questions, statements, or one or more texts with no label.
+        layer: the block, counted from 0, or from the end if negative.
+        head: the head in that block. The other sites have only unit 0.
+        site: "heads", "resid", "attn" or "mlp", as in `collect`.
+        prompt: the format of the questions or texts.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
+    """
+    check_model(model)
+    [(layer, head)] = checked_heads([(layer, head)], *site_shape(model, site)[:2])
+    rows = text_rows(model, data, Prompt.of(prompt, **shorthand))
+    found, decode = capture(model, rows, site, [layer]), tokenizer_of(model).decode
+    return [
+        ([decode([row.ids[at]]) for at in row.read], values[:, 0, head].float())
+        for row, values in zip(rows, found, strict=True)
+    ]
+
+
+def site_shape(model: Model, site: str) -> tuple[int, int, int]:
+    """(layers, units in a layer, their width)."""
+    site_name(site, 0)  # refuses an unknown one
+    cfg = model.cfg
+    return (cfg.n_layers, cfg.n_heads, cfg.d_head) if site == "heads" else (cfg.n_layers, 1, cfg.d_model)
+
+
+def capture(
+    model: Model,
+    rows: Sequence[Row],
+    site: str,
+    layers: Sequence[int],
+    pool: Callable[[Values], Tensor] = torch.clone,
+) -> list[Tensor]:
+    """For each row, `pool` of its activations at its read positions. Only what `pool` gives is kept."""
+    pooled: dict[int, Tensor] = {}
+
+    def keep(numbers: list[int], found: list[Values]) -> None:
+        pooled.update(zip(numbers, map(pool, found), strict=True))
+
+    stream(model, rows, site, layers, keep)
+    return [pooled[number] for number in range(len(rows))]
+
+
+@torch.no_grad()
+def stream(
+    model: Model,
+    rows: Sequence[Row],
+    site: str,
+    layers: Sequence[int],
+    keep: Callable[[list[int], list[Values]], None],
+    batch_tokens: int | None = None,
+) -> None:
+    """Call `keep` with the numbers and the activations of rows as they become complete.
+
+    The layer after the last stands for the last block's output. If a GPU runs out of memory, the pass
+    starts again, so `keep` may meet a row twice.
+    """
+    names = [site_name(site, layer) for layer in layers]
+    inner = [name for name, layer in zip(names, layers, strict=True) if layer < model.cfg.n_layers]
+    owners = [(number, at) for number, row in enumerate(rows) for at in range(len(row.read))]
+
+    def work(budget: int) -> None:
+        waiting: dict[int, dict[int, Tensor]] = {}
+        for readout in read(model, rows, [None], budget, sites=inner, progress="Reading activations"):
+            hidden = check_finite(readout.hidden)
+            values = torch.stack([readout.captured.get(name, hidden).cpu() for name in names], dim=1)
+            values = values.reshape(len(values), len(names), *site_shape(model, site)[1:])
+            for which, token in zip(readout.reads.tolist(), readout.tokens.tolist(), strict=True):
+                number, at = owners[which]
+                waiting.setdefault(number, {})[at] = values[token]
+            complete = [number for number, own in waiting.items() if len(own) == len(rows[number].read)]
+            if done := [waiting.pop(number) for number in complete]:
+                keep(complete, [torch.stack([own[at] for at in range(len(own))]) for own in done])
+            # A view would keep its whole batch in memory.
+            waiting = {number: {at: z.clone() for at, z in own.items()} for number, own in waiting.items()}
+
+    halving(model, work, batch_tokens)
+
+
+def check_activations(model: Model, activations: Activations) -> None:
+    check_model(model)
+    if not isinstance(activations, Activations):
+        raise ValueError(f"Got a {type(activations).__name__}; give the result of wb.collect(model, data).")
+    if activations.site != "heads":
+        raise ValueError(
+            f"These activations are of the site {activations.site!r}, and this needs the heads'; "
+            "collect them with site='heads', or use wb.mean_direction."
+        )
+    if activations.shape != site_shape(model, "heads"):
+        raise ValueError("These activations come from another model, of another shape; collect them again.")
+    check_origin(activations.provenance, model, "This set of activations")

@@ -1,0 +1,1 @@
+"""The toy model, whose answer is known."""

@@ -1,0 +1,1 @@
+"""What leaves the workbench: saved files, baked models and lm-eval."""
