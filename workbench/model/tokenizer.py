@@ -1,0 +1,96 @@
+"""A model's tokenizer, and what it was like before TransformerLens made it add a BOS."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.model.classes import Model, is_bridge
+
+BOS_FLAGS = ("default_prepend_bos", "tokenizer_prepends_bos")
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What TransformerLens loses when it loads a model. It is kept on the tokenizer, so copies have it."""
+
+    leading: list[int]
+    """The ids that the original tokenizer puts before plain text."""
+    ends: int | list[int] | None
+    """The generation config's end tokens, which a HookedTransformer does not keep."""
+    uncorrected: dict[str, Any] = field(default_factory=dict)
+    """What `correct_tokenizer` replaced, so that the correction does not change the model's fingerprint."""
+
+
+def tokenizer_of(model: Model) -> Any:
+    """The model's Hugging Face tokenizer.
+
+    Args:
+        model: a TransformerLens model.
+    """
+    if getattr(model, "tokenizer", None) is None:
+        raise ValueError("This model has no tokenizer; load it with wb.load(name), or set model.tokenizer.")
+    return model.tokenizer
+
+
+def habits_of(model: Model) -> Habits:
+    """`wb.load` notes them at once. For a model that was loaded otherwise, they are read on first use.
+
+    Args:
+        model: a TransformerLens model.
+    """
+    from transformers import AutoTokenizer
+
+    tokenizer = tokenizer_of(model)
+    if not hasattr(tokenizer, "workbench_habits"):
+        name = tokenizer.name_or_path
+        try:
+            original = AutoTokenizer.from_pretrained(name) if name else tokenizer
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"The tokenizer's files ({name}) are needed to see whether it adds a BOS, and cannot be "
+                "read from here; load the model with wb.load."
+            ) from error
+        ends = saved_ends(name) if name and not is_bridge(model) else None
+        tokenizer.workbench_habits = Habits(_leading(original), ends)
+    return tokenizer.workbench_habits
+
+
+def saved_ends(name: str) -> int | list[int] | None:
+    """The end tokens in a model's generation config, or else in its config.
+
+    Args:
+        name: the model's name on the Hub, or its folder.
+    """
+    from transformers import GenerationConfig
+
+    for file in ("generation_config.json", "config.json"):
+        with suppress(OSError, ValueError):
+            return GenerationConfig.from_pretrained(name, file).eos_token_id
+    return None
+
+
+def correct_tokenizer(model: Model, original: Any, ends: int | list[int] | None) -> None:
+    """Make `model.tokenizer`, `to_tokens` and all that takes text add a BOS only where `original` does.
+
+    Args:
+        model: a TransformerLens model, which is changed.
+        original: its tokenizer as Hugging Face loads it.
+        ends: the ids that end the model's turn.
+    """
+    tokenizer, leading = tokenizer_of(model), _leading(original)
+    uncorrected = {flag: getattr(model.cfg, flag) for flag in BOS_FLAGS}
+    if _leading(tokenizer) != leading:
+        uncorrected["post_processor"] = json.loads(tokenizer.backend_tokenizer.to_str())["post_processor"]
+        tokenizer.add_bos_token = bool(leading)
+        tokenizer.backend_tokenizer.post_processor = original.backend_tokenizer.post_processor
+    if not leading:
+        tokenizer.init_kwargs.pop("add_bos_token", None)  # or a saved copy would add it again
+    for flag in BOS_FLAGS:
+        setattr(model.cfg, flag, bool(leading))
+    tokenizer.workbench_habits = Habits(leading, ends, uncorrected)
+
+
+def _leading(tokenizer: Any) -> list[int]:
+    ids = tokenizer("a").input_ids
+    return ids[: ids.index(tokenizer("a", add_special_tokens=False).input_ids[0])]
