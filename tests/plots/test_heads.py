@@ -25,9 +25,10 @@ def test_a_head_map_holds_its_values_with_layers_upwards(shape):
     assert (figure.layout.xaxis.title.text, figure.layout.xaxis.range) == ("Head", (-0.5, shape[1] - 0.5))
 
 
-def test_the_scale_is_anchored_at_chance_which_has_a_tick():
+def test_the_scale_spans_the_data_and_is_white_at_chance():
     cells = plots.head_map([[0.3, 0.65], [np.nan, 0.2]], centre=0.25).data[0]
-    assert (cells.zmin, cells.zmid, cells.zmax) == pytest.approx((-0.15, 0.25, 0.65))
+    assert (cells.zmin, cells.zmid, cells.zmax) == pytest.approx((0.2, 0.25, 0.65))
+    assert cells.colorscale[1] == (pytest.approx(0.05 / 0.45), "rgb(247, 247, 247)")
     assert cells.colorbar.tick0 == 0.25
 
 
@@ -40,7 +41,7 @@ def test_panels_share_a_scale_and_the_difference_has_its_own():
     first, second = np.array([[0.5, 0.7]]), np.array([[0.9, 0.5]])
     figure = plots.head_maps({"ITI": first, "NL-ITI": second}, chosen={"NL-ITI": [(0, 0)]}, difference=True)
     left, middle, change = figure.data[:3]
-    assert (left.zmin, left.zmax) == (middle.zmin, middle.zmax) == pytest.approx((0.1, 0.9))
+    assert (left.zmin, left.zmax) == (middle.zmin, middle.zmax) == pytest.approx((0.5, 0.9))
     np.testing.assert_allclose(change.z, [[40, -20]])
     assert (change.zmin, change.zmax) == pytest.approx((-40, 40))
     assert [cells.showscale for cells in (left, middle, change)] == [True, False, True]
@@ -54,6 +55,40 @@ def test_a_table_of_heads_may_come_in_any_order():
         values = examples.accuracy(seed=seed)
         np.testing.assert_array_equal(figure.data[seed].z, values)
         assert set(marked(figure, "Chosen head")[axis]) == set(examples.best_heads(values, 12))
+
+
+def colour_of(cells, value):
+    """The last colour of the scale that begins at or under `value`."""
+    at = (value - cells.zmin) / (cells.zmax - cells.zmin)
+    return [colour for stop, colour in cells.colorscale if stop <= at][-1]
+
+
+def is_grey(colour):
+    return colour[1:3] == colour[3:5] == colour[5:7]
+
+
+def test_the_luck_level_is_marked_and_what_does_not_exceed_it_is_grey():
+    values = np.float32([[0.45, 0.6], [0.61, 0.9]])
+    cells = plots.head_map(values, luck=0.6).data[0]
+    assert (cells.zmin, cells.zmax) == pytest.approx((0.45, 0.9))
+    assert [is_grey(colour_of(cells, float(value))) for value in values.flat] == [True, True, False, False]
+    assert dict(zip(cells.colorbar.tickvals, cells.colorbar.ticktext, strict=True))[0.6] == "Luck<br>60%"
+    noise = plots.head_map(values, luck=0.95).data[0]
+    assert noise.zmax == 0.95 and all(is_grey(colour) for _, colour in noise.colorscale)
+
+
+def test_a_table_greys_each_method_by_its_own_luck():
+    frame = examples.heads()
+    frame["luck"] = frame["method"].map({"ITI": 0.6, "NL-ITI": 0.7})
+    frame["above_luck"] = frame["accuracy"] > frame["luck"]
+    second = examples.accuracy(seed=1)
+    [cover] = plots.head_maps_from_frame(frame).select_traces({"name": "Luck"})
+    assert cover.xaxis == "x2"
+    np.testing.assert_array_equal(np.isfinite(cover.z), (second > 0.6) & (second <= 0.7))
+    _, cover = plots.head_maps_from_frame(frame.drop(columns="luck")).select_traces({"name": "Luck"})
+    np.testing.assert_array_equal(np.isfinite(cover.z), second <= 0.7)
+    unknown = plots.head_maps_from_frame(frame.assign(luck=np.nan, above_luck=None))
+    assert unknown.to_json() == plots.head_maps_from_frame(examples.heads()).to_json()
 
 
 def test_the_causal_map_is_signed_and_gives_the_rank_correlation():

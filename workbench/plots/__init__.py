@@ -3,7 +3,15 @@
 from workbench.plots.cones import asr_against_size, candidates_by_layer, cosines, kl_against_size, projection
 from workbench.plots.files import export, export_all
 from workbench.plots.grids import tau_rho, transfer
-from workbench.plots.heads import head_grid, head_map, head_maps, head_maps_from_frame, probe_against_causal
+from workbench.plots.heads import (
+    head_grid,
+    head_map,
+    head_maps,
+    head_maps_from_frame,
+    layer_curve,
+    patching_map,
+    probe_against_causal,
+)
 from workbench.plots.steering import gains, mc1_against_kl, probe_sizes
 from workbench.plots.tables import to_csv, to_latex, to_markdown
 from workbench.plots.text import escape
@@ -23,8 +31,10 @@ __all__ = [
     "head_maps",
     "head_maps_from_frame",
     "kl_against_size",
+    "layer_curve",
     "mc1_against_kl",
     "method_style",
+    "patching_map",
     "probe_against_causal",
     "probe_sizes",
     "projection",

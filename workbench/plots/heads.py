@@ -8,9 +8,19 @@ import pandas as pd
 import plotly.graph_objects as go
 from numpy.typing import ArrayLike, NDArray
 
-from workbench.plots.colour import CHANGES, anchored, centred_ticks, colour_bar
+from workbench.plots.colour import (
+    CHANGES,
+    LUCK_GREY,
+    ROUNDING,
+    anchored,
+    centred_ticks,
+    colour_bar,
+    greyed,
+    luck_ticks,
+    spanning,
+)
 from workbench.plots.text import escape
-from workbench.plots.theme import INK, LINE_HEIGHT, flagged, panels, require
+from workbench.plots.theme import BLUE, GREY, INK, LINE_HEIGHT, flagged, panels, require
 
 Heads = Iterable[Sequence[int]]
 ACCURACY = "Validation accuracy"
@@ -24,6 +34,13 @@ class Panel(NamedTuple):
     label: str
     percent: bool
     chosen: Heads = ()
+    luck: float | None = None
+    """The level at which the scale turns grey."""
+    grey: NDArray[np.bool_] | None = None
+    """Cells to grey, whatever the scale says."""
+    across: str = "Head"
+    names: Sequence[str] = ()
+    """Of the columns, if they are not numbered from 0."""
 
 
 def head_map(
@@ -34,11 +51,22 @@ def head_map(
     label: str = ACCURACY,
     percent: bool = True,
     title: str | None = None,
+    luck: float | None = None,
 ) -> go.Figure:
-    """`values[layer, head]` on a scale anchored at `centre`, with the `chosen` (layer, head) pairs marked."""
+    """One value for each head.
+
+    Args:
+        values: a `[layer, head]` array.
+        chosen: the (layer, head) pairs to dot.
+        centre: the value that is drawn white, where there is no `luck`.
+        label: the colour bar's title.
+        percent: show the values, which are then fractions, as percentages.
+        title: text above the map.
+        luck: an accuracy to mark on the colour bar. Cells that do not exceed it are grey.
+    """
     (grid,) = _grids([values])
-    scale = anchored(grid, centre) if centre else anchored(grid, 0, CHANGES)
-    return _draw([Panel(title, grid, scale, label, percent, chosen)])
+    scale = _levels(grid, luck, centre) if centre or luck is not None else anchored(grid, 0, CHANGES)
+    return _draw([Panel(title, grid, scale, label, percent, chosen, luck)])
 
 
 def head_maps(
@@ -47,16 +75,31 @@ def head_maps(
     chosen: Mapping[str, Heads] | None = None,
     centre: float = 0.5,
     difference: bool = False,
+    luck: Mapping[str, float] | None = None,
+    above_luck: Mapping[str, ArrayLike] | None = None,
 ) -> go.Figure:
-    """Accuracy maps on one colour scale. `difference` adds the second minus the first, on its own scale."""
-    names, grids, chosen = list(maps), _grids(maps.values()), chosen or {}
-    if unknown := [name for name in chosen if name not in maps]:
-        raise ValueError(f"Heads are chosen for {unknown}, which have no map; use the names {names}.")
-    scale = anchored(np.stack(grids), centre)
-    row = [
-        Panel(name, grid, scale, ACCURACY, True, chosen.get(name, ()))
-        for name, grid in zip(names, grids, strict=True)
-    ]
+    """Accuracy maps on one colour scale.
+
+    Args:
+        maps: a `[layer, head]` array of fractions under each name.
+        chosen: for some of the names, the (layer, head) pairs to dot.
+        centre: the accuracy that is drawn white, unless every map has a luck level.
+        difference: add the second map minus the first, on its own scale.
+        luck: for some of the names, the luck level. Cells that do not exceed it are grey.
+        above_luck: for some of the names, a boolean `[layer, head]` array of the cells that keep colour.
+    """
+    names, grids = list(maps), _grids(maps.values())
+    chosen, luck, above_luck = chosen or {}, luck or {}, above_luck or {}
+    if unknown := [name for name in (*chosen, *luck, *above_luck) if name not in maps]:
+        raise ValueError(f"Heads are marked for {unknown}, which have no map; use the names {names}.")
+    lowest = min(luck.values()) if len(luck) == len(maps) else None
+    scale, row = _levels(np.stack(grids), lowest, centre), []
+    for name, grid in zip(names, grids, strict=True):
+        grey = grid <= luck[name] + ROUNDING if name in luck else None
+        if name in above_luck:
+            grey = _grids([grid, above_luck[name]])[1] == 0
+        title = f"{name}\nLuck {luck[name]:.0%}" if name in luck else name
+        row.append(Panel(title, grid, scale, ACCURACY, True, chosen.get(name, ()), lowest, grey))
     if difference:
         if len(grids) < 2:
             raise ValueError("A difference needs two maps; give a second one or leave `difference` off.")
@@ -67,19 +110,112 @@ def head_maps(
 
 
 def head_maps_from_frame(frame: pd.DataFrame, difference: bool = False) -> go.Figure:
-    """`head_maps` from one row per method and head: method, layer, head, accuracy and, optionally, chosen."""
+    """`head_maps` from a table.
+
+    Args:
+        frame: one row per method and head, with method, layer, head, accuracy and, optionally, chosen,
+            above_luck and luck. Empty cells in the last two mean that the method's luck is not known.
+        difference: add the second method's map minus the first's.
+    """
     require(frame, "method", "layer", "head", "accuracy")
     methods = {str(name): rows for name, rows in frame.groupby("method", sort=False)}
-    chosen = {
-        name: rows.loc[flagged(rows, "chosen"), ["layer", "head"]].to_numpy()
-        for name, rows in methods.items()
-    }
-    maps = {name: head_grid(rows, "accuracy") for name, rows in methods.items()}
-    return head_maps(maps, chosen=chosen, difference=difference)
+
+    def with_column(column: str) -> Iterable[tuple[str, pd.DataFrame]]:
+        return [
+            (name, rows) for name, rows in methods.items() if column in rows and rows[column].notna().any()
+        ]
+
+    return head_maps(
+        {name: head_grid(rows, "accuracy") for name, rows in methods.items()},
+        chosen={
+            name: rows.loc[flagged(rows, "chosen"), ["layer", "head"]].to_numpy()
+            for name, rows in with_column("chosen")
+        },
+        difference=difference,
+        luck={name: float(rows["luck"].max()) for name, rows in with_column("luck")},
+        above_luck={
+            name: head_grid(rows.assign(above=flagged(rows, "above_luck")), "above")
+            for name, rows in with_column("above_luck")
+        },
+    )
+
+
+def layer_curve(
+    accuracy: ArrayLike, *, luck: float | None = None, majority: float | None = None, title: str | None = None
+) -> go.Figure:
+    """One probe's accuracy at each layer.
+
+    Args:
+        accuracy: a fraction for each layer.
+        luck: an accuracy up to which the plot and its points are grey.
+        majority: the accuracy of always giving the commoner label, drawn as a line.
+        title: text above the plot.
+    """
+    values = _grids([np.asarray(accuracy)[..., None]])[0][:, 0]
+    above = np.full(len(values), True) if luck is None else values > luck + ROUNDING
+    figure, ends = panels([title], 290, gap=0), [-0.5, len(values) - 0.5]
+    figure.add_scatter(
+        y=values,
+        mode="lines+markers",
+        line={"color": GREY, "width": 1},
+        marker={"color": np.where(above, BLUE, LUCK_GREY), "size": 8, "line": {"color": GREY, "width": 1}},
+        hovertemplate=f"Layer %{{x}}<br>{ACCURACY}: %{{y:.1%}}<extra></extra>",
+        showlegend=False,
+    )
+    for name, level, dash in [("Luck", luck, "dash"), ("Majority label", majority, "dot")]:
+        if level is not None:
+            line = {"color": INK, "dash": dash, "width": 1.2}
+            figure.add_scatter(x=ends, y=[level] * 2, mode="lines", line=line, name=f"{name}, {level:.0%}")
+    shown = np.array([*values, *(level for level in (luck, majority) if level is not None)])
+    low, high = np.nanmin(shown) - 0.03, np.nanmax(shown) + 0.03
+    if luck is not None:
+        figure.add_hrect(low, luck, fillcolor=LUCK_GREY, opacity=0.25, line_width=0, layer="below")
+    figure.update_xaxes(title_text="Layer", range=ends, tick0=0, dtick=_tick_step(len(values), most=12))
+    return figure.update_yaxes(title_text=ACCURACY, tickformat=".0%", range=[low, high])
+
+
+def patching_map(
+    effect: ArrayLike,
+    tokens: Sequence[str] = (),
+    *,
+    title: str | None = None,
+    accuracy: ArrayLike | None = None,
+    luck: float | None = None,
+) -> go.Figure:
+    """How much of the answer comes back with each patched activation.
+
+    Args:
+        effect: a `[layer, head]` or `[layer, position]` array, as fractions of the whole gap.
+        tokens: a name for each position. Without them, the columns are heads.
+        title: text above the map.
+        accuracy: a probe map of the same layers, to draw on the left.
+        luck: that map's luck level.
+    """
+    (grid,) = _grids([effect])
+    if len(tokens) not in (0, grid.shape[1]):
+        raise ValueError(f"There are {grid.shape[1]} positions and {len(tokens)} tokens; give one for each.")
+    scale, across = spanning(np.append(grid, 0), 0, CHANGES), "Token" if len(tokens) else "Head"
+    row = [Panel(title, grid, scale, "Gap restored", True, across=across, names=tokens)]
+    if accuracy is not None:
+        (probed,) = _grids([accuracy])
+        if len(probed) != len(grid):
+            raise ValueError(
+                f"The maps have {len(probed)} and {len(grid)} layers; compare maps of one model."
+            )
+        whole = {"across": "", "names": ["Whole layer"]} if probed.shape[1] == 1 else {}
+        row.insert(
+            0, Panel("Probe", probed, _levels(probed, luck), ACCURACY, True, luck=luck)._replace(**whole)
+        )
+    return _draw(row)
 
 
 def head_grid(frame: pd.DataFrame, column: str) -> NDArray[np.float64]:
-    """`column` of a table with one row per head, as `[layer, head]`. A head with no row is NaN."""
+    """One column of a table, as `[layer, head]`. A head with no row is NaN.
+
+    Args:
+        frame: one row per head, with the columns layer and head.
+        column: the name of the column to take.
+    """
     require(frame, "layer", "head", column)
     if frame.duplicated(["layer", "head"]).any():
         raise ValueError("The table lists a head twice; give one row for each layer and head.")
@@ -89,14 +225,20 @@ def head_grid(frame: pd.DataFrame, column: str) -> NDArray[np.float64]:
     return grid
 
 
-def probe_against_causal(accuracy: ArrayLike, effect: ArrayLike) -> go.Figure:
-    """What can be decoded from each head, beside what shifting it does (signed, in nats per sigma)."""
+def probe_against_causal(accuracy: ArrayLike, effect: ArrayLike, *, luck: float | None = None) -> go.Figure:
+    """What can be decoded from each head, beside what shifting it does.
+
+    Args:
+        accuracy: the probes' `[layer, head]` accuracies, as fractions.
+        effect: the signed `[layer, head]` effects, in nats per sigma.
+        luck: the probes' luck level. Cells that do not exceed it are grey.
+    """
     probed, causal = _grids([accuracy, effect])
     ranked = pd.DataFrame({"accuracy": probed.ravel(), "effect": causal.ravel()}).corr("spearman")
     correlation = ranked.to_numpy()[0, 1]
     figure = _draw(
         [
-            Panel("Probe", probed, anchored(probed, 0.5), ACCURACY, True),
+            Panel("Probe", probed, _levels(probed, luck), ACCURACY, True, luck=luck),
             Panel("Causal effect", causal, anchored(causal, 0, CHANGES), "Effect (nats per σ)", False),
         ]
     )
@@ -122,29 +264,44 @@ def _grids(maps: Iterable[ArrayLike]) -> list[NDArray[np.float64]]:
     return grids
 
 
+def _levels(accuracy: NDArray[np.float64], luck: float | None, centre: float = 0.5) -> dict[str, Any]:
+    if luck is not None and not 0 <= luck <= 1:
+        raise ValueError(f"luck={luck!r} is not an accuracy; give a fraction from 0 to 1.")
+    return spanning(accuracy, centre) if luck is None else greyed(accuracy, luck)
+
+
 def _draw(row: list[Panel]) -> go.Figure:
-    layers, heads = row[0].values.shape
+    layers, widest = len(row[0].values), max(panel.values.shape[1] for panel in row)
     plot_height = int(np.clip(24 * layers, 180, max(300, 6 * layers)))
     figure = panels([panel.title for panel in row], plot_height, gap=0.035, shared_y=True)
+    look, name_room = {"showgrid": False, "mirror": True, "tick0": 0, "tickangle": 0}, 0
     for column, panel in enumerate(row, 1):
-        number = "%{z:.1%}" if panel.percent else "%{z:.3~g}"
+        count, number = panel.values.shape[1], "%{z:.1%}" if panel.percent else "%{z:.3~g}"
+        place = "%{x}" if panel.names else "head %{x}"
         cells = go.Heatmap(
             z=panel.values,
             name=escape(panel.title or ""),
-            hovertemplate=f"Layer %{{y}}, head %{{x}}<br>{escape(panel.label)}: {number}<extra></extra>",
+            hovertemplate=f"Layer %{{y}}, {place}<br>{escape(panel.label)}: {number}<extra></extra>",
             hoverongaps=False,
             showscale=False,
             **panel.scale,
         )
         figure.add_trace(cells, row=1, col=column)
-    _add_colour_bars(figure, row, plot_height)
-    marked = _add_marks(figure, row, size=5 if max(layers, heads) > 16 else 8)
+        ticks: dict[str, Any] = {"dtick": _tick_step(count, most=12 if len(row) == 1 else 14 // len(row) + 1)}
+        if panel.names:
+            shown = range(count)[:: -_tick_step(count, most=24)]
+            ticks = {"tickvals": list(shown), "ticktext": [escape(panel.names[at]) for at in shown]}
+            if count > 1:
+                ticks["tickangle"], name_room = -90, 6 * max(map(len, panel.names))
+        figure.update_xaxes(look | ticks, title_text=panel.across, range=[-0.5, count - 0.5], col=column)
+    axis_room = AXIS_ROOM + name_room
+    _add_colour_bars(figure, row, -(axis_room + 6) / plot_height)
+    _add_grey(figure, row)
+    marked = _add_marks(figure, row, size=5 if max(layers, widest) > 16 else 8)
 
-    look = {"showgrid": False, "mirror": True, "tick0": 0, "tickangle": 0}
-    across = _tick_step(heads, most=12 if len(row) == 1 else 14 // len(row) + 1)
-    figure.update_xaxes(title_text="Head", range=[-0.5, heads - 0.5], dtick=across, **look)
     figure.update_yaxes(range=[-0.5, layers - 0.5], dtick=_tick_step(layers, most=12), **look)
-    below = AXIS_ROOM + BAR_ROOM * (len(row) > 1)
+    bar_room = BAR_ROOM + LINE_HEIGHT * any(panel.luck is not None for panel in row)
+    below = axis_room + bar_room * (len(row) > 1)
     return figure.update_layout(
         yaxis_title_text="Layer",
         margin={"l": 48, "b": below + LEGEND_ROOM * marked},
@@ -158,19 +315,34 @@ def _tick_step(count: int, most: int) -> int:
     return next((step for step in (1, 2, 5, 10, 20, 50) if count <= most * step), 100)
 
 
-def _add_colour_bars(figure: go.Figure, row: list[Panel], plot_height: int) -> None:
+def _add_colour_bars(figure: go.Figure, row: list[Panel], top: float) -> None:
     """One bar for each scale: beside a single map, or else under the panels that share it."""
     for label in dict.fromkeys(panel.label for panel in row):
         sharing = [index for index, panel in enumerate(row) if panel.label == label]
         first, narrow = row[sharing[0]], len(sharing) == 1 and len(row) > 1
-        bar = colour_bar(label, percent=first.percent) | centred_ticks(first.scale, 1 if narrow else 2)
+        bar = colour_bar(label, percent=first.percent)
+        if first.luck is None:
+            bar |= centred_ticks(first.scale, 1 if narrow else 2)
+        else:
+            bar |= luck_ticks(first.scale, first.luck, room=0.25 if narrow else 0.15)
         if len(row) > 1:
             left = figure.get_subplot(1, sharing[0] + 1).xaxis.domain[0]
             right = figure.get_subplot(1, sharing[-1] + 1).xaxis.domain[1]
             bar["title"]["side"] = "bottom"
             bar |= {"orientation": "h", "x": (left + right) / 2, "len": right - left, "xpad": 10}
-            bar |= {"y": -(AXIS_ROOM + 6) / plot_height, "yanchor": "top", "tickangle": 0}
+            bar |= {"y": top, "yanchor": "top", "tickangle": 0}
         figure.data[sharing[0]].update(showscale=True, colorbar=bar)
+
+
+def _add_grey(figure: go.Figure, row: list[Panel]) -> None:
+    """Cover the cells that are within their own map's luck, but that the shared scale would colour."""
+    for column, panel in enumerate(row, 1):
+        if panel.grey is not None:
+            coloured = panel.values > (-np.inf if panel.luck is None else panel.luck + ROUNDING)
+            cover = go.Heatmap(z=np.where(panel.grey & coloured, 0.0, np.nan), zmin=0, zmax=1, name="Luck")
+            cover.update(colorscale=[LUCK_GREY, LUCK_GREY], showscale=False, hoverinfo="skip")
+            if (panel.grey & coloured).any():
+                figure.add_trace(cover, row=1, col=column)
 
 
 def _add_marks(figure: go.Figure, row: list[Panel], size: int) -> bool:
@@ -179,8 +351,9 @@ def _add_marks(figure: go.Figure, row: list[Panel], size: int) -> bool:
     minus = {"size": size - 1, "symbol": "line-ew", "line": {"color": INK, "width": 1}}
     listed: set[str] = set()
     for column, panel in enumerate(row, 1):
-        centre, lowest = panel.scale["zmid"], panel.scale["zmin"]
-        low = np.argwhere(panel.values < centre - (centre - lowest) / 4)
+        centre = panel.scale.get("zmid", panel.scale["zmin"])  # a scale with a luck level has no low side
+        reach = max(centre - panel.scale["zmin"], panel.scale["zmax"] - centre)
+        low = np.argwhere((panel.values < centre - reach / 4) & (panel.grey is None))
         below = f"Well below {centre:.0%}" if panel.percent else f"Well below {centre:g}"
         for name, cells, marker in [("Chosen head", _checked_heads(panel), dot), (below, low, minus)]:
             if len(cells):

@@ -1,26 +1,29 @@
-"""From activations to a head map: hold out some groups, fit a few layers at a time, score every head."""
+"""From activations to a map: hold out some groups, fit a few layers at a time, score every unit."""
 
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from workbench.data.splits import split_groups
-from workbench.probes import logistic, mlp
+from workbench.checks import check_count, check_seed
+from workbench.data.splits import fold_groups, group_ranks, split_groups
+from workbench.probes import logistic, luck, mlp
 from workbench.probes.activations import Activations, Tokens
-from workbench.probes.maps import HeadMap
-from workbench.probes.network import Weights, accuracy_of, loss_of, network_logits
-from workbench.probes.slab import FLOAT_BYTES
+from workbench.probes.maps import LOPSIDED, HeadMap
+from workbench.probes.network import Weights, accuracy_of, losses_of, network_logits
 from workbench.storage.memory import remembered
 
 CHUNK_BUDGET = 2**28  # bytes of pooled activations in memory at a time, unless one layer alone is more
+USUAL_WIDTH = 64  # wider units are fitted fewer at a time
+WIDEST_HIDDEN = 2**14
 
 
 class Part(NamedTuple):
@@ -30,8 +33,18 @@ class Part(NamedTuple):
     labels: Float[Tensor, " example"]
 
 
-Fit = Callable[[Part, Part], tuple[Weights, dict[str, Tensor]]]
-"""From training and validation examples to each head's probe, and whatever else is wanted of each head."""
+class Fitted(NamedTuple):
+    """The probes of the heads of a few layers."""
+
+    weights: Weights
+    candidates: Bool[Tensor, "candidate head validation"] | None = None
+    """Where the validation examples chose among several probes, the predictions of them all."""
+    others: dict[str, Tensor] | None = None
+    """Whatever else is wanted of each head."""
+
+
+Fit = Callable[[Part, Part], Fitted]
+"""From training and validation examples to each head's probe."""
 
 
 @remembered
@@ -43,36 +56,40 @@ def probe(
     seed: int = 0,
     hidden: Sequence[int] = (16,),
     validation: float = 0.2,
+    folds: int | None = None,
 ) -> HeadMap:
-    """Fit one probe per head, and score it on groups (questions or subjects) that it has not seen.
+    """Fit one probe per head, or per layer at the other sites, and score it on groups that it has not seen.
+
+    The map also holds the accuracy that its best unit would reach by luck.
 
     Args:
+        activations: labelled activations at any site, from `collect`.
         kind: "logistic", as in ITI, or "mlp", as in NL-ITI. The MLP's epoch is chosen on the examples
-            that score it, which flatters it a little.
-        tau: The probe reads the mean of this many last tokens, or with "peek" the Random Peek token.
-        seed: Sets the split, and the MLP's starting weights and batches.
-        hidden: The widths of the MLP's hidden layers.
-        validation: The share of the groups that is held out.
+            that score it, which flatters it a little; the luck level allows for that.
+        tau: the probe reads the mean of this many last tokens, or with "peek" the Random Peek token.
+        seed: sets the split, the shuffles, and the MLP's starting weights and batches.
+        hidden: the widths of the MLP's hidden layers, in neurons.
+        validation: the share of the groups (questions or subjects) that the papers' single split holds out.
+        folds: cross-validate in this many folds instead, so that every group is scored once. It finds
+            weaker signals and takes that many times as long. The map keeps the first fold's probes.
     """
     settings: dict[str, Any] = {"kind": kind}
     if kind == "logistic":
         heads_at_once = logistic.HEADS_AT_ONCE
 
-        def fit(train: Part, held_out: Part) -> tuple[Weights, dict[str, Tensor]]:
-            return logistic.fit_logistic(*train), {}
+        def fit(train: Part, held_out: Part) -> Fitted:
+            return Fitted(logistic.fit_logistic(*train))
 
     elif kind == "mlp":
         heads_at_once, settings["hidden"] = mlp.HEADS_AT_ONCE, _checked_widths(hidden)
 
-        def fit(train: Part, held_out: Part) -> tuple[Weights, dict[str, Tensor]]:
-            return mlp.fit_mlp(*train, *held_out, settings["hidden"], seed), {}
+        def fit(train: Part, held_out: Part) -> Fitted:
+            return Fitted(*mlp.fit_mlp(*train, *held_out, settings["hidden"], seed))
 
     else:
         raise ValueError(f'There is no probe of kind {kind!r}; give "logistic" or "mlp".')
-    head_map, _ = map_heads(
-        activations, fit, settings, tau=tau, seed=seed, validation=validation, heads_at_once=heads_at_once
-    )
-    return head_map
+    split = {"seed": seed, "validation": validation, "folds": folds}
+    return map_heads(activations, fit, settings, tau=tau, heads_at_once=heads_at_once, **split)[0]
 
 
 @torch.no_grad()
@@ -85,57 +102,124 @@ def map_heads(
     seed: int,
     validation: float,
     heads_at_once: int,
+    folds: int | None = None,
 ) -> tuple[HeadMap, dict[str, Tensor]]:
     """Run `fit` on chunks of layers. Returns the map, and `fit`'s other results as [layer, head, ...]."""
+    check_probed(activations)
+    check_seed(seed)
     activations.check_tokens(tau)
-    is_train = _training_examples(activations, validation, seed)
+    splits = _splits(activations, validation, folds, seed)
     layers, heads, _ = activations.shape
+    rng, groups = np.random.default_rng(seed), group_ranks(activations.examples["group"], seed)
 
-    scores, weights, others = [], [], []
-    title = f"{settings['kind']} probes"
-    with tqdm(total=layers * heads, desc=title, unit="head", disable=None, leave=False) as bar:
-        for train, held_out in _chunks(activations, tau, is_train, heads_at_once):
-            fitted, other = fit(train, held_out)
-            logits, labels = network_logits(fitted, held_out.z.transpose(0, 1)), held_out.labels
-            scores.append({"accuracy": accuracy_of(logits, labels), "loss": loss_of(logits, labels)})
-            weights.append(fitted)
-            others.append(other)
-            bar.update(len(logits))
+    fitted: list[Fitted] = []
+    scores = []
+    title, total = f"{settings['kind']} probes", len(splits) * layers * heads
+    with tqdm(total=total, desc=title, unit="probe", disable=None, leave=False) as bar:
+        for is_train in splits:
+            own_groups, chunks = groups[~is_train.numpy()], []
+            shuffled = luck.shuffled_labels(activations.labels[~is_train].float(), own_groups, rng)
+            halves = luck.random_halves(own_groups, rng)
+            for train, held_out in _chunks(activations, tau, is_train, heads_at_once):
+                probes = fit(train, held_out)
+                chunks.append(_scores(probes, held_out, shuffled, halves))
+                fitted += [probes._replace(candidates=None)] if is_train is splits[0] else []
+                bar.update(held_out.z.shape[1])
+            scores.append(_joined(chunks))
 
-    def joined(chunks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        return {
-            name: torch.cat([one[name] for one in chunks]).unflatten(0, (layers, heads)) for name in chunks[0]
-        }
-
-    tau = tau if tau == "peek" else int(tau)
-    provenance = copy.deepcopy(activations.provenance) | {
-        "examples": activations.fingerprint,
-        "settings": activations.provenance.get("settings", {})
-        | settings
-        | {"tau": tau, "seed": int(seed), "validation": float(validation)},
+    scored = torch.cat([activations.labels[~is_train] for is_train in splits])
+    shares = [int((~is_train).sum()) / len(scored) for is_train in splits]
+    mean = {
+        name: sum(own[name] * share for own, share in zip(scores, shares, strict=True)) for name in scores[0]
     }
-    score = joined(scores)
-    head_map = HeadMap(score["accuracy"], score["loss"], settings["kind"], tau, joined(weights), provenance)
-    return head_map, joined(others)
+    majority = scored.bincount().max().item() / len(scored)
+
+    def by_layer(values: dict[str, Any]) -> dict[str, Tensor]:
+        return {name: value.unflatten(0, (layers, heads)) for name, value in values.items()}
+
+    tau, grids = tau if tau == "peek" else int(tau), by_layer(mean)
+    split = {"validation": float(validation)} if folds is None else {"folds": int(folds)}
+    settings = activations.provenance.get("settings", {}) | settings | {"tau": tau, "seed": int(seed)} | split
+    head_map = HeadMap(
+        grids["accuracy"],
+        grids["loss"],
+        settings["kind"],
+        tau,
+        by_layer(_joined([each.weights for each in fitted])),
+        copy.deepcopy(activations.provenance | {"examples": activations.fingerprint, "settings": settings}),
+        luck=max(majority, luck.luck_level(mean["shuffled"], cross_validated=folds is not None)),
+        majority=majority,
+        agreement=luck.agreement(mean["right in half"], mean["loss in half"]),
+    )
+    _warn_if_lopsided(activations.labels, head_map.accuracy.max().item(), majority)
+    return head_map, by_layer(_joined([each.others or {} for each in fitted]))
 
 
-def _training_examples(activations: Activations, validation: float, seed: int) -> Tensor:
-    if not 0 < validation < 1:
+def check_probed(activations: Activations) -> None:
+    if not isinstance(activations, Activations):
+        raise ValueError(f"Got a {type(activations).__name__}; give the result of wb.collect(model, data).")
+
+
+def _scores(
+    probes: Fitted,
+    held_out: Part,
+    shuffled: Float[Tensor, "shuffle example"],
+    halves: Float[Tensor, "example side"],
+) -> dict[str, Tensor]:
+    """Each head's means over the held-out examples: on their labels, on shuffled ones, and on each half."""
+    logits, labels = network_logits(probes.weights, held_out.z.transpose(0, 1)), held_out.labels
+    guesses, losses = logits > 0, losses_of(logits, labels)
+    candidates = guesses[None] if probes.candidates is None else probes.candidates
+    return {
+        "accuracy": accuracy_of(logits, labels),
+        "loss": losses.mean(-1),
+        "shuffled": luck.right_by_luck(candidates, shuffled).double() / len(labels),
+        "right in half": (guesses == labels.bool()).float() @ halves / len(labels),
+        "loss in half": losses @ halves / len(labels),
+    }
+
+
+def _joined(chunks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([one[name] for one in chunks]) for name in chunks[0]}
+
+
+def _splits(
+    activations: Activations, validation: float, folds: int | None, seed: int
+) -> list[Bool[Tensor, " example"]]:
+    """For each fold, which examples train its probes."""
+    if not isinstance(validation, Real) or not 0 < round(1 - validation, 12) < 1:
         raise ValueError(f"validation is {validation}; give a share between 0 and 1, such as 0.2.")
-    labels = activations.labels
+    labels, groups = activations.labels, activations.examples["group"]
     if len(labels.unique()) < 2:
         raise ValueError("The examples are all of one class; a probe needs both true and false ones.")
-    is_train = torch.tensor(split_groups(activations.examples["group"], round(1 - validation, 12), seed))
-    if len(labels[is_train].unique()) < 2:
+    if folds is None:
+        splits = [torch.tensor(split_groups(groups, round(1 - validation, 12), seed))]
+    else:
+        check_count("folds", folds, least=2)
+        tested_in = torch.tensor(fold_groups(groups, folds, seed))
+        splits = [tested_in != fold for fold in range(folds)]
+    if any(len(labels[is_train].unique()) < 2 for is_train in splits):
         raise ValueError(
             "After the split, the training examples are all of one class; add groups with the other label."
         )
-    if len(labels[~is_train].unique()) < 2:
+    if folds is None and len(labels[~splits[0]].unique()) < 2:
         warnings.warn(
             "The validation examples are all of one class, so the accuracies say little; add more groups.",
             stacklevel=2,
         )
-    return is_train
+    return splits
+
+
+def _warn_if_lopsided(labels: Tensor, best: float, majority: float) -> None:
+    """Warn when high accuracies come from the commoner label: no probe halves the errors of saying it."""
+    count, label = labels.bincount().max(dim=0)
+    if count >= LOPSIDED * len(labels) and best <= (1 + majority) / 2:
+        warnings.warn(
+            f"The classes are imbalanced: {count / len(labels):.0%} of the labels are {label}. The best "
+            f"probe scores {best:.1%}, and always giving the majority label scores {majority:.1%}; "
+            "read the map against that rate, or balance the classes.",
+            stacklevel=2,
+        )
 
 
 def _chunks(
@@ -144,7 +228,8 @@ def _chunks(
     """Training and validation examples, a few layers at a time. Each chunk overwrites the one before."""
     layers, heads, d_head = activations.shape
     per_layer = len(activations) * heads * d_head
-    size = max(1, min(layers, heads_at_once // heads, CHUNK_BUDGET // (per_layer * FLOAT_BYTES)))
+    wanted = heads_at_once * USUAL_WIDTH // (heads * max(d_head, USUAL_WIDTH))
+    size = max(1, min(layers, wanted, CHUNK_BUDGET // (per_layer * torch.float32.itemsize)))
     buffer = torch.empty(size * per_layer, dtype=torch.float32)
 
     training_first = torch.argsort(~is_train, stable=True).numpy()
@@ -166,6 +251,6 @@ def _chunks(
 
 def _checked_widths(hidden: Sequence[int]) -> list[int]:
     widths = list(hidden) if isinstance(hidden, Sequence) else []
-    if not widths or not all(isinstance(width, Integral) and width >= 1 for width in widths):
-        raise ValueError(f"hidden is {hidden!r}; give one or more widths above zero, such as (16,).")
+    if not widths or not all(isinstance(width, Integral) and 1 <= width <= WIDEST_HIDDEN for width in widths):
+        raise ValueError(f"hidden is {hidden!r}; give widths from 1 to {WIDEST_HIDDEN}, such as (16,).")
     return [int(width) for width in widths]

@@ -14,6 +14,8 @@ HEADS_AT_ONCE = 27  # every iteration reads their features twice, so these shoul
 ROUNDS = 50
 ITERATIONS_PER_ROUND = 10
 TOLERANCE = 1e-8
+WIDE = 256  # more features than any head has: the residual stream
+FEATURES_PER_ITERATION = 16  # a fresh Hessian costs about one iteration for this many features
 
 
 def fit_logistic(z: Float[Tensor, "example head d_head"], labels: Float[Tensor, " example"]) -> Weights:
@@ -22,6 +24,9 @@ def fit_logistic(z: Float[Tensor, "example head d_head"], labels: Float[Tensor, 
     Most heads finish in one round. Nearly separable ones, whose Hessian changes much on the way, go on
     with a fresh one.
     """
+    examples, _, width = z.shape
+    if width > max(examples, WIDE):
+        return _fit_in_span(z, labels)
     features, mean = with_intercept(z)
     coefficients = features.new_zeros(features.shape[:2], dtype=torch.float64)
     unfinished = torch.arange(len(features))
@@ -33,6 +38,14 @@ def fit_logistic(z: Float[Tensor, "example head d_head"], labels: Float[Tensor, 
     else:
         warnings.warn(f"The logistic probes of {len(unfinished)} heads did not converge.", stacklevel=2)
     return uncentred(coefficients, mean)
+
+
+def _fit_in_span(z: Float[Tensor, "example head width"], labels: Float[Tensor, " example"]) -> Weights:
+    """The same probes from a smaller Hessian: the penalty keeps the weights in the span of the examples."""
+    mean = z.mean(0)
+    basis, coordinates = torch.linalg.qr((z - mean).permute(1, 2, 0))
+    small = fit_logistic(coordinates.permute(2, 0, 1), labels)
+    return uncentred(torch.cat([(basis @ small["weight0"])[..., 0], small["bias0"]], dim=1).double(), mean)
 
 
 def with_intercept(
@@ -104,7 +117,7 @@ def _improve(
     return minimise(
         objective,
         start,
-        iterations=ITERATIONS_PER_ROUND,
+        iterations=len(ridge) // FEATURES_PER_ITERATION if len(ridge) > WIDE + 1 else ITERATIONS_PER_ROUND,
         tolerance=TOLERANCE,
         precondition=lambda gradient: (gradient[:, None] @ inverse)[:, 0],
     )

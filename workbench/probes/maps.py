@@ -1,12 +1,13 @@
 """A number for every head: how well the concept is decoded there, or how much shifting there matters."""
 
+import warnings
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from workbench.data.prompt import Prompted
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 DEFAULT_SHARE = 0.045  # the papers steer 48 of 1024 heads
+LOPSIDED = 0.7  # from this share of one label up, 50% is no measure of chance
+ROUNDING = 1e-6  # accuracies are float32, and one that equals the luck level is not above it
 
 
 def check_k(k: int | None, heads: int) -> int:
@@ -30,23 +33,76 @@ def check_k(k: int | None, heads: int) -> int:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HeadMap(Prompted):
-    """Every head's probe, with its score on validation examples. A head that decodes need not matter."""
+    """Every unit's probe, with its score on held-out examples. A unit that decodes need not matter.
+
+    A unit is a head, or at the other sites a whole layer, which then counts as head 0.
+    """
 
     accuracy: Float[Tensor, "layer head"]
+    """The share of the held-out examples that each probe gets right."""
     loss: Float[Tensor, "layer head"]
     """Mean cross-entropy, in nats."""
     kind: str
+    """The kind of probe: "logistic", "mlp" or "orthogonal"."""
     tau: Tokens
+    """How many last tokens the probes average, or "peek"."""
     weights: dict[str, Tensor]
     """Affine maps with ReLUs between them: `weight0` [layer, head, in, out], `bias0`, `weight1`..."""
     provenance: dict[str, Any]
+    """The model, the data and the settings."""
+    luck: float | None = None
+    """The accuracy that the best unit exceeds on only 5% of shuffled labels; at least `majority`.
+    None, like the next two, in a map made by hand or saved by an earlier release."""
+    majority: float | None = None
+    """The accuracy of always giving the label that is commoner among the held-out examples."""
+    agreement: Float[Tensor, " k"] | None = None
+    """`stability(k)` for every k from 1 up."""
+
+    @property
+    def site(self) -> str:
+        """Where the probes read: "heads", "resid", "attn" or "mlp"."""
+        return self.provenance.get("settings", {}).get("site", "heads")
+
+    @property
+    def above_luck(self) -> Bool[Tensor, "layer head"] | None:
+        """Which units beat the luck level, or None if the map has none."""
+        return None if self.luck is None else self.accuracy > self.luck + ROUNDING
+
+    def stability(self, k: int | None = None) -> float | None:
+        """The share of the top `k` that two random halves of the held-out groups agree on, if it is known.
+
+        Args:
+            k: how many units; by default 4.5% of them. Noise gives about k over their number.
+        """
+        k = check_k(k, self.accuracy.numel())
+        return None if self.agreement is None else self.agreement[k - 1].item()
+
+    def warn_if_luck(self) -> None:
+        """Warn if it is known that no unit is above luck."""
+        if self.above_luck is not None and not self.above_luck.any():
+            warnings.warn(
+                f"No {self._unit} of this map is above luck: the best scores {self.accuracy.max():.1%}, and "
+                f"shuffled labels reach {self.luck:.1%}. Its top {self._unit}s may be noise; add examples, "
+                "or cross-validate with probe(..., folds=5).",
+                stacklevel=3,
+            )
 
     def top(self, k: int | None = None) -> list[tuple[int, int]]:
-        """The (layer, head) of the `k` highest accuracies, best first. Ties go to the lower loss."""
+        """The (layer, head) of the highest accuracies, best first. Ties go to the lower loss.
+
+        Args:
+            k: how many units; by default 4.5% of them.
+        """
         return _first(self.to_frame(), k)
 
-    def logits(self, z: Float[Tensor, "... d_head"], layer: int, head: int) -> Float[Tensor, "..."]:
-        """One head's fitted probe: its log-odds that each `z` comes from a true example."""
+    def logits(self, z: Float[Tensor, "... d_head"], layer: int, head: int = 0) -> Float[Tensor, "..."]:
+        """One unit's fitted probe: its log-odds that each `z` comes from a true example.
+
+        Args:
+            z: that unit's activations.
+            layer: the block, counted from 0.
+            head: the head in that block. The other sites have only 0.
+        """
         layers, heads, d_head, _ = self.weights["weight0"].shape
         if not (0 <= layer < layers and 0 <= head < heads):
             raise ValueError(
@@ -61,31 +117,72 @@ class HeadMap(Prompted):
         return network_logits(weights, z.float().reshape(-1, d_head)).reshape(z.shape[:-1])
 
     def overlap(self, other: "HeadMap | CausalMap", k: int | None = None) -> float:
-        """The share of the top `k` heads that both maps choose. Use it to compare seeds."""
+        """The share of the top units that both maps choose. Use it to compare seeds.
+
+        Args:
+            other: a map of the same model and site.
+            k: how many units; by default 4.5% of them.
+        """
         _check_same_shape(self.accuracy, other.accuracy if isinstance(other, HeadMap) else other.effect)
         ours = self.top(k)
         return len(set(ours) & set(other.top(k))) / len(ours)
 
     def figure(self, k: int | None = None) -> "Figure":
-        """A heat map of the accuracies, with the top `k` heads marked."""
+        """A heat map of the heads' accuracies, or a curve over the layers. What luck could give is grey.
+
+        Args:
+            k: how many top heads are marked; by default 4.5% of them.
+        """
         from workbench import plots
 
-        return plots.head_map(_array(self.accuracy), chosen=self.top(k), title=self._setting())
+        chosen, accuracy = self.top(k), _array(self.accuracy)
+        title = self._setting() if self.luck is None else f"{self._setting()}\n{self._count()}"
+        if self.site != "heads":
+            return plots.layer_curve(accuracy[:, 0], luck=self.luck, majority=self.majority, title=title)
+        if self.majority is not None and self.majority >= LOPSIDED:
+            title += f"\nThe majority label alone scores {self.majority:.1%}"
+        return plots.head_map(accuracy, chosen=chosen, luck=self.luck, title=title)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per head, best first."""
+        """One row per unit, best first. `above_luck` and `majority` are there if the map knows them."""
         frame = _frame(accuracy=self.accuracy, loss=self.loss)
+        if self.above_luck is not None:
+            frame = frame.assign(above_luck=self.above_luck.flatten().tolist(), majority=self.majority)
         return frame.sort_values(["accuracy", "loss"], ascending=[False, True], ignore_index=True)
 
     def describe(self) -> str:
         layers, heads = self.accuracy.shape
         layer, head = self.top(1)[0]
-        best = f"best {self.accuracy[layer, head]:.1%} at layer {layer}, head {head}"
-        return f"{self._setting()}, {layers} layers x {heads} heads, {best}"
+        size, place = (f" x {heads} heads", f", head {head}") if self.site == "heads" else ("", "")
+        best = f"best {self.accuracy[layer, head]:.1%} at layer {layer}{place}"
+        found = f"{self._setting()}, {layers} layers{size}, {best}"
+        if self.luck is None or self.agreement is None:
+            return f"{found}; no luck level is known, so probe again to get one"
+        k = check_k(None, layers * heads)
+        top = (
+            f"{self.stability():.0%} of the top {k}"
+            if k > 1
+            else f"the best {self.stability():.0%} of the time"
+        )
+        return (
+            f"{found} (majority rate {self.majority:.1%}); {self._count()}; "
+            f"stability: resampled halves of the held-out groups agree on {top}"
+        )
+
+    @property
+    def _unit(self) -> str:
+        return "head" if self.site == "heads" else "layer"
+
+    def _count(self) -> str:
+        above = 0 if self.above_luck is None else int(self.above_luck.sum())
+        return f"{above} of {self.accuracy.numel()} {self._unit}s above luck ({self.luck:.1%})"
 
     def _setting(self) -> str:
         pooling = "Random Peek" if self.tau == "peek" else f"tau {self.tau}"
-        return f"{'MLP' if self.kind == 'mlp' else self.kind} probes, {pooling}"
+        site = "" if self.site == "heads" else f" on {self.site}"
+        folds = self.provenance.get("settings", {}).get("folds")
+        split = f", {folds} folds" if folds else ""
+        return f"{'MLP' if self.kind == 'mlp' else self.kind} probes{site}, {pooling}{split}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,19 +192,30 @@ class CausalMap(Prompted):
     effect: Float[Tensor, "layer head"]
     """The signed, first-order change of the validation margin, in nats per sigma of shift."""
     provenance: dict[str, Any]
+    """The model, the data and the settings."""
 
     def top(self, k: int | None = None) -> list[tuple[int, int]]:
-        """The (layer, head) of the `k` heads that raise the margin most, best first."""
+        """The (layer, head) of the heads that raise the margin most, best first.
+
+        Args:
+            k: how many heads; by default 4.5% of them.
+        """
         return _first(self.to_frame(), k)
 
     def correlation(self, head_map: HeadMap) -> float:
-        """Spearman's rank correlation of effect and probe accuracy. NaN if either map is flat."""
-        _check_same_shape(self.effect, head_map.accuracy)
-        frame = _frame(effect=self.effect, accuracy=head_map.accuracy)
-        return float(frame.corr(method="spearman").loc["effect", "accuracy"])
+        """Spearman's rank correlation of effect and probe accuracy. NaN if either map is flat.
+
+        Args:
+            head_map: probes of the same model's heads.
+        """
+        return rank_correlation(self.effect, head_map.accuracy)
 
     def figure(self, beside: HeadMap | None = None) -> "Figure":
-        """A heat map of the effects, alone or beside the probes' accuracies."""
+        """A heat map of the effects.
+
+        Args:
+            beside: probes of the same model's heads, to draw on the left.
+        """
         from workbench import plots
 
         effect = _array(self.effect)
@@ -116,7 +224,7 @@ class CausalMap(Prompted):
                 effect, chosen=self.top(), centre=0, label="Effect (nats per σ)", percent=False
             )
         _check_same_shape(self.effect, beside.accuracy)
-        return plots.probe_against_causal(_array(beside.accuracy), effect)
+        return plots.probe_against_causal(_array(beside.accuracy), effect, luck=beside.luck)
 
     def to_frame(self) -> pd.DataFrame:
         """One row per head, best first."""
@@ -128,6 +236,12 @@ class CausalMap(Prompted):
         layer, head = self.top(1)[0]
         best = f"best {self.effect[layer, head]:+.3g} nats per sigma at layer {layer}, head {head}"
         return f"{layers} layers x {heads} heads, {best}"
+
+
+def rank_correlation(one: Float[Tensor, "layer unit"], other: Float[Tensor, "layer unit"]) -> float:
+    """Spearman's, over the cells of two maps."""
+    _check_same_shape(one, other)
+    return float(_frame(one=one, other=other).corr(method="spearman").loc["one", "other"])
 
 
 def _array(values: Tensor) -> np.ndarray:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.optim.adam import adam
 
@@ -32,8 +32,8 @@ def fit_mlp(
     validation_labels: Float[Tensor, " validation"],
     hidden: Sequence[int],
     seed: int,
-) -> Weights:
-    """Each head's network at its epoch of best validation accuracy, the earliest on ties.
+) -> tuple[Weights, Bool[Tensor, "epoch head validation"]]:
+    """Each head's network at its earliest epoch of best validation accuracy, and every epoch's predictions.
 
     All heads start from the same weights and see the same batches: those that `torch.manual_seed(seed)`
     gives to one `torch.nn` network, and to one `torch.randperm` an epoch.
@@ -44,19 +44,20 @@ def fit_mlp(
     # As in the authors' code, the choice of epoch also leaves out the last partial batch.
     checked = _whole_batches(torch.arange(len(validation_z))).numel()
     best, best_accuracy = networks.frozen(), z.new_full((heads,), -1)
-    batch = torch.empty_like(z[:BATCH_SIZE])
+    batch, guesses = torch.empty_like(z[:BATCH_SIZE]), []
     for _ in range(EPOCHS):
         batches = _whole_batches(torch.randperm(len(z), generator=generator))
         for rows, batch_labels in zip(batches, labels[batches], strict=True):
             networks.train_on(torch.index_select(z, 0, rows, out=batch), batch_labels)
         weights = networks.frozen()
-        logits = network_logits(weights, validation_z[:checked].transpose(0, 1))
-        accuracy = accuracy_of(logits, validation_labels[:checked])
+        logits = network_logits(weights, validation_z.transpose(0, 1))
+        guesses.append(logits > 0)
+        accuracy = accuracy_of(logits[:, :checked], validation_labels[:checked])
         improved = accuracy > best_accuracy
         best_accuracy = best_accuracy.maximum(accuracy)
         for name in best:
             best[name][improved] = weights[name][improved]
-    return best
+    return best, torch.stack(guesses)
 
 
 def _whole_batches(order: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ def accuracy_of(
     return ((logits > 0) == labels.bool()).float().mean(-1)
 
 
-def loss_of(
+def losses_of(
     logits: Float[Tensor, "head example"], labels: Float[Tensor, " example"]
-) -> Float[Tensor, " head"]:
-    """Mean binary cross-entropy, in nats."""
-    return torch.nn.functional.softplus(logits * (1 - 2 * labels)).mean(-1)
+) -> Float[Tensor, "head example"]:
+    """Binary cross-entropy, in nats."""
+    return torch.nn.functional.softplus(logits * (1 - 2 * labels))

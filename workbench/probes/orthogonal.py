@@ -17,10 +17,9 @@ from torch.nn.functional import normalize
 
 from workbench.probes import logistic
 from workbench.probes.activations import Activations
-from workbench.probes.fitting import Part, map_heads
+from workbench.probes.fitting import Fitted, Part, check_probed, map_heads
 from workbench.probes.lbfgs import minimise
 from workbench.probes.maps import HeadMap
-from workbench.probes.network import Weights
 from workbench.result import Result
 from workbench.storage.memory import remembered
 
@@ -40,6 +39,7 @@ class OrthogonalProbes(Result):
     cosines: Float[Tensor, "layer head probe probe"]
     """Shrinking the weights also lowers the penalty, so these show whether the probes are orthogonal."""
     provenance: dict[str, Any]
+    """The model, the data and the settings."""
 
     def to_frame(self) -> pd.DataFrame:
         """One row per head, best first, with the largest absolute cosine between two of its probes."""
@@ -53,18 +53,25 @@ class OrthogonalProbes(Result):
 
 @remembered
 def orthogonal_probes(activations: Activations, *, count: int = 3, seed: int = 0) -> OrthogonalProbes:
-    """Fit `count` probes per head, on the training and validation groups that `probe` uses for this seed."""
+    """Fit `count` probes per head, on the training and validation groups that `probe` uses for this seed.
+
+    Args:
+        activations: labelled activations, from `collect`.
+        count: how many probes each head gets.
+        seed: sets the split and the probes' starting weights.
+    """
+    check_probed(activations)
     d_head = activations.shape[2]
     if not isinstance(count, Integral) or not 1 <= count <= d_head:
         raise ValueError(f"count is {count}, and a head has {d_head} dimensions; give from 1 to {d_head}.")
 
-    def fit(train: Part, held_out: Part) -> tuple[Weights, dict[str, Tensor]]:
+    def fit(train: Part, held_out: Part) -> Fitted:
         features, mean = logistic.with_intercept(train.z)
         coefficients = fit_orthogonal(features, train.labels, count, seed)
         directions = normalize(coefficients[..., :-1], dim=-1)
         axis = normalize(torch.exp(-torch.arange(count, dtype=directions.dtype)) @ directions, dim=-1)
         geometry = {"axis": axis.float(), "cosines": (directions @ directions.mT).float()}
-        return logistic.uncentred(coefficients[:, 0], mean), geometry
+        return Fitted(logistic.uncentred(coefficients[:, 0], mean), others=geometry)
 
     head_map, geometry = map_heads(
         activations,
