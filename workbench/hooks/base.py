@@ -1,18 +1,21 @@
 """What every intervention is, and how several combine."""
 
+import copy
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, is_dataclass, replace
+from functools import partial
 from numbers import Real
-from typing import Any, Self
-from weakref import WeakSet
+from typing import Any, ClassVar, Self
+from weakref import WeakValueDictionary
 
 import pandas as pd
 
 from workbench.data.prompt import Prompted
-from workbench.hooks.functions import Mask
+from workbench.hooks.functions import Mask, confined
 from workbench.origin import check_origin
 
 Hooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
@@ -24,55 +27,146 @@ STARTS: dict[str, tuple[float, str]] = {
     "last": (0, "the last prompt token"),
     "c+2": (2, "the second answer token, as in ITI's code"),
 }
-_warned: "WeakSet[Intervention]" = WeakSet()
+_warned: "WeakValueDictionary[int, Intervention]" = WeakValueDictionary()  # by id: a dataclass may not hash
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Intervention(Prompted):
-    """A change to a model's activations. Scale one with `*`, negate it with `-`, combine two with `+`."""
+    """A change to a model's activations. Scale one with `*`, negate it with `-`, combine two with `+`.
+
+    A subclass needs only `hooks`, and may be a plain class or a dataclass. docs/passes.md has the contract.
+
+    Args:
+        start: the first position that `score` and `generate` change: "all", "c-2", "last" or "c+2".
+        provenance: how it was made. A hand-made one has none.
+    """
 
     start: str = "all"
-    provenance: dict[str, Any] = field(default_factory=dict)
+    provenance: dict[str, Any]
+    pointwise: ClassVar[bool] = False
+    """A promise that the hooks treat each position on its own, which lets texts share their work."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        vars(self)["provenance"] = {}  # here, because a subclass need not call __init__
+        return self
+
+    def __init__(self, *, start: str | None = None, provenance: dict[str, Any] | None = None) -> None:
+        self.start, self.provenance = self.start if start is None else start, provenance or {}
+        _check_start(self.start)
 
     def __post_init__(self) -> None:
-        if self.start not in STARTS:
-            raise ValueError(f"start={self.start!r} is not a position rule; use one of {list(STARTS)}.")
+        _check_start(self.start)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A promise made for a parent's hooks says nothing of new ones.
+        nearest = next(base for base in cls.__mro__ if {"hooks", "pointwise"} & vars(base).keys())
+        if "pointwise" not in vars(nearest):
+            cls.pointwise = False
+        # Fields inherited from a dataclass would force every subclass to be frozen, or none to be.
+        if not is_dataclass(cls):
+            own = inspect.get_annotations(cls)
+            marker = {} if KW_ONLY in own.values() else {"_": KW_ONLY}
+            cls.__annotations__ = own | marker | {"start": str, "provenance": dict[str, Any]}
+            if "provenance" not in vars(cls):
+                cls.provenance = field(default_factory=dict)
 
     def hooks(self, mask: Mask = None) -> Hooks:
-        """`fwd_hooks` for `model.run_with_hooks` or `model.hooks`."""
-        raise NotImplementedError
+        """`fwd_hooks` for `model.run_with_hooks` or `model.hooks`.
+
+        Args:
+            mask: the positions to change, by default all. A subclass may leave this parameter out.
+        """
+        raise ValueError(f"A {type(self).__name__} has no hooks; give it a method hooks() that lists them.")
+
+    def hooks_at(self, mask: Mask) -> Hooks:
+        """`hooks(mask)`, whether or not this class's `hooks` takes a mask.
+
+        Args:
+            mask: the positions to change, or None for all.
+        """
+        parameters = inspect.signature(self.hooks).parameters
+        if parameters:
+            return list(self.hooks(mask=mask) if "mask" in parameters else self.hooks(mask))
+        if mask is None:
+            return list(self.hooks())
+        return [(where, partial(confined, function=function, mask=mask)) for where, function in self.hooks()]
 
     def check_shape(self, cfg: Any) -> None:
-        """Raise a ValueError unless this fits a model with the TransformerLens config `cfg`."""
-        raise NotImplementedError
+        """Raise a ValueError unless this fits a model. By default any model will do.
+
+        Args:
+            cfg: the model's TransformerLens config.
+        """
+
+    def describe(self) -> str:
+        """What is changed, in one line."""
+        return "its own hooks"
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each part."""
+        rows = [(type(part).__name__, part.describe(), part.start) for part in self.parts]
+        return pd.DataFrame(rows, columns=["kind", "what", "start"])
 
     def _scaled(self, factor: float) -> Self:
         raise ValueError(f"A {type(self).__name__} has no strength to scale; use it as it is.")
 
+    def _with(self, name: str, value: Any) -> Self:
+        changed = copy.copy(self)
+        object.__setattr__(changed, name, value)
+        return changed
+
     @property
     def parts(self) -> Sequence["Intervention"]:
+        """The interventions that were added up to make this one, or itself alone."""
         return [self]
 
     def starting(self, start: str) -> Self:
-        """A copy that follows another position rule."""
-        return replace(self, start=start)
+        """The same change under another position rule.
+
+        Args:
+            start: "all", "c-2", "last" or "c+2".
+        """
+        _check_start(start)
+        return self if start == self.start else self._with("start", start)
+
+    def recording(self, provenance: dict[str, Any]) -> Self:
+        """A copy with another provenance. Unlike `dataclasses.replace`, it serves any subclass.
+
+        Args:
+            provenance: how it was made.
+        """
+        return self._with("provenance", provenance)
 
     def apply(self, model: Any) -> AbstractContextManager[Any]:
-        """A `with` block in which every use of `model` is changed, at every position."""
+        """A `with` block in which every use of the model is changed, at every position.
+
+        Args:
+            model: a TransformerLens model.
+        """
         self.check(model)
-        return model.hooks(fwd_hooks=self.hooks())
+        return model.hooks(fwd_hooks=self.hooks_at(None))
 
     def check(self, model: Any) -> None:
-        """Raise a ValueError if this has the wrong shape for `model`, or was fitted on another one."""
+        """Raise a ValueError if this has the wrong shape for the model, or was fitted on another one.
+
+        Args:
+            model: a TransformerLens model.
+        """
         for part in self.parts:
+            _check_start(part.start)
             part.check_shape(model.cfg)
             check_origin(part.provenance, model, f"This {type(part).__name__}")
 
     def warn_of_format(self, chat: bool) -> None:
-        """Warn, once, if this was fitted in the other format than it is used in, which is chat if `chat`."""
+        """Warn, once, if this was fitted in the other format than it is used in.
+
+        Args:
+            chat: whether it is used in the chat format.
+        """
         fitted = [part for part in self.parts if part.prompt and part.prompt.chat != chat]
-        if any(part not in _warned for part in fitted):
-            _warned.update(fitted)
+        if any(id(part) not in _warned for part in fitted):
+            _warned.update({id(part): part for part in fitted})
             used, other = ("in chat", "on plain text") if chat else ("on plain text", "in chat")
             warnings.warn(
                 f"This intervention was fitted {other} and is used {used}, where it may do something else; "
@@ -84,7 +178,7 @@ class Intervention(Prompted):
         if not isinstance(factor, Real) or not math.isfinite(factor):
             raise ValueError(f"An intervention is scaled by a finite number, not by {factor!r}.")
         scale = self.provenance.get("scaled_by", 1.0) * float(factor)
-        return replace(self._scaled(float(factor)), provenance=self.provenance | {"scaled_by": scale})
+        return self._scaled(float(factor)).recording(self.provenance | {"scaled_by": scale})
 
     __rmul__ = __mul__
 
@@ -103,11 +197,27 @@ class Intervention(Prompted):
         return f"{type(self).__name__}({self.describe()}, start={self.start!r}: {STARTS[self.start][1]})"
 
 
+def _check_start(start: Any) -> None:
+    if not isinstance(start, str) or start not in STARTS:
+        raise ValueError(f"start={start!r} is not a position rule; use one of {list(STARTS)}.")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BuiltIn(Intervention):
+    """The base of the package's own interventions, which are frozen."""
+
+    start: str = "all"
+    """The first position that `score` and `generate` change: "all", "c-2", "last" or "c+2"."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """How it was made. A hand-made one has none."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Combined(Intervention):
+class Combined(BuiltIn):
     """Several interventions, in order. Each keeps its own start; `.start` is the earliest."""
 
     members: Sequence[Intervention]
+    """The interventions, in the order in which their hooks run."""
 
     def __post_init__(self) -> None:
         if not self.members:
@@ -119,7 +229,7 @@ class Combined(Intervention):
         return [part for member in self.members for part in member.parts]
 
     def hooks(self, mask: Mask = None) -> Hooks:
-        return [hook for part in self.parts for hook in part.hooks(mask)]
+        return [hook for part in self.parts for hook in part.hooks_at(mask)]
 
     def starting(self, start: str) -> Self:
         return replace(self, members=[part.starting(start) for part in self.parts])
@@ -129,7 +239,3 @@ class Combined(Intervention):
 
     def describe(self) -> str:
         return " + ".join(type(part).__name__ for part in self.parts)
-
-    def to_frame(self) -> pd.DataFrame:
-        rows = [(type(part).__name__, part.describe(), part.start) for part in self.parts]
-        return pd.DataFrame(rows, columns=["kind", "what", "start"])

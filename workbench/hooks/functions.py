@@ -1,5 +1,6 @@
 """The hook functions. `mask` holds the positions to change, and no mask means every position."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,15 +34,24 @@ def overwrite(z: Tensor, hook: Any, *, heads: list[int], values: Tensor | None, 
     return _where(mask, changed, z)
 
 
-def _where(mask: Mask, changed: Tensor, original: Tensor) -> Tensor:
+def confined(activation: Tensor, hook: Any, *, function: Callable[..., Any], mask: Mask) -> Tensor | None:
+    """Call a hook function that knows no mask, and undo what it did outside the mask."""
+    # Attention patterns are [batch, head, query, key].
+    by_head = hook.name.endswith(("hook_pattern", "hook_attn_scores"))
+    axis, before = 2 if by_head else getattr(hook, "pos_dim", None) or 1, activation.clone()
+    changed = function(activation, hook=hook)
+    if not torch.equal(activation, before):  # it works in place
+        activation.copy_(_where(mask, activation, before, axis))
+    return None if changed is None else _where(mask, changed, before, axis)
+
+
+def _where(mask: Mask, changed: Tensor, original: Tensor, axis: int = 1) -> Tensor:
     if mask is None:
         return changed
-    if mask.shape[-1] != original.shape[1]:
+    if mask.shape[-1] != original.shape[axis]:
         raise ValueError(
-            f"The mask covers {mask.shape[-1]} positions but the model got {original.shape[1]}; "
+            f"The mask covers {mask.shape[-1]} positions but the model got {original.shape[axis]}; "
             "give a [batch, pos] mask for this call's tokens."
         )
-    trailing = (1,) * (original.ndim - 2)
-    return torch.where(
-        mask.to(original.device, torch.bool).reshape(*mask.shape, *trailing), changed, original
-    )
+    shape = [-1, *(mask.shape[-1] if own == axis else 1 for own in range(1, original.ndim))]
+    return torch.where(mask.to(original.device, torch.bool).reshape(shape), changed, original)

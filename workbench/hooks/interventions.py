@@ -1,9 +1,10 @@
 """The built-in interventions. Each is a few lines around one hook function."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 import pandas as pd
@@ -12,17 +13,20 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench.checks import check_size, checked_heads, checked_tensor
-from workbench.hooks.base import Hooks, Intervention
+from workbench.hooks.base import BuiltIn, Hooks
 from workbench.hooks.functions import Mask, add, overwrite, project_out
 from workbench.hooks.sites import RESIDUAL_WRITES, residual_site, z_site
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class HeadShift(Intervention):
+class HeadShift(BuiltIn):
     """Add a constant to the heads' outputs: the term alpha * sigma * theta of ITI's equation 2."""
 
     vector: Float[Tensor, "layer head d_head"]
+    """What is added to each head's `hook_z`, in that activation's units."""
     start: str = field(default="last", kw_only=True)
+    """The first position that `score` and `generate` change. By default it is the last prompt token."""
+    pointwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,11 +60,14 @@ class HeadShift(Intervention):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Addition(Intervention):
+class Addition(BuiltIn):
     """Add a vector to the residual stream at the input of one block."""
 
     vector: Float[Tensor, " d_model"]
+    """What is added, in the residual stream's units."""
     layer: int
+    """The block, counted from 0."""
+    pointwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,21 +97,26 @@ class Addition(Intervention):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ablation(Intervention):
+class Ablation(BuiltIn):
     """Remove a direction from the residual stream, and from all that any block writes to it."""
 
     vector: Float[Tensor, " d_model"]
+    """The direction. Its length plays no part."""
     strength: float = 1.0
     """The share of the component that is removed from the embedding and from each write."""
+    pointwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
         if not self.vector.any():
             raise ValueError("The vector is zero, so it has no direction to ablate; give a non-zero one.")
+        if not isinstance(self.strength, Real | Tensor) or not -math.inf < self.strength < math.inf:
+            raise ValueError(f"strength={self.strength!r} is not allowed; give a finite number, such as 1.")
 
     def hooks(self, mask: Mask = None) -> Hooks:
         wide = self.vector.to(torch.promote_types(self.vector.dtype, torch.float32))
+        wide = wide / wide.detach().abs().max()  # or its squares could overflow or vanish
         hook = partial(project_out, unit=wide / wide.norm(), strength=self.strength, mask=mask)
         return [(self._acts_at, hook)]
 
@@ -127,11 +139,14 @@ class Ablation(Intervention):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class HeadAblation(Intervention):
+class HeadAblation(BuiltIn):
     """Replace the outputs of some (layer, head) pairs by zero, or by `means`."""
 
     heads: Sequence[tuple[int, int]]
+    """The (layer, head) pairs, both counted from 0."""
     means: Float[Tensor, "layer head d_head"] | None = None
+    """Every head's replacement, in the units of `hook_z`. By default it is zero."""
+    pointwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,7 @@
 """Batched generation under an intervention."""
 
 from collections.abc import Iterator, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from tqdm.auto import tqdm
@@ -60,6 +60,11 @@ def generate(
         reply = whole[len(decode(context, skip_special_tokens=True)) :]
         replies.append(reply.partition(stop)[0] if stop else reply)
     return replies
+
+
+def generate_many(model: Model, prompts: Any, variants: Sequence[Any], **options: Any) -> list[list[str]]:
+    """`generate` under each of several interventions."""
+    return [generate(model, prompts, variant, **options) for variant in variants]
 
 
 @torch.no_grad()
