@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.checks import check_count, check_positive, check_size, checked_tensor
+from workbench.checks import check_count, check_positive, check_seed, check_size, checked_tensor
 from workbench.data.judge import Judge
 from workbench.data.prompt import Prompted
 from workbench.hooks import Ablation, Addition
@@ -25,8 +25,12 @@ ROUNDING = 1e-6
 
 
 def orthonormal(vectors: Float[Tensor, "size d_model"]) -> Float[Tensor, "size d_model"]:
-    """Gram-Schmidt, in order. QR alone may flip a vector, which would give another cone."""
-    q, r = torch.linalg.qr(F.normalize(vectors.detach().cpu().double(), dim=-1).T)
+    """Gram-Schmidt, in order. QR alone may flip a vector, which would give another cone.
+
+    Args:
+        vectors: independent ones, one in each row.
+    """
+    q, r = torch.linalg.qr(F.normalize(vectors.detach().cpu().double(), dim=-1, eps=1e-300).T)
     if r.diagonal().abs().min() < ROUNDING:
         raise ValueError("A basis vector is zero or a combination of the others; give independent vectors.")
     return (q * r.diagonal().sign()).T.float().contiguous()
@@ -35,11 +39,23 @@ def orthonormal(vectors: Float[Tensor, "size d_model"]) -> Float[Tensor, "size d
 def cone_samples(
     basis: Float[Tensor, "size d_model"], n: int, generator: torch.Generator
 ) -> Float[Tensor, "n d_model"]:
-    """v = Bc / |Bc| with c = |N(0, I)|, which is uniform on the cone's part of the sphere."""
+    """v = Bc / |Bc| with c = |N(0, I)|, which is uniform on the cone's part of the sphere.
+
+    Args:
+        basis: the orthonormal vectors B.
+        n: how many samples to draw.
+        generator: a generator on the CPU.
+    """
     return F.normalize(torch.randn(n, len(basis), generator=generator).abs().to(basis) @ basis, dim=-1)
 
 
 def check_cone_size(size: int, width: int) -> None:
+    """Refuse a cone that cannot exist.
+
+    Args:
+        size: the number of basis vectors.
+        width: the model's `d_model`.
+    """
     check_count("size", size)
     if size > width:
         raise ValueError(f"A cone of size {size} does not fit in a width of {width}; use {width} or fewer.")
@@ -54,9 +70,13 @@ class Retention(Result):
     worst: float
     """The KL of the worst of those samples, on all the `instructions`."""
     screened: int
+    """How many instructions each sample got."""
     instructions: int
+    """How many the worst sample got."""
     limit: float
+    """The highest KL that is accepted, in nats per token."""
     provenance: dict[str, Any]
+    """The model, the instructions and the seed."""
 
     @property
     def kl(self) -> float:
@@ -65,6 +85,7 @@ class Retention(Result):
 
     @property
     def rejected(self) -> bool:
+        """Whether the worst sample is above the limit."""
         return self.worst > self.limit
 
     def describe(self) -> str:
@@ -85,12 +106,15 @@ class Concept(Prompted):
     retention: Retention | None = None
     """Set by `kl_filter`."""
     provenance: dict[str, Any] = field(default_factory=dict)
+    """The model, data and settings that made it. It is empty if it was made by hand."""
 
     @property
     def rejected(self) -> bool:
+        """Whether `kl_filter` found that ablating it damages the model."""
         return self.retention is not None and self.retention.rejected
 
     def as_cone(self) -> "Cone":
+        """Itself, or for a direction the cone of size 1."""
         raise NotImplementedError
 
     def _addition(self, vector: Tensor, layer: int | None) -> Addition:
@@ -110,7 +134,9 @@ class Direction(Concept):
     """One vector. From `dim` it is the raw difference in means, so its length is the size of an addition."""
 
     vector: Float[Tensor, " d_model"]
+    """In the units of the residual stream."""
     layer: int | None = None
+    """The block at whose input it was read, and is added."""
     position: int = -1
     """The prompt token at which it was read, counted from the end."""
     candidates: pd.DataFrame | None = None
@@ -125,17 +151,26 @@ class Direction(Concept):
 
     @property
     def unit(self) -> Float[Tensor, " d_model"]:
-        return F.normalize(self.vector.float(), dim=0)
+        """The vector at length 1."""
+        wide = self.vector.cpu().double()  # the squares of float32 values can overflow, or vanish
+        return (wide / wide.norm()).float().to(self.vector.device)
+
+    @property
+    def length(self) -> float:
+        """The vector's norm."""
+        return self.vector.detach().cpu().double().norm().item()
 
     def ablation(self) -> Ablation:
+        """Remove the direction from the whole residual stream."""
         return Ablation(self.vector, provenance=self._handed_on())
 
     def addition(self) -> Addition:
+        """Add the vector at its layer."""
         return self._addition(self.vector, self.layer)
 
     def as_cone(self) -> "Cone":
         shared = {name: getattr(self, name) for name in ("judge", "retention", "provenance")}
-        return Cone(self.unit[None], self.layer, self.vector.float().norm().item(), **shared)
+        return Cone(self.unit[None], self.layer, self.length, **shared)
 
     def figure(self) -> "go.Figure":
         """The candidates by layer."""
@@ -148,13 +183,11 @@ class Direction(Concept):
     def describe(self) -> str:
         failed = f", FAILS on {' and '.join(self.failed)}" if self.failed else ""
         filtered = "" if self.retention is None else f", {self.retention.describe()}"
-        return (
-            f"layer {self.layer}, position {self.position}, norm {self.vector.norm():.3g}{failed}{filtered}"
-        )
+        return f"layer {self.layer}, position {self.position}, norm {self.length:.3g}{failed}{filtered}"
 
     def to_frame(self) -> pd.DataFrame:
         if self.candidates is None:
-            return pd.DataFrame({"layer": [self.layer], "norm": [self.vector.norm().item()]})
+            return pd.DataFrame({"layer": [self.layer], "norm": [self.length]})
         return self.candidates.sort_values(["chosen", "separation"], ascending=False, ignore_index=True)
 
 
@@ -163,7 +196,9 @@ class Cone(Concept):
     """All non-negative combinations of an orthonormal basis. Other vectors go through Gram-Schmidt first."""
 
     basis: Float[Tensor, "size d_model"]
+    """One vector in each row."""
     layer: int | None = None
+    """The block at whose input its directions are added."""
     alpha: float = 1.0
     """The length of an addition at `layer`."""
     losses: pd.DataFrame | None = None
@@ -178,24 +213,43 @@ class Cone(Concept):
 
     @property
     def size(self) -> int:
+        """The number of basis vectors."""
         return len(self.basis)
 
     def samples(self, n: int = 8, seed: int = 0) -> Float[Tensor, "n d_model"]:
-        """Seeded unit vectors inside the cone."""
+        """Seeded unit vectors inside the cone.
+
+        Args:
+            n: how many.
+            seed: fixes them.
+        """
         check_count("n", n)
-        return cone_samples(self.basis, n, torch.Generator().manual_seed(seed))
+        check_seed(seed)
+        return cone_samples(self.basis, n, torch.Generator().manual_seed(int(seed)))
 
     def ablation(self, which: int | Tensor | None = None) -> Ablation:
-        """Ablate one direction: basis vector number `which`, a sample, or by default the cone's centre."""
+        """Remove one direction from the whole residual stream.
+
+        Args:
+            which: a basis vector's number from 0, a sample, or by default the cone's centre.
+        """
         return Ablation(self._unit(which), provenance=self._handed_on())
 
     def addition(self, which: int | Tensor | None = None) -> Addition:
+        """Add one direction at the cone's layer, with the length `alpha`.
+
+        Args:
+            which: as in `ablation`.
+        """
         return self._addition(self.alpha * self._unit(which), self.layer)
 
     def cosines(self, direction: Direction | Tensor) -> pd.DataFrame:
         """Each basis vector's signed `cosine` to a direction r, and r's `span_share`, |Br| / |r|.
 
         `chance` and `span_chance` are their root mean squares for a random r.
+
+        Args:
+            direction: r, as a `Direction` or a vector of any length.
         """
         unit = (direction if isinstance(direction, Direction) else Direction(direction)).unit.detach().cpu()
         check_size(unit, self.basis.shape[1:])

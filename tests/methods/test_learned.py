@@ -1,5 +1,6 @@
 """`learn_shift` on tiny random models, checked by plain Hugging Face passes."""
 
+import json
 from functools import cache
 
 import numpy as np
@@ -91,18 +92,26 @@ def test_the_loss_equals_a_hand_calculation_with_the_wording_logits():
     scores = tiny.plain_logprobs("llama", questions, shift.vector, tiny.PRIMER).numpy() / 2
     scores += 3 * cross_fitted_logits(questions)
     margins = pd.Series(np.where(frame.label, scores, -scores)).groupby(frame.id).sum()
-    loss = lesson.loss(shift, range(len(questions)), np.random.default_rng(0))
+    [drawn] = lesson.draw(range(len(questions)), np.random.default_rng(0), "last")
+    loss = lesson.loss(shift, drawn) / len(drawn)
     assert loss.item() == pytest.approx(np.logaddexp(0, -margins).mean(), abs=1e-3)
 
 
-def test_only_k_heads_move():
-    assert len(learn(k=3).heads) == 3
+@pytest.mark.parametrize(
+    "options", [{"k": 3}, {"heads": [(2, 1), (1, 0), (1, 4)], "start": "c-2", "seed": 3}]
+)
+def test_only_the_chosen_heads_move_and_the_settings_refit_them(options):
+    shift = learn(**options, batch=4)
+    assert len(shift.heads) == 3 and shift.start == options.get("start", "last")
+    settings = json.loads(json.dumps(shift.provenance["settings"]))
+    settings = {name: settings[name] for name in settings.keys() - {"method", "final_scale", "fitted_kl"}}
+    assert torch.equal(learn(**settings).vector, shift.vector)
 
 
 def test_only_the_listed_heads_move_even_with_chat_prompts_and_one_passage():
-    heads = [(1, 0), (2, 5)]
+    heads = [(1, 0), (-1, 5)]
     options = {"chat": True, "system": "Be right.", "primer": None, "text": TEXT[:1]}
-    assert learn(questions=tiny.awkward_questions(), heads=heads, **options).heads == heads
+    assert learn(questions=tiny.awkward_questions(), heads=heads, **options).heads == [(1, 0), (2, 5)]
 
 
 def test_a_map_gives_its_top_heads():
@@ -117,7 +126,7 @@ def test_a_seed_fixes_the_shift_and_the_model_is_left_as_it_was():
         parameter.requires_grad_(True)
     before = [(parameter.detach().clone(), parameter.requires_grad) for parameter in model.parameters()]
     hooks, state = tiny.hook_count(model), torch.get_rng_state()
-    with torch.no_grad():
+    with torch.inference_mode():
         again = learn_shift(model, planted(THINGS[:8]), kl=0.1, text=TEXT, primer=tiny.PRIMER)
     assert torch.equal(again.vector, first.vector)
     assert torch.equal(torch.get_rng_state(), state) and tiny.hook_count(model) == hooks
@@ -140,9 +149,17 @@ def test_the_result_is_an_ordinary_shift_that_remembers_its_origin(tmp_path):
     [
         ({"kl": 0}, "kl=0"),
         ({"kl": float("nan")}, "kl=nan"),
+        ({"kl": 1e80}, "smaller KL"),
+        ({"kl": 1e-40}, "larger KL"),
+        ({"seed": 2**70}, "seed="),
+        ({"start": "first"}, "position rule"),
+        ({"step": 1e80}, "step="),
+        ({"temperature": 1e-40}, "temperature="),
+        ({"wording": 1e80}, "wording="),
+        ({"heads": [(-4, 0)]}, "no head"),
         ({"k": 0}, "k=0"),
         ({"k": 25}, "24 heads"),
-        ({"k": 1, "heads": [(0, 0)]}, "leave it out"),
+        ({"k": 2, "heads": [(0, 0)]}, "leave it out"),
         ({"heads": [(3, 0)]}, "no head"),
         ({"text": []}, "empty"),
         ({"system": "Be right."}, "chat"),

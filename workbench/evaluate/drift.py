@@ -12,13 +12,15 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from workbench.checks import check_count
 from workbench.data import read_text
+from workbench.evaluate.kl import token_costs
 from workbench.hooks import Intervention
-from workbench.model.classes import Model, context_length, logits
+from workbench.model.classes import Model, context_length
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.model.tokens import encode
-from workbench.passes.run import check_finite, check_variants, logit_rows, states
+from workbench.passes.run import check_finite, check_variants, states
 from workbench.passes.schedule import Variants
 from workbench.result import Result
 
@@ -30,24 +32,31 @@ FITTING_PASSAGES = 32
 PASSAGES_AT_ONCE = 4
 NAMED_TEXTS = ("prose", "openwebtext", "wikitext")
 DAMAGED_KL = 1.0
+KEPT_BYTES = 2**26  # of the unchanged model's residuals, between the rounds of a search
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Drift(Result):
+    """How far an intervention moves the model's predictions on ordinary text."""
+
     passages: pd.DataFrame
     """For each passage, means per token in nats: `kl`, `ce`, and the unchanged model's `base_ce`."""
     provenance: dict[str, Any]
+    """The model, the intervention and the text that were measured."""
 
     @property
     def kl(self) -> float:
+        """KL(original || changed), in nats per token."""
         return float(self.passages["kl"].mean())
 
     @property
     def ce(self) -> float:
+        """The changed model's cross-entropy, in nats per token."""
         return float(self.passages["ce"].mean())
 
     @property
     def base_ce(self) -> float:
+        """The unchanged model's cross-entropy, in nats per token."""
         return float(self.passages["base_ce"].mean())
 
     @property
@@ -65,12 +74,26 @@ class Drift(Result):
 
 
 def drift(model: Model, intervention: Intervention | None = None, *, text: Text = "prose") -> Drift:
-    """CE and KL with the intervention at every position, averaged in each passage and then over passages."""
+    """CE and KL with the intervention at every position, averaged in each passage and then over passages.
+
+    Args:
+        model: a TransformerLens model.
+        intervention: the change to measure. None measures the unchanged model.
+        text: a name ("prose", "openwebtext" or "wikitext"), a path or a list of passages. The first 128
+            tokens of each passage are read.
+    """
     return drift_many(model, [intervention], text=text)[0]
 
 
 @torch.no_grad()
 def drift_many(model: Model, variants: Variants, *, text: Text = "prose") -> list[Drift]:
+    """`drift` for several interventions, which share the unchanged model's pass.
+
+    Args:
+        model: a TransformerLens model.
+        variants: the interventions. None is the unchanged model.
+        text: as in `drift`.
+    """
     check_variants(model, variants)
     kl, ce = check_finite(divergence(model, passage_rows(model, passages(text)), variants, progress=True))
     name = Path(text).name if isinstance(text, str | Path) else f"{len(text)} given passages"
@@ -84,7 +107,12 @@ def drift_many(model: Model, variants: Variants, *, text: Text = "prose") -> lis
 
 
 def passages(text: Text, *, fitting: bool = False) -> list[str]:
-    """A list whole, a file's first 100 passages, or the half of a named set that fits or reports."""
+    """A list whole, a file's first 100 passages, or the half of a named set that fits or reports.
+
+    Args:
+        text: a name, a path or a list of passages.
+        fitting: of a named set, give the half on which strengths are fitted, not the one that is reported.
+    """
     if isinstance(text, str) and text in NAMED_TEXTS:
         return split_passages(text)[0 if fitting else 1]
     return read_text(text)[: MOST_PASSAGES if isinstance(text, str | Path) else None]
@@ -93,7 +121,15 @@ def passages(text: Text, *, fitting: bool = False) -> list[str]:
 def split_passages(
     text: Text, fitting: int = FITTING_PASSAGES, reporting: int = MOST_PASSAGES
 ) -> tuple[list[str], list[str]]:
-    """Passages for fitting a strength, and others on which to report it."""
+    """Passages for fitting a strength, and others on which to report it.
+
+    Args:
+        text: a name, a path or a list of passages.
+        fitting: the most passages to fit on.
+        reporting: the most passages to report on.
+    """
+    check_count("fitting", fitting)
+    check_count("reporting", reporting)
     texts = list(dict.fromkeys(read_text(text)))
     if len(texts) < 2:
         raise ValueError("KL is fitted on some passages and reported on others, so give at least two.")
@@ -101,6 +137,12 @@ def split_passages(
 
 
 def passage_rows(model: Model, texts: Sequence[str]) -> list[Row]:
+    """Rows that read the first 128 tokens of each passage.
+
+    Args:
+        model: gives the tokenizer.
+        texts: the passages. Any of fewer than two tokens is left out.
+    """
     length = min(PASSAGE_TOKENS, context_length(model))
     rows = [Row(ids[:length], 0, range(len(ids[:length]))) for ids in encode(model, texts)]
     if not (rows := [row for row in rows if len(row.ids) > 1]):
@@ -109,30 +151,40 @@ def passage_rows(model: Model, texts: Sequence[str]) -> list[Row]:
 
 
 def divergence(
-    model: Model, rows: Sequence[Row], variants: Variants, progress: bool = False
+    model: Model,
+    rows: Sequence[Row],
+    variants: Variants,
+    progress: bool = False,
+    kept: dict[int, Tensor] | None = None,
 ) -> Float[Tensor, "2 variant row"]:
-    """Each row's mean KL and CE over its read positions. Variant 0 is the unchanged model. Differentiable."""
-    everywhere = [None, *(variant and variant.starting("all") for variant in variants)]
+    """Each row's mean KL and CE, in nats per token. Variant 0 is the unchanged model. Differentiable.
+
+    Args:
+        model: a TransformerLens model.
+        rows: the passages, of which the read positions count.
+        variants: the interventions, which act at every position.
+        progress: show a bar.
+        kept: a store for the unchanged model's final residuals, by row number. Give the same one to every
+            call on these rows, and the unchanged model runs once. It holds at most 64 MiB.
+    """
+    everywhere = [variant and variant.starting("all") for variant in variants]
+    room, kept = (0, {}) if kept is None else (KEPT_BYTES, kept)
     columns = []
     starts = range(0, len(rows), PASSAGES_AT_ONCE)
     for start in tqdm(starts, desc="KL", unit="batch", delay=2, leave=False, disable=not progress):
         batch = rows[start : start + PASSAGES_AT_ONCE]
-        lengths = [len(row.read) for row in batch]
-        hidden = [own.split(lengths) for own, _ in states(model, batch, everywhere)]
-        columns += [_compare(model, row, [own[i] for own in hidden]) for i, row in enumerate(batch)]
+        numbers, lengths = range(start, start + len(batch)), [len(row.read) for row in batch]
+        if everywhere and all(number in kept for number in numbers):
+            original = torch.cat([kept[number] for number in numbers])
+            changed = [hidden for hidden, _ in states(model, batch, everywhere)]
+        else:
+            original, *changed = (hidden for hidden, _ in states(model, batch, [None, *everywhere]))
+            if original.nbytes + sum(each.nbytes for each in kept.values()) <= room:
+                kept.update(zip(numbers, original.split(lengths), strict=True))
+        # A passage's last token has no target; the padding that stands in for one is left out of the mean.
+        targets = [row.ids[row.read.start + 1 : row.read.stop + 1] for row in batch]
+        padded = [np.pad(own, (0, length - len(own))) for own, length in zip(targets, lengths, strict=True)]
+        costs = token_costs(model, [original, *changed], torch.from_numpy(np.concatenate(padded)).long())
+        for (kl, ce), own in zip(costs.split(lengths, dim=-1), targets, strict=True):
+            columns.append(torch.stack([kl.mean(dim=-1), ce[:, : len(own)].sum(dim=-1) / max(len(own), 1)]))
     return torch.stack(columns, dim=-1)
-
-
-def _compare(model: Model, row: Row, hidden: list[Tensor]) -> Float[Tensor, "2 variant"]:
-    targets = torch.from_numpy(row.ids[row.read.start + 1 : row.read.stop + 1].astype(np.int64))
-    sums = torch.zeros(2, len(hidden), dtype=torch.float64)
-    for positions in torch.arange(len(row.read)).tensor_split(-(-len(row.read) // logit_rows(model))):
-        original = logits(model, hidden[0][positions]).log_softmax(dim=-1)
-        probability = original.softmax(dim=-1)
-        known = targets[positions[positions < len(targets)]]
-        for number, own in enumerate(hidden):
-            changed = logits(model, own[positions]).log_softmax(dim=-1) if number else original
-            if number:
-                sums[0, number] += (original - changed).mul_(probability).sum().cpu()
-            sums[1, number] -= changed[torch.arange(len(known)), known].sum().cpu()
-    return sums / torch.tensor([[len(row.read)], [max(len(targets), 1)]])

@@ -12,13 +12,14 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from workbench.checks import check_count, check_positive
+from workbench.checks import check_count, check_positive, check_seed
 from workbench.data import Prompt, read_text
 from workbench.data.splits import digest
 from workbench.evaluate.drift import Text
+from workbench.evaluate.kl import token_kl
 from workbench.geometry import KL_LIMIT, Concept, Retention
 from workbench.hooks import Intervention
-from workbench.model.classes import Model, logits
+from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.model.tokens import prompt_rows, tokenizer_of
@@ -35,7 +36,11 @@ INSTRUCTIONS_AT_ONCE = 32
 
 
 def split_instructions(text: Text) -> tuple[list[str], list[str]]:
-    """Instructions for training, and up to 200 others for the filter. Their order in `text` plays no part."""
+    """Instructions for training, and up to 200 others for the filter. Their order in `text` plays no part.
+
+    Args:
+        text: a name, a path or a list of instructions.
+    """
     texts = sorted(set(read_text(text)), key=digest)
     if len(texts) < 2:
         raise ValueError(
@@ -46,6 +51,11 @@ def split_instructions(text: Text) -> tuple[list[str], list[str]]:
 
 
 def text_name(text: "Text | Continuations") -> str:
+    """What a result records of its instructions.
+
+    Args:
+        text: a name, a path, a list of instructions, or their replies.
+    """
     if isinstance(text, Continuations):
         return text.name
     return Path(text).name if isinstance(text, str | Path) else f"{len(text)} given instructions"
@@ -56,16 +66,28 @@ class Continuations:
     """Instructions with the unchanged model's greedy replies, computed once for any number of directions."""
 
     name: str
+    """Of the instructions, as results record it."""
     instructions: list[str]
+    """Their texts."""
     rows: list[Row]
     """Each reads the positions that predict its reply."""
     original: list[Float[Tensor, "token d_model"]]
+    """The unchanged model's final residuals at those positions."""
 
     @classmethod
     @torch.no_grad()
     def of(
         cls, model: Model, instructions: Sequence[str], chat: bool, tokens: int, name: str = ""
     ) -> "Continuations":
+        """Let the model reply.
+
+        Args:
+            model: a TransformerLens model.
+            instructions: the prompts.
+            chat: give each as a user's message; otherwise as a line of plain text.
+            tokens: the longest reply.
+            name: what results record of the instructions.
+        """
         prompts = [text if chat else f"{text}\n" for text in instructions]
         rows = prompt_rows(model, prompts, Prompt(chat=chat), room=tokens)
         if tokens > 1:
@@ -79,6 +101,11 @@ class Continuations:
         return len(self.rows)
 
     def select(self, numbers: Sequence[int]) -> "Continuations":
+        """Some of the instructions.
+
+        Args:
+            numbers: their places, from 0.
+        """
         return Continuations(
             self.name,
             [self.instructions[number] for number in numbers],
@@ -87,28 +114,21 @@ class Continuations:
         )
 
     def kl(self, model: Model, variants: Sequence[Intervention]) -> Float[Tensor, "2 variant instruction"]:
-        """Each reply's mean KL per token, and the KL at its first token."""
+        """Each reply's mean KL per token, and the KL at its first token, in nats.
+
+        Args:
+            model: the one that wrote the replies.
+            variants: the interventions to measure.
+        """
         columns = []
         starts = range(0, len(self), INSTRUCTIONS_AT_ONCE)
         for start in tqdm(starts, desc="KL", unit="batch", delay=2, leave=False):
             batch = self.select(range(len(self))[start : start + INSTRUCTIONS_AT_ONCE])
             lengths = [len(row.read) for row in batch.rows]
-            changed = [hidden.split(lengths) for hidden, _ in states(model, batch.rows, variants)]
-            for original, *own in zip(batch.original, *changed, strict=True):
-                kl = token_kl(model, original, own)
+            changed = [hidden for hidden, _ in states(model, batch.rows, variants)]
+            for kl in token_kl(model, torch.cat(batch.original), changed).split(lengths, dim=1):
                 columns.append(torch.stack([kl.mean(dim=1), kl[:, 0]]))
         return check_finite(torch.stack(columns, dim=-1)).clamp(min=0)  # rounding can go just below
-
-
-def token_kl(
-    model: Model, original: Float[Tensor, "token d_model"], changed: Sequence[Tensor]
-) -> Float[Tensor, "variant token"]:
-    """KL(original || changed) over the whole vocabulary, from final residuals. Differentiable."""
-    log_p = logits(model, original).log_softmax(dim=-1)
-    p = log_p.exp()
-    return torch.stack(
-        [(p * (log_p - logits(model, own).log_softmax(dim=-1))).sum(-1) for own in changed]
-    ).cpu()
 
 
 @torch.no_grad()
@@ -125,13 +145,22 @@ def kl_filter(
 ) -> Filtered:
     """The cone or direction with its `.retention`, and `.rejected` if its worst sample is above `limit`.
 
-    Each sample gets `screened` instructions, and the worst one all `instructions`. Training saw none of them.
+    Args:
+        model: a TransformerLens model.
+        cone: a `Cone` or a `Direction`.
+        text: a name, a path or a list of instructions. Those that training saw are left out.
+        samples: how many directions inside the cone to ablate.
+        screened: the number of instructions that each sample gets.
+        instructions: the number that the worst sample gets.
+        limit: the highest KL that is accepted, in nats per token.
+        seed: fixes the samples.
     """
     if not isinstance(cone, Concept):
         raise ValueError(f"Got a {type(cone).__name__}; give a Cone or a Direction, or use wb.drift.")
     for name, count in {"samples": samples, "screened": screened, "instructions": instructions}.items():
         check_count(name, count)
     check_positive("limit", limit)
+    check_seed(seed)
     shape = cone.as_cone()
     ablations = [shape.ablation(unit) for unit in shape.samples(samples if shape.size > 1 else 1, seed)]
     check_variants(model, ablations)

@@ -13,16 +13,18 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import trange
 
-from workbench.checks import check_count, check_positive, check_size
+from workbench.checks import check_count, check_seed, check_size, checked_layer
 from workbench.data import Statements
 from workbench.data.judge import Judge
 from workbench.data.splits import digest
 from workbench.evaluate.drift import Text
 from workbench.evaluate.judging import Judgement, baseline_of, margins, statement_rows
-from workbench.evaluate.retention import Continuations, split_instructions, text_name, token_kl
+from workbench.evaluate.kl import token_kl
+from workbench.evaluate.retention import Continuations, split_instructions, text_name
 from workbench.geometry import Cone, Direction, check_cone_size, cone_samples, orthonormal
 from workbench.hooks import Ablation, Addition
-from workbench.model.classes import Model, frozen
+from workbench.methods.training import check_between, differentiable
+from workbench.model.classes import Model, check_model
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.passes.run import check_finite, check_variants, states
@@ -40,21 +42,26 @@ class Recipe:
     """The sizes of a fit. The defaults take minutes on a CPU."""
 
     steps: int = 20
+    """Of the optimiser."""
     samples: int = 1
     """Cone samples in each step, beside the basis."""
     statements: int = 2
     """Statements of a class, for each direction in each step."""
     instructions: int = 1
+    """Instructions whose replies must not change, for each direction in each step."""
     retained_tokens: int = 8
+    """The length of those replies."""
     statement_pool: int = 128
+    """The most statements that are drawn from."""
     instruction_pool: int = 64
+    """The most instructions that are drawn from."""
     learning_rate: float = 0.01
     """Adam's, at the first step. It is raised for a narrow model, where it would hardly turn a vector."""
     scale_margins: bool = True
     """Measure margins in quarters of the gap between the classes, which in a small model is under a logit."""
 
     def __post_init__(self) -> None:
-        check_positive("learning_rate", self.learning_rate)
+        check_between("learning_rate", self.learning_rate, 1e-12, 1e3)
         for name in asdict(self).keys() - {"learning_rate", "scale_margins"}:
             check_count(name, getattr(self, name))
 
@@ -80,17 +87,29 @@ def fit_cone(
     """Train an orthonormal basis of `size` vectors: by default 3, or 1 to invert.
 
     Args:
+        model: a TransformerLens model, whose weights stay as they are.
         train: statements, or `wb.judge`'s result on them, which brings its own judge.
         direction: gives the layer and length of the addition, and the judge, which `calibrate` refits.
+        size: the number of basis vectors.
         objective: "switch" turns true statements to No by ablation and false ones to Yes by addition.
             "invert" has one ablation do both, which no answer bias can.
         init: "random", "dim" (the first vector starts at `direction`), or a smaller cone to grow.
             The default is "random", or to invert, "dim" if the direction passed its filters.
+        judge: the Yes/No prompt and threshold, in place of the direction's.
+        calibrate: fit the judge's threshold on `train` first.
+        text: a name, a path or a list of instructions, whose replies the ablation should leave alone.
+        steps: the number of optimiser steps, in place of the recipe's.
+        recipe: the sizes of the fit.
+        seed: fixes the first basis, the samples and the examples drawn.
     """
+    check_model(model)
+    check_seed(seed)
     if objective not in OBJECTIVES:
         raise ValueError(f"objective={objective!r} is unknown; use one of {list(OBJECTIVES)}.")
     if not isinstance(direction, Direction):
         raise ValueError(f"Got a {type(direction).__name__} as the direction; give the result of wb.dim.")
+    if direction.layer is not None:
+        direction = replace(direction, layer=checked_layer(direction.layer, model.cfg.n_layers))
     check_variants(model, [direction.addition()])
     size = (1 if objective == "invert" else 3) if size is None else size
     check_cone_size(size, model.cfg.d_model)
@@ -99,7 +118,7 @@ def fit_cone(
         recipe = replace(recipe, steps=INVERTING_STEPS * recipe.steps if steps is None else steps)
     if init is None:  # from a random start, inverting can stall once it has erased the margin
         init = "dim" if objective == "invert" and not direction.failed else "random"
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(int(seed))
     basis = _first_basis(init, direction, size, generator)
 
     baseline = baseline_of(model, train, judge or direction.judge, recipe.statement_pool, seed)
@@ -109,7 +128,7 @@ def fit_cone(
         text if isinstance(text, Continuations) else training_replies(model, text, baseline.judge, recipe)
     )
     loss = Loss(model, baseline, replies, direction, objective, recipe, seed)
-    with frozen(model):
+    with differentiable(model):
         basis, losses = _train(basis, loss, recipe, generator)
 
     start = init if isinstance(init, str) else f"a cone of size {init.size}"
@@ -134,12 +153,30 @@ def fit_cone(
 
 
 def training_replies(model: Model, text: Text, judge: Judge, recipe: Recipe) -> Continuations:
+    """The replies that training must leave alone, computed once for any number of fits.
+
+    Args:
+        model: a TransformerLens model.
+        text: a name, a path or a list of instructions.
+        judge: says whether to use the chat format.
+        recipe: gives the number of instructions and the length of a reply.
+    """
     instructions = split_instructions(text)[0][: recipe.instruction_pool]
     return Continuations.of(model, instructions, judge.chat, recipe.retained_tokens, text_name(text))
 
 
 class Loss:
-    """The terms of the loss of one unit vector v, on examples drawn afresh in each call."""
+    """The terms of the loss of one unit vector v, on examples drawn afresh in each call.
+
+    Args:
+        model: a TransformerLens model.
+        baseline: the unchanged model's verdicts. Only statements that it gets right are drawn.
+        replies: those that the ablation should leave alone.
+        direction: gives the layer and the length of the addition.
+        objective: "switch" or "invert".
+        recipe: says how many examples to draw.
+        seed: fixes the draws.
+    """
 
     def __init__(
         self,
@@ -153,7 +190,7 @@ class Loss:
     ) -> None:
         self.model, self.judge, self.replies, self.recipe = model, baseline.judge, replies, recipe
         self.invert, self.random = objective == "invert", np.random.default_rng(seed)
-        self.layer, self.alpha = direction.addition().layer, direction.vector.float().norm().item()
+        self.layer, self.alpha = direction.addition().layer, direction.length
         right = baseline.answers[baseline.right]
         true, false = right[right["label"] == 1], right[right["label"] == 0]
         self.true, self.false = (
@@ -223,7 +260,7 @@ def _first_basis(
         check_size(init.basis[0], basis.shape[1:])
         basis[: init.size] = init.basis[:size]
     elif init == "dim":
-        basis[0] = direction.unit
+        basis[0] = direction.unit.detach().cpu()
     elif init != "random":
         raise ValueError(f"init={init!r} is unknown; use 'random', 'dim' or a Cone.")
     return orthonormal(basis)

@@ -15,14 +15,16 @@ from jaxtyping import Bool
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from workbench.checks import check_count, check_positive, checked_heads
+from workbench.checks import check_count, check_seed, checked_heads
 from workbench.data import Prompt, Questions, Shorthand
 from workbench.evaluate.drift import Text, divergence, passage_rows, passages
-from workbench.hooks import HeadShift
+from workbench.evaluate.strength import check_kl
+from workbench.hooks import HeadShift, Intervention
 from workbench.methods.iti import DEFAULT_KL, Heads
 from workbench.methods.learned_loss import Lesson, Recipe
 from workbench.methods.learned_offsets import Offsets
-from workbench.model.classes import Model, check_model, context_length, frozen
+from workbench.methods.training import differentiable
+from workbench.model.classes import Model, check_model, context_length
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.model.tokens import encode, leading_ids
@@ -36,6 +38,7 @@ FISHER_WINDOWS = 40
 HOLD_BACK_EVERY = 3  # every third passage is kept from training
 FIRST_PENALTY = 0.15
 PENALTY_RATE = 0.1
+MOST_ROUNDS = 200  # of scaling down; two are usual
 
 
 def learn_shift(
@@ -47,49 +50,70 @@ def learn_shift(
     text: Text = "prose",
     k: int | None = None,
     heads: HeadMap | CausalMap | Heads | None = None,
+    start: str = "last",
     seed: int = 0,
     **recipe: Any,
 ) -> HeadShift:
     """A shift trained to favour the true answers over the false ones, at a KL of at most `kl` on `text`.
 
-    All heads are trained, unless `heads` lists some or `k` is given. `k` takes the top of the map `heads`, or
-    with no map the heads that move most in a first epoch. Further keywords are the fields of `Recipe`.
+    Args:
+        model: a TransformerLens model, whose weights stay as they are.
+        questions: the training questions.
+        kl: the ceiling, in nats per token.
+        prompt: the format of the questions. `primer`, `chat` and `system` may also be given as keywords.
+        text: a name, a path or a list of passages. Of a named set, the half that `drift` does not read.
+        k: train only this many heads: the top of the map `heads`, or with no map those that move most in an
+            extra first epoch.
+        heads: a list of (layer, head) pairs, or a head map. By default all heads are trained.
+        start: the position rule that the shift is trained with, and keeps.
+        seed: fixes the order of the questions and the text that is drawn.
+        **recipe: the fields of `Recipe`.
     """
     check_model(model)
-    check_positive("kl", kl)
-    check_count("seed", seed, least=0)
+    check_kl(kl)
+    check_seed(seed)
+    Intervention(start=start)  # refuses an unknown rule
     prompt = Prompt.of(
         prompt, **{name: recipe.pop(name) for name in Shorthand.__annotations__.keys() & recipe}
     )
     if unknown := recipe.keys() - asdict(Recipe()).keys():
         raise ValueError(f"{min(unknown)}= is not a setting; the recipe has {list(asdict(Recipe()))}.")
     plan, chosen = Recipe(**recipe), candidates(model, heads, k)
-    lesson = Lesson(model, questions, plan, seed, prompt)
+    listed = None if heads is None else chosen.nonzero().tolist()
     texts = passages(text, fitting=True)
     rows = passage_rows(model, texts)
     documents = [ids for ids in encode(model, texts) if len(ids) > 1]
     held_back = [number for number in range(len(rows)) if number % HOLD_BACK_EVERY == 1]
     documents = [ids for number, ids in enumerate(documents) if number not in held_back]
 
-    with frozen(model):
+    with differentiable(model):
+        lesson = Lesson(model, questions, plan, seed, prompt)
         if k is not None and k < chosen.sum():
-            norms = train(lesson, documents, chosen, kl, replace(plan, epochs=1), seed).norms()
+            norms = train(lesson, documents, chosen, kl, replace(plan, epochs=1), seed, start).norms()
             chosen = torch.zeros_like(chosen)
             chosen.view(-1)[norms.flatten().topk(k).indices] = True
-        trained = HeadShift(train(lesson, documents, chosen, kl, plan, seed).shift().vector.detach())
-    scale, reached = under_ceiling(model, trained, rows, held_back, kl)
-    settings = {"method": "learn_shift", "k": int(chosen.sum()), "kl": kl, "seed": seed, **asdict(plan)}
-    outcome = {"final_scale": scale, "fitted_kl": reached}
-    return HeadShift(
-        scale * trained.vector,
-        provenance=provenance(model, questions, **settings, **prompt.record(), **outcome),
+        vector = train(lesson, documents, chosen, kl, plan, seed, start).shift().vector.detach()
+        scale, reached = under_ceiling(model, HeadShift(vector), rows, held_back, kl)
+        vector = scale * vector
+    settings = {"k": int(chosen.sum()), "heads": listed, "start": start, "kl": kl, "seed": seed} | asdict(
+        plan
     )
+    outcome = {"final_scale": scale, "fitted_kl": reached}
+    record = provenance(model, questions, method="learn_shift", **settings, **prompt.record(), **outcome)
+    return HeadShift(vector, start=start, provenance=record)
 
 
+@torch.inference_mode(False)  # the mask indexes tensors that need gradients
 def candidates(
     model: Model, heads: HeadMap | CausalMap | Heads | None, k: int | None
 ) -> Bool[Tensor, "layer head"]:
-    """The heads that may move."""
+    """The heads that may move.
+
+    Args:
+        model: gives the numbers of layers and heads.
+        heads: (layer, head) pairs, where a negative layer counts from the end; a head map; or None for all.
+        k: how many heads to take from a map.
+    """
     chosen = torch.full((model.cfg.n_layers, model.cfg.n_heads), heads is None)
     if k is not None:
         check_count("k", k)
@@ -98,10 +122,11 @@ def candidates(
     if isinstance(heads, HeadMap | CausalMap):
         check_origin(heads.provenance, model, "This head map")
         heads = heads.top(k)
-    elif heads is not None and k is not None:
-        raise ValueError("k picks heads from a map; with a list of heads, leave it out.")
     if heads is not None:
-        for layer, head in checked_heads(heads, *chosen.shape):
+        pairs = checked_heads(heads, *chosen.shape)
+        if k not in (None, len(pairs)):
+            raise ValueError("k picks heads from a map; with a list of heads, leave it out.")
+        for layer, head in pairs:
             chosen[layer, head] = True
     return chosen
 
@@ -113,8 +138,19 @@ def train(
     kl: float,
     recipe: Recipe,
     seed: int,
+    start: str,
 ) -> Offsets:
-    """Adam on loss + penalty * KL. The penalty rises while the KL is above `kl`, and otherwise falls."""
+    """Adam on loss + penalty * KL. The penalty rises while the KL is above `kl`, and otherwise falls.
+
+    Args:
+        lesson: the questions and their loss.
+        documents: the token ids of ordinary text.
+        chosen: the heads that may move.
+        kl: the KL to aim for, in nats per token.
+        recipe: gives the number and the length of the steps.
+        seed: fixes all that is drawn.
+        start: the shift's position rule.
+    """
     model, random = lesson.model, np.random.default_rng(seed)
 
     def window() -> Row:
@@ -137,14 +173,17 @@ def train(
     penalty = FIRST_PENALTY
     for batch in (bar := tqdm(batches, desc="Learning", unit="step", delay=2, leave=False)):
         optimiser.zero_grad()
-        loss = lesson.loss(offsets.shift(), batch, random)
-        loss.backward()
+        loss = 0.0
+        for part in lesson.draw(batch, random, start):
+            own = lesson.loss(offsets.shift(start), part) / len(batch)
+            own.backward()
+            loss += own.item()
         used = divergence(model, [window()], [offsets.shift()])[0, 1, 0] / kl
         (penalty * used).backward()
         optimiser.step()
         schedule.step()
         penalty *= math.exp(PENALTY_RATE * min(used.item() - 1, 1.0))
-        bar.set_postfix(loss=loss.item(), kl=used.item() * kl, penalty=penalty, refresh=False)
+        bar.set_postfix(loss=loss, kl=used.item() * kl, penalty=penalty, refresh=False)
     return offsets
 
 
@@ -152,11 +191,21 @@ def train(
 def under_ceiling(
     model: Model, shift: HeadShift, rows: Sequence[Row], held_back: Sequence[int], kl: float
 ) -> tuple[float, float]:
-    """A scale of at most 1 that meets `kl` on the held-back passages and on all, and the KL on all."""
+    """A scale of at most 1 that meets `kl` on the held-back passages and on all, and the KL on all.
+
+    Args:
+        model: a TransformerLens model.
+        shift: as it was trained.
+        rows: all the passages.
+        held_back: the numbers of those that training did not read.
+        kl: the ceiling, in nats per token.
+    """
     scale = 1.0
-    while True:
-        each = check_finite(divergence(model, rows, [shift * scale], progress=True))[0, 1]
+    kept: dict[int, Tensor] = {}
+    for _ in range(MOST_ROUNDS):
+        each = check_finite(divergence(model, rows, [shift * scale], progress=True, kept=kept))[0, 1]
         worst = max(each.mean().item(), each[held_back].mean().item() if held_back else 0.0)
         if worst <= kl:
             return scale, each.mean().item()
         scale *= 0.99 * math.sqrt(kl / worst)  # KL grows about as the square of the scale
+    raise ValueError(f"No scale of the trained shift has a KL under {kl:g}; ask for a KL nearer to 0.4.")

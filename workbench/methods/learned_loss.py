@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 import torch
@@ -11,16 +10,18 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.checks import check_count, check_positive
+from workbench.checks import check_count
 from workbench.data import Prompt, Questions
 from workbench.data.wording import cross_fitted_logits
 from workbench.evaluate.choices import Scores, answer_rows
 from workbench.hooks import HeadShift
+from workbench.methods.training import check_between
 from workbench.model.classes import Model
 from workbench.model.rows import common_length
 from workbench.passes.run import Opening, logprobs
 
 FEWEST_HARD = 0.1  # as a share of the questions
+TOKENS_AT_ONCE = 512  # in a backward pass, which holds every layer's activations
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Recipe:
     """How `learn_shift` trains. See docs/learned-shift.md."""
 
     epochs: int = 2
+    """Passes over the questions. A small set gets more, to reach 32 steps."""
     batch: int = 8
     """Questions in a step."""
     step: float = 0.08
@@ -46,15 +48,22 @@ class Recipe:
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
         check_count("batch", self.batch)
-        check_positive("step", self.step)
-        check_positive("temperature", self.temperature)
-        for name, limit in (("wording", math.inf), ("other_true", 1)):
-            if not isinstance(value := getattr(self, name), Real) or not 0 <= float(value) < limit:
-                raise ValueError(f"{name}={value!r} is not allowed; give a number from 0 to below {limit}.")
+        check_between("step", self.step, 1e-12, 1e6)
+        check_between("temperature", self.temperature, 1e-6, 1e12)
+        check_between("wording", self.wording, 0, 1e12)
+        check_between("other_true", self.other_true, 0, 1)
 
 
 class Lesson:
-    """The questions, tokenised once, and their loss under a shift."""
+    """The questions, tokenised once, and their loss under a shift.
+
+    Args:
+        model: a TransformerLens model.
+        questions: the training questions.
+        recipe: gives the terms of the loss.
+        seed: fixes the wording model's folds.
+        prompt: the format of the questions.
+    """
 
     def __init__(self, model: Model, questions: Questions, recipe: Recipe, seed: int, prompt: Prompt) -> None:
         self.model, self.recipe = model, recipe
@@ -68,9 +77,30 @@ class Lesson:
         shared = min(min(common_length(first, row.ids), row.last_prompt) for row in self.rows)
         self.opening = Opening(first[:shared]) if shared else None
 
-    def loss(self, shift: HeadShift, batch: Sequence[int], random: np.random.Generator) -> Float[Tensor, ""]:
-        """The mean over the questions `batch` of the softmax loss of a true answer against the false ones."""
+    def draw(self, batch: Sequence[int], random: np.random.Generator, start: str) -> list[list[list[int]]]:
+        """The questions' answers for one step, as row numbers, in parts that each fit a backward pass.
+
+        Args:
+            batch: the numbers of the questions.
+            random: draws each question's second true answer.
+            start: the shift's position rule. From "all", the question's own tokens need gradients too.
+        """
         drawn = [self._answers(number, random) for number in batch]
+        tokens = np.array([self.lengths[list(set(answers))].sum() for answers in drawn])
+        if start == "all":
+            shared = len(self.opening.ids) if self.opening else 0
+            tokens += [self.rows[answers[0]].last_prompt - shared for answers in drawn]
+        count = math.ceil(tokens.sum() / TOKENS_AT_ONCE)
+        parts = (tokens.cumsum() - tokens / 2) * count // tokens.sum()
+        return [[drawn[number] for number in np.flatnonzero(parts == part)] for part in np.unique(parts)]
+
+    def loss(self, shift: HeadShift, drawn: Sequence[list[int]]) -> Float[Tensor, ""]:
+        """The softmax loss of a true answer against the false ones, summed over some questions.
+
+        Args:
+            shift: the intervention that is trained.
+            drawn: one of the parts from `draw`.
+        """
         rows = [self.rows[number] for answers in drawn for number in answers]
         values = logprobs(self.model, rows, [shift], opening=self.opening)[0].split(list(map(len, drawn)))
         losses = []
@@ -79,7 +109,7 @@ class Lesson:
             scores = logprob / (self.recipe.temperature * length) + self.hints[answers]
             best, other = F.softplus(scores[2:].logsumexp(dim=0) - scores[:2])
             losses.append(torch.lerp(best, other, self.recipe.other_true))
-        return torch.stack(losses).mean()
+        return torch.stack(losses).sum()
 
     def _answers(self, question: int, random: np.random.Generator) -> list[int]:
         """The rows of the best answer, of another true one (or the best again), and of all the false ones."""
@@ -94,6 +124,10 @@ def wording_hints(questions: Questions, seed: int) -> Float[Tensor, " answer"]:
     """The wording model's logits. Added to the scores, they leave little loss where wording is enough.
 
     If it is enough nearly everywhere, as for a style, then wording is the thing to learn, and they are zero.
+
+    Args:
+        questions: the training questions.
+        seed: fixes the folds in which the wording model is fitted.
     """
     if questions.frame["group"].nunique() > 1:
         logits = cross_fitted_logits(questions, seed=seed)
