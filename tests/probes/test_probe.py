@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from workbench.data.splits import split_groups
-from workbench.probes import Activations, Slab, fitting, probe
+from workbench.probes import Activations, Slab, chunks, probe
 
 # The benchmark holds the plain torch.nn probe that ours must equal.
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "probes.py"))
@@ -128,10 +128,19 @@ def test_chunks_and_files_change_nothing(kind, tmp_path, monkeypatch):
     slab = Slab.empty(activations.slab.shape, tmp_path / "z.npy")
     for layer in range(3):
         slab.write(layer, None, activations.slab.read(layer))
-    monkeypatch.setattr(fitting, "CHUNK_BUDGET", 2 * 100 * 2 * 8 * 4)
+    monkeypatch.setattr(chunks, "CHUNK_BUDGET", 2 * 100 * 2 * 8 * 4)
+    monkeypatch.setattr(chunks, "WRITTEN_AT_ONCE", 30 * 6 * 8 * 4)
     chunked = probe(replace(activations, slab=slab), kind, tau="peek")
     assert torch.equal(chunked.accuracy, whole.accuracy)
     torch.testing.assert_close(chunked.weights, whole.weights, atol=1e-3, rtol=0)
+
+
+def test_more_data_leaves_the_mlp_as_many_heads_at_once(monkeypatch):
+    activations = Activations.from_tensor(*noise(100, layers=4))
+    monkeypatch.setattr(chunks, "CHUNK_BUDGET", 100 * 2 * 8 * 4)
+    for batched, heads in [(False, [2, 2, 2, 2]), (True, [8])]:
+        parts = chunks.chunks(activations, 1, training_rows(activations), 96, batched)
+        assert [train.z.shape[1] for train, _ in parts] == heads
 
 
 @KINDS

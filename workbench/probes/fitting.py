@@ -2,8 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -17,20 +16,12 @@ from workbench.checks import check_count, check_seed
 from workbench.data.splits import fold_groups, group_ranks, split_groups
 from workbench.probes import logistic, luck, mlp
 from workbench.probes.activations import Activations, Tokens
+from workbench.probes.chunks import Part, chunks
 from workbench.probes.maps import LOPSIDED, HeadMap
 from workbench.probes.network import Weights, accuracy_of, losses_of, network_logits
 from workbench.storage.memory import remembered
 
-CHUNK_BUDGET = 2**28  # bytes of pooled activations in memory at a time, unless one layer alone is more
-USUAL_WIDTH = 64  # wider units are fitted fewer at a time
 WIDEST_HIDDEN = 2**14
-
-
-class Part(NamedTuple):
-    """The training or the validation examples, on the heads of a few layers."""
-
-    z: Float[Tensor, "example head d_head"]
-    labels: Float[Tensor, " example"]
 
 
 class Fitted(NamedTuple):
@@ -117,15 +108,17 @@ def map_heads(
     title, total = f"{settings['kind']} probes", len(splits) * layers * heads
     with tqdm(total=total, desc=title, unit="probe", disable=None, leave=False) as bar:
         for is_train in splits:
-            own_groups, chunks = groups[~is_train.numpy()], []
+            own_groups, found = groups[~is_train.numpy()], []
             shuffled = luck.shuffled_labels(activations.labels[~is_train].float(), own_groups, rng)
             halves = luck.random_halves(own_groups, rng)
-            for train, held_out in _chunks(activations, tau, is_train, heads_at_once):
+            for train, held_out in chunks(
+                activations, tau, is_train, heads_at_once, settings["kind"] == "mlp"
+            ):
                 probes = fit(train, held_out)
-                chunks.append(_scores(probes, held_out, shuffled, halves))
+                found.append(_scores(probes, held_out, shuffled, halves))
                 fitted += [probes._replace(candidates=None)] if is_train is splits[0] else []
                 bar.update(held_out.z.shape[1])
-            scores.append(_joined(chunks))
+            scores.append(_joined(found))
 
     scored = torch.cat([activations.labels[~is_train] for is_train in splits])
     shares = [int((~is_train).sum()) / len(scored) for is_train in splits]
@@ -179,8 +172,8 @@ def _scores(
     }
 
 
-def _joined(chunks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.cat([one[name] for one in chunks]) for name in chunks[0]}
+def _joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([one[name] for one in parts]) for name in parts[0]}
 
 
 def _splits(
@@ -220,33 +213,6 @@ def _warn_if_lopsided(labels: Tensor, best: float, majority: float) -> None:
             "read the map against that rate, or balance the classes.",
             stacklevel=2,
         )
-
-
-def _chunks(
-    activations: Activations, tau: Tokens, is_train: Tensor, heads_at_once: int
-) -> Iterator[tuple[Part, Part]]:
-    """Training and validation examples, a few layers at a time. Each chunk overwrites the one before."""
-    layers, heads, d_head = activations.shape
-    per_layer = len(activations) * heads * d_head
-    wanted = heads_at_once * USUAL_WIDTH // (heads * max(d_head, USUAL_WIDTH))
-    size = max(1, min(layers, wanted, CHUNK_BUDGET // (per_layer * torch.float32.itemsize)))
-    buffer = torch.empty(size * per_layer, dtype=torch.float32)
-
-    training_first = torch.argsort(~is_train, stable=True).numpy()
-    activations = replace(activations, examples=activations.examples.iloc[training_first])
-    labels, cut = activations.labels.float(), int(is_train.sum())
-    for first in range(0, layers, size):
-        chunk = range(layers)[first : first + size]
-        z = buffer[: len(chunk) * per_layer].view(len(activations), -1, d_head)
-        for layer, target in zip(chunk, z.split(heads, dim=1), strict=True):
-            pooled = activations.pooled(tau, layer)
-            if not pooled.sum().isfinite():
-                raise ValueError(
-                    f"The activations of layer {layer} hold NaN or infinity; "
-                    "collect them again with the model in float32 or bfloat16."
-                )
-            target.copy_(pooled)
-        yield Part(z[:cut], labels[:cut]), Part(z[cut:], labels[cut:])
 
 
 def _checked_widths(hidden: Sequence[int]) -> list[int]:

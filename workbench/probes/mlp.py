@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.optim.adam import adam
 
+from workbench.probes.chunks import OnDisk
 from workbench.probes.network import Weights, accuracy_of, network_logits
 
 EPOCHS = 10
@@ -26,7 +27,7 @@ HEADS_AT_ONCE = 96  # enough to hide the cost of each call, few enough for the C
 
 
 def fit_mlp(
-    z: Float[Tensor, "example head d_head"],
+    z: Float[Tensor, "example head d_head"] | OnDisk,
     labels: Float[Tensor, " example"],
     validation_z: Float[Tensor, "validation head d_head"],
     validation_labels: Float[Tensor, " validation"],
@@ -39,16 +40,16 @@ def fit_mlp(
     gives to one `torch.nn` network, and to one `torch.randperm` an epoch.
     """
     generator = torch.Generator().manual_seed(int(seed))
-    _, heads, d_head = z.shape
+    examples, heads, d_head = z.shape
     networks = Networks(heads, d_head, hidden, generator)
     # As in the authors' code, the choice of epoch also leaves out the last partial batch.
     checked = _whole_batches(torch.arange(len(validation_z))).numel()
-    best, best_accuracy = networks.frozen(), z.new_full((heads,), -1)
-    batch, guesses = torch.empty_like(z[:BATCH_SIZE]), []
+    best, best_accuracy = networks.frozen(), validation_z.new_full((heads,), -1)
+    guesses = []
     for _ in range(EPOCHS):
-        batches = _whole_batches(torch.randperm(len(z), generator=generator))
+        batches = _whole_batches(torch.randperm(examples, generator=generator))
         for rows, batch_labels in zip(batches, labels[batches], strict=True):
-            networks.train_on(torch.index_select(z, 0, rows, out=batch), batch_labels)
+            networks.train_on(z.index_select(0, rows), batch_labels)
         weights = networks.frozen()
         logits = network_logits(weights, validation_z.transpose(0, 1))
         guesses.append(logits > 0)

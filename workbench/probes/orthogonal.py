@@ -17,7 +17,8 @@ from torch.nn.functional import normalize
 
 from workbench.probes import logistic
 from workbench.probes.activations import Activations
-from workbench.probes.fitting import Fitted, Part, check_probed, map_heads
+from workbench.probes.chunks import Part
+from workbench.probes.fitting import Fitted, check_probed, map_heads
 from workbench.probes.lbfgs import minimise
 from workbench.probes.maps import HeadMap
 from workbench.result import Result
