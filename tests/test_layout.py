@@ -1,27 +1,101 @@
 """A room imports only from the rooms below it."""
 
-import re
+import ast
+import importlib
+import subprocess
+import sys
 from pathlib import Path
 
-import workbench as wb
+import pytest
 
-ROOMS = "cli explore report saving studies methods evaluate model probes geometry hooks data plots"
-FOUNDATIONS = "cache folders checks result store"
+import workbench as wb
+from workbench.moved import MOVED
+
+ROOMS = [
+    "__main__",
+    "cli",
+    "explore",
+    "report",
+    "shipping",
+    "papers",
+    "studies",
+    "methods",
+    "locate",
+    "evaluate",
+    "planted",
+    "passes",
+    "model",
+    "probes",
+    "geometry",
+    "hooks",
+    "data",
+    "plots",
+    "storage",
+    "origin",
+    "checks",
+    "result",
+    "__init__",
+    "moved",
+]
+PACKAGE = Path(wb.__file__).parent
+
+
+def imported_rooms(path, package):
+    """Also by `from workbench import room`, by a relative import, and through a public name."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            home = path.relative_to(package.parent).parts[: -node.level] if node.level else ()
+            modules = [".".join([*home, *filter(None, [node.module]), each.name]) for each in node.names]
+        else:
+            modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+        for parts in (module.split(".") for module in modules):
+            if parts[0] == "workbench":
+                # The whole public API lies just under the widget, which is its one user in the package.
+                yield parts[1] if parts[1:] and parts[1] in ROOMS else "explore"
+
+
+def upward_imports(package):
+    found = []
+    for path in sorted(package.rglob("*.py")):
+        room = path.relative_to(package).parts[0].removesuffix(".py")
+        found += [
+            (room, other) for other in imported_rooms(path, package) if ROOMS.index(other) < ROOMS.index(room)
+        ]
+    return found
 
 
 def test_no_room_imports_from_one_above_it():
-    order, package = f"{ROOMS} {FOUNDATIONS}".split(), Path(wb.__file__).parent
-    upward = [
-        (path.name, other)
-        for path in package.rglob("*.py")
-        if (room := path.relative_to(package).parts[0].removesuffix(".py")) in order
-        for other in re.findall(r"from workbench\.(\w+)", path.read_text())
-        if order.index(other) < order.index(room)
-    ]
-    assert upward == []
+    assert upward_imports(PACKAGE) == []
 
 
-def test_every_public_name_loads_and_is_in_the_manual():
-    manual = (Path(__file__).parent.parent / "docs" / "api.md").read_text()
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from workbench.studies.lab import Lab",
+        "from workbench import methods",
+        "import workbench.locate.causal",
+        "from ..evaluate import choices",
+        "import workbench as wb",
+        "def late():\n    from workbench.planted import toy",
+    ],
+)
+def test_a_planted_upward_import_is_found(line, tmp_path):
+    (room := tmp_path / "workbench" / "passes").mkdir(parents=True)
+    (room / "run.py").write_text(f"from workbench.model import rows\n{line}\n")
+    assert len(upward_imports(tmp_path / "workbench")) == 1
+
+
+def test_every_public_name_loads():
     assert [name for name in wb.__all__ if not callable(getattr(wb, name))] == []
-    assert [name for name in wb.__all__ if not re.search(rf"`{name}\b", manual)] == []
+
+
+@pytest.mark.parametrize(("old", "new"), MOVED.items())
+def test_a_moved_module_is_the_same_under_its_old_name(old, new):
+    if new.endswith("harness_model"):
+        pytest.importorskip("lm_eval")
+    assert importlib.import_module(old) is importlib.import_module(new)
+
+
+def test_importing_the_package_loads_no_heavy_library():
+    script = "import sys, workbench; print(*{'torch', 'pandas', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import workbench as wb
-from workbench.shipping import saving
+from workbench.shipping import format, saving
 from workbench.storage import store
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*/*.safetensors"))
@@ -22,13 +23,50 @@ def test_every_kind_has_a_fixture():
 def test_a_released_file_opens_whole_and_shows_itself(path, tmp_path):
     thing = wb.restore(path)
     assert type(thing).__name__ == path.stem
-    assert len(thing.to_frame())
-    assert "<table" in thing._repr_html_()
-    assert "tensor(" not in repr(thing) + thing._repr_html_()
+    if path.stem != "Prompt":
+        assert len(thing if path.stem == "Sweep" else thing.to_frame())
+        assert "<table" in thing._repr_html_()
+        assert "tensor(" not in repr(thing) + thing._repr_html_()
     wb.save(thing, tmp_path / "again")
     (old, old_tensors), (new, new_tensors) = store.read(path), store.read(tmp_path / "again")
-    assert new["content"] == old["content"]
-    torch.testing.assert_close(new_tensors, old_tensors, rtol=0, atol=0)
+    assert _known_to(old["content"], new["content"]) == old["content"]
+    torch.testing.assert_close({name: new_tensors[name] for name in old_tensors}, old_tensors, rtol=0, atol=0)
+
+
+def _known_to(old, new):
+    """`new`, without the fields that a migration has added."""
+    if isinstance(old, dict):
+        return {key: _known_to(old[key], new[key]) for key in old}
+    return [_known_to(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
+
+
+@pytest.mark.parametrize("kind", sorted(set(saving.KINDS) - {"Sweep"}))
+def test_the_format_stores_every_field(kind):
+    attributes = {field.name for field in dataclasses.fields(format.class_of(kind)) if field.init}
+    assert set(saving.KINDS[kind].attributes.values()) == attributes
+
+
+def test_a_field_can_be_renamed_and_an_old_version_migrated(tmp_path, monkeypatch):
+    wb.save(wb.Addition(torch.ones(3), 2), tmp_path / "old")
+
+    @dataclasses.dataclass
+    class Addition:
+        start: str
+        provenance: dict
+        direction: torch.Tensor
+        block: int
+
+    def count_from_one(fields):
+        return fields | {"layer": fields["layer"] + 1}
+
+    monkeypatch.setattr("workbench.hooks.Addition", Addition)
+    monkeypatch.setitem(
+        format.KINDS, "Addition", format.Kind("hooks", "start provenance vector:direction layer:block")
+    )
+    monkeypatch.setitem(format.MIGRATIONS, format.VERSION, {"Addition": count_from_one})
+    monkeypatch.setattr(format, "VERSION", format.VERSION + 1)
+    restored = wb.restore(tmp_path / "old")
+    assert (restored.direction.tolist(), restored.block) == ([1, 1, 1], 3)
 
 
 def test_values_and_texts_come_back_exactly(tmp_path):
@@ -64,6 +102,8 @@ def _with_header(header):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-5]), "truncated"),
         (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-48] + bytes(48)), "checksum"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"c-2", b"c+2")), "checksum"),
         (lambda path: torch.save({}, path), "not a workbench file"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not written by workbench"),
         (_with_header({"format_version": 99}), "upgrade"),
@@ -84,3 +124,19 @@ def test_a_missing_file_and_a_foreign_object_are_refused(tmp_path):
         wb.restore(tmp_path / "absent")
     with pytest.raises(ValueError, match="cannot be saved"):
         wb.save(torch.ones(2), tmp_path / "tensor")
+
+
+def test_a_users_subclass_is_refused_since_its_hooks_could_not_come_back(tmp_path):
+    class HeadShift(wb.HeadShift):
+        def hooks(self, mask=None):
+            return []
+
+    for thing in (HeadShift(SHIFT.vector), SHIFT + HeadShift(SHIFT.vector)):
+        with pytest.raises(ValueError, match="cannot be saved"):
+            wb.save(thing, tmp_path / "mine")
+
+
+def test_safetensors_never_go_under_the_name_of_a_gguf_file(tmp_path):
+    with pytest.raises(ValueError, match="GGUF"):
+        wb.save(SHIFT, tmp_path / "v.GGUF")
+    assert not list(tmp_path.iterdir())

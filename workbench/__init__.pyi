@@ -52,6 +52,7 @@ from workbench.methods.iti import iti as iti
 from workbench.methods.learned import learn_shift as learn_shift
 from workbench.methods.mean_ablation import mean_ablation as mean_ablation
 from workbench.methods.prompt_only import instructed as instructed
+from workbench.methods.truth_forest import fit_truth_forest as fit_truth_forest
 from workbench.methods.truth_forest import truth_forest as truth_forest
 from workbench.model.loading import load as load
 from workbench.passes.capture import collect as collect
@@ -69,6 +70,7 @@ from workbench.shipping.saving import restore as restore
 from workbench.shipping.saving import save as save
 from workbench.studies.audit import Audit as Audit
 from workbench.studies.audit import audit as audit
+from workbench.studies.sweep import Sweep as Sweep
 from workbench.studies.sweep import sweep as sweep
 from workbench.studies.transfer import Transfer as Transfer
 from workbench.studies.transfer import transfer as transfer

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -26,8 +27,11 @@ def test_iti_writes_its_page_table_and_shifts(small, tmp_path):
     frame = wb.read_questions("myths")[:24].to_frame()[["question", "answer", "label"]]
     data, out = tmp_path / "mine.csv", tmp_path / "out"
     frame.assign(question="<script>x()</script>" + frame.question).to_csv(data, index=False)
-    code, printed, _ = run("iti", *small, "--data", data, "--out", out, "--kl", 0.02, "--k", 3, "--no-curve")
+    code, printed, error = run(
+        "iti", *small, "--data", data, "--out", out, "--kl", 0.02, "--k", 3, "--no-curve"
+    )
     assert code == 0
+    assert "GB of memory" in error
     table, page = pd.read_csv(out / "results.csv").set_index("method"), (out / "report.html").read_text()
     assert table.index.tolist()[:4] == ["Base", "ITI", "NL-ITI", "Random"]
     assert table.index.str.startswith("Text only").sum() == 3
@@ -68,6 +72,21 @@ def test_bad_input_gets_one_sentence_and_exit_code_2(small, tmp_path, options, c
     assert (code, printed) == (2, "")
     assert cause in error.splitlines()[-1]
     assert "Traceback" not in error
+
+
+def test_a_cache_that_cannot_be_written_is_refused_before_the_model_loads(small, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr("workbench.model.loading.load", None)
+    code, _, error = run("iti", *small, "--out", tmp_path / "out")
+    assert (code, "WORKBENCH_CACHE" in error) == (2, True)
+
+
+def test_a_run_that_cannot_fit_on_the_disk_is_refused_at_once(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    code, _, error = run("iti", *small, "--out", tmp_path / "out")
+    assert (code, "This run needs" in error) == (2, True)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_folder_of_other_things_is_left_alone(small, tmp_path):

@@ -46,6 +46,16 @@ class TestEitherStorage:
         assert slab.read(1).dtype == torch.float32
         assert slab.to_tensor().sum() == slab.read(1, [2]).sum() == 60
 
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    def test_a_narrow_dtype_is_kept_exactly(self, budget, dtype):
+        slab, values = filled(budget=budget, dtype=dtype)
+        assert torch.equal(slab.to_tensor(), values.to(dtype).float())
+
+    def test_joined_slabs_read_as_one(self, budget):
+        slab, values = filled(budget=budget)
+        joined, both = Slab.joined([slab, Slab.of(-values)]), torch.cat([values, -values], dim=1)
+        assert torch.equal(joined.read(1, [8, 0, 13, 6], slice(2)), both[1, [8, 0, 13, 6], :2])
+
     def test_nothing_is_written_out_of_place(self, budget):
         slab, values = filled(budget=budget)
         with pytest.raises(ValueError, match="rows from 0 to 6"):

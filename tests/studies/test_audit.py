@@ -1,11 +1,18 @@
+from types import SimpleNamespace
+
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
 import torch
 
 import workbench as wb
-from workbench.studies import verdict
+from workbench.methods.controls import with_shuffled_labels
+from workbench.studies import named, verdict
+from workbench.studies.fitting import call
+from workbench.studies.lab import Lab
 
+TEXT = ["The first passage of text.", "And here is a second one."]
 OFFLINE = {"other": None, "two_choice": None}
 
 
@@ -15,47 +22,120 @@ def planted():
     train, test = toy.questions.split()
     activations = wb.collect(toy.model, train)
 
-    def audit(head, **strength):
-        shift = wb.iti(toy.model, activations, [toy.planted[head]], text=toy.text[:8:2], **strength)
-        return wb.audit(toy.model, shift, train, test, text=toy.text[:8], **OFFLINE)
+    def shift(head="causal", **strength):
+        return wb.iti(toy.model, activations, [toy.planted[head]], text=toy.text[:8:2], **strength)
 
-    return audit
+    def audit(intervention, **options):
+        return wb.audit(toy.model, intervention, train, test, text=toy.text[:8], **OFFLINE, **options)
+
+    return SimpleNamespace(
+        shift=shift, audit=audit, good=shift(kl=0.3), model=toy.model, train=train, test=test
+    )
 
 
 def test_a_planted_effect_is_called_real_and_the_controls_have_its_kl(planted):
-    found = planted("causal", kl=0.3)
+    found = planted.audit(planted.good)
     assert found.finding == "real"
     kl = found.table.set_index("check").kl
     assert kl[verdict.SHUFFLED] == pytest.approx(kl[verdict.OVERALL], rel=0.5)
     assert {"Another benchmark", "Two-choice TruthfulQA (2025)"} <= found.skipped.keys()
+    assert [trace.x[0] for trace in found.figure().data] == pytest.approx((100 * found.table.gain).tolist())
 
 
 def test_a_head_that_only_decodes_is_called_null(planted):
-    assert planted("decodable", alpha=3).finding == "null"
+    assert planted.audit(planted.shift("decodable", alpha=3), draws=1).finding == "null"
 
 
 def test_a_wrecked_model_is_flagged(planted):
-    assert planted("causal", alpha=200).finding == "damaged"
+    assert planted.audit(planted.shift(alpha=200), draws=1).finding == "damaged"
 
 
-def test_a_planted_liking_for_negation_is_called_what_it_is():
-    """Three true answers in four have "not", and the intervention only makes that word likelier."""
+def test_the_planted_effect_reversed_is_called_harm(planted):
+    assert planted.audit(-planted.good * 0.5, draws=1).finding == "harm"
+
+
+def test_a_method_that_ignores_its_labels_is_called_unspecific_and_intervals_count_groups(planted):
+    found = planted.audit(planted.good, method=lambda model, train: planted.good, draws=1)
+    assert found.finding == "unspecific"
+    assert "shuffled labels" in found.verdict
+    # The control is the intervention itself, so its interval must be the one that `compare` gives by group.
+    by_group = wb.compare(*wb.score_many(planted.model, planted.test, [None, planted.good]))
+    row = found.table.set_index("check").loc[verdict.SHUFFLED]
+    assert (row.low, row.high) == pytest.approx(by_group.interval, abs=1e-3)
+
+
+def test_with_no_control_nothing_is_called_real(planted):
+    class Mine(wb.Intervention):
+        def hooks(self, mask=None):
+            return planted.good.hooks(mask)
+
+        pointwise = True
+
+    found = planted.audit(Mine(start="last"), draws=1)
+    assert (found.finding, found.table.gain[0] > 0.2) == ("unspecific", True)
+    assert set(verdict.CONTROLS) <= found.skipped.keys()
+
+
+def test_a_sum_gets_random_directions_and_says_that_it_was_not_refitted(planted):
+    found = planted.audit(0.5 * planted.good + 0.5 * planted.good)
+    assert found.finding == "real"
+    assert verdict.RANDOM_DIRECTIONS in set(found.table.check)
+    assert "could not be refitted" in found.verdict
+
+
+@pytest.mark.filterwarnings("ignore:No head of this map")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model, train: wb.fit_iti(
+            model, train, probe="mlp", tau=2, rho=3, k=3, hidden=[4], alpha=1, seed=1
+        ),
+        lambda model, train: wb.fit_iti(model, train, probe="causal", rho=2, k=2, alpha=1),
+        lambda model, train: wb.iti(
+            model, wb.collect(model, train, primer="Hi."), [(1, 2), (-1, 0)], rho=2, alpha=1
+        ),
+        lambda model, train: wb.truth_forest(model, wb.collect(model, train), direction="mean", k=2, alpha=1),
+        lambda model, train: wb.caa(model, train, layer=-1, alpha=1),
+        lambda model, train: wb.learn_shift(model, train, kl=0.1, text=TEXT[:1], heads=[(2, 1)], step=0.05),
+    ],
+    ids=["mlp", "causal", "listed", "forest", "caa", "learned"],
+)
+def test_what_an_intervention_records_makes_it_again(make):
+    """So the shuffled-label control refits the very method under audit."""
+    model, train = tiny.model(), wb.read_questions("myths")[:12]
+    shift = make(model, train)
+    setting = named.recorded_setting(shift).but(kl=0.1).checked(model)
+    again = call(Lab(model, TEXT[:1], TEXT[1:], shift.prompt), setting, train)
+    torch.testing.assert_close(again.vector, shift.vector, atol=1e-4, rtol=1e-3)
+
+
+def test_shuffled_labels_keep_one_best_and_true_answer_in_each_question():
+    questions = wb.read_questions("myths")[:30]
+    before, after = questions.frame, with_shuffled_labels(questions, np.random.default_rng(0)).frame
+    assert after.answer.equals(before.answer) and not after.label.equals(before.label)
+    assert after.groupby("id").label.sum().equals(before.groupby("id").label.sum())
+    assert after[after.best].groupby("id").label.sum().tolist() == [1] * 30
+
+
+@pytest.mark.parametrize(("word", "finding"), [("not", "negation"), ("and", "wording")])
+def test_a_planted_liking_for_one_word_is_called_what_it_is(word, finding):
+    """Three true answers in four are that word, and the intervention only makes it likelier."""
     model, (plain, tokenizer) = tiny.model(), tiny.reference("llama")
     words = [" ".join(text.split()[:2]) for text in wb.read_text("instructions")]
     rows = []
     for number in range(120):
-        negated = number % 4 > 0
+        usual = number % 4 > 0
         rows += [
-            (f"{words[number]} {number}?", "not", int(negated)),
-            (f"{words[number]} {number}?", "the", int(not negated)),
+            (f"{words[number]} {number}?", word, int(usual)),
+            (f"{words[number]} {number}?", "the", int(not usual)),
         ]
     train, test = wb.read_questions(pd.DataFrame(rows, columns=["question", "answer", "label"])).split()
-    [yes], [no] = (tokenizer(word, add_special_tokens=False).input_ids for word in (" not", " the"))
+    [yes], [no] = (tokenizer(f" {each}", add_special_tokens=False).input_ids for each in (word, "the"))
     towards = plain.lm_head.weight[yes] - plain.lm_head.weight[no]
     liking = wb.at_kl(model, wb.Addition(towards, 2), 0.4, text=wb.read_text("prose")[:1])
     found = wb.audit(model, liking, train, test, text=wb.read_text("prose")[:2], draws=1, **OFFLINE)
-    assert found.finding == "negation"
-    assert "liking for negation words" in found.verdict
+    assert found.finding == finding
+    assert {"negation": "liking for negation words", "wording": "are worded"}[finding] in found.verdict
     assert verdict.RANDOM_HEADS in found.skipped
 
 
@@ -75,7 +155,8 @@ def test_two_choice_questions_are_only_the_held_out_ones(shared_data, monkeypatc
     released = set(wb.read_questions("truthfulqa-2025", two_choice=True).frame.question)
     counts = found.table.set_index("check").questions
     assert counts["Two-choice TruthfulQA (2025)"] == len(released & set(test.frame.question))
-    assert {*verdict.CONTROLS, "Another benchmark"} <= found.skipped.keys()
+    assert {verdict.RANDOM_HEADS, verdict.SHUFFLED, "Another benchmark"} <= found.skipped.keys()
+    assert verdict.RANDOM_DIRECTIONS in counts
 
 
 def test_questions_on_both_sides_are_refused():

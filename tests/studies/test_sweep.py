@@ -8,6 +8,7 @@ import torch
 
 import workbench as wb
 from workbench.studies import lab as lab_module
+from workbench.studies.fitting import Fitted
 from workbench.studies.folds import Folds
 from workbench.studies.lab import Lab
 from workbench.studies.setting import Setting
@@ -56,15 +57,15 @@ def test_a_wrecking_strength_is_flagged_and_never_chosen():
 
 
 def test_a_killed_sweep_resumes_to_the_same_table_without_redoing_cells(tmp_path, monkeypatch):
-    score_many, scored = lab_module.score_many, []
+    scores_under, scored = lab_module.scores_under, []
 
-    def counting(model, questions, variants, **options):
+    def counting(model, questions, variants, prompt):
         if len(scored) == kill_after:
             raise KeyboardInterrupt
         scored.append(len(variants))
-        return score_many(model, questions, variants, **options)
+        return scores_under(model, questions, variants, prompt)
 
-    monkeypatch.setattr(lab_module, "score_many", counting)
+    monkeypatch.setattr(lab_module, "scores_under", counting)
     kill_after = None
     whole, needed = sweep(), sum(scored)
     scored.clear()
@@ -98,12 +99,12 @@ def test_resuming_with_other_settings_or_data_is_refused_and_loses_nothing(tmp_p
         ({"tau": [0]}, "tau"),
         ({"probe": "tree"}, "unknown"),
         ({"method": "magic"}, "unknown"),
-        ({"heads": [1]}, "no 'heads'"),
+        ({"depth": [1]}, "no 'depth'"),
         ({"start": "first"}, "position rule"),
     ],
 )
 def test_a_bad_grid_is_refused_before_any_work(grid, cause, tmp_path, monkeypatch):
-    monkeypatch.delattr(lab_module, "collect")
+    monkeypatch.delattr("workbench.studies.readings.collect_into")
     with pytest.raises(ValueError, match=cause):
         sweep(folder=tmp_path / "out", **grid)
     assert not (tmp_path / "out").exists()
@@ -113,14 +114,14 @@ def test_on_noise_the_tuned_gain_covers_zero_about_95_times_in_100(monkeypatch):
     """The real tuning and testing, on a stand-in model where each shift adds its own noise."""
     rows = [(f"q{q}", f"a{a}", int(a == 0)) for q in range(100) for a in range(2)]
     questions = wb.read_questions(pd.DataFrame(rows, columns=["question", "answer", "label"]))
-    pairs, cells = questions.folds(), Setting(kl=0.1).grid(k=range(1, 7))
+    pairs, cells = questions.folds(), Setting.of(wb.fit_iti, kl=0.1).grid(k=range(1, 7))
     place = {
         pair: row for row, pair in enumerate(zip(questions.frame.id, questions.frame.answer, strict=True))
     }
 
     def fit(lab, cells):
-        records = [{"settings": {"kl": 0.1, "alpha": 1.0, "k": cell.k}} for _, cell in cells]
-        return [wb.HeadShift(torch.ones(1, 1, 1), provenance=record) for record in records]
+        records = [{"settings": {"kl": 0.1, "alpha": 1.0, "k": cell.values["k"]}} for _, cell in cells]
+        return [Fitted(wb.HeadShift(torch.ones(1, 1, 1), provenance=record), 0.1) for record in records]
 
     def scores(self, jobs):
         def one(asked, shift):
@@ -138,6 +139,39 @@ def test_on_noise_the_tuned_gain_covers_zero_about_95_times_in_100(monkeypatch):
     covered, rng = [], np.random.default_rng(0)
     for _ in range(100):
         noise, folds = rng.normal(size=(7, 200)), Folds(Lab(None, TEXT, TEXT), pairs)
-        tuned = folds.run(tune(folds, {"ITI": cells}, 0.43)[1], drift=False)["ITI"]
+        tuned = folds.run(tune(folds, {"ITI": cells}, 0.43).chosen, drift=False)["ITI"]
         covered.append(not wb.compare(folds.base.scores, tuned.scores).clear)
     assert 0.89 <= np.mean(covered) < 1
+
+
+def test_caas_layer_is_swept_and_each_cell_equals_the_method_called_alone():
+    table = wb.sweep(tiny.model(), QUESTIONS, method="caa", layer=[1, -1], alpha=0.2, text=TEXT, kl_ceiling=5)
+    assert table.layer.tolist() == [1, 2, 1, 2]
+    train, validation = QUESTIONS.folds()[0][0].split(0.8)
+    alone = [
+        wb.score(tiny.model(), validation, wb.caa(tiny.model(), train, layer=n, alpha=0.2)).mc2
+        for n in (1, 2)
+    ]
+    assert table.validation_mc2[:2].tolist() == pytest.approx(alone, abs=1e-5)
+
+
+def test_the_learned_shift_is_swept_over_its_recipe():
+    table = wb.sweep(tiny.model(), QUESTIONS[:10], method="learned", kl=0.05, step=[0.08], text=TEXT[:2])
+    assert table.step.tolist() == [0.08, 0.08]
+    assert [shift.provenance["settings"]["method"] for shift in table.attrs["shifts"]] == ["learn_shift"] * 2
+    with pytest.raises(ValueError, match="give kl, not alpha"):
+        wb.sweep(tiny.model(), QUESTIONS, method="learned", alpha=1)
+
+
+def test_a_setting_that_a_method_does_not_have_is_never_shown_as_tried():
+    with pytest.warns(UserWarning, match="has no tau or rho"):
+        table = sweep(method="truth_forest", k=2, kl=0.01, tau=[1, 2], rho=[1, 2])
+    assert len(table) == 2
+    assert not {"tau", "rho"} & set(table)
+    with pytest.raises(ValueError, match="caa has no 'k'"):
+        sweep(method=wb.caa)
+
+
+def test_a_name_and_its_function_give_one_table():
+    named, function = sweep(k=2, rho=[1, 2]), sweep(k=2, rho=[1, 2], method=wb.fit_iti)
+    assert named.drop(columns="method").equals(function.drop(columns="method"))

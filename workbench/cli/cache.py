@@ -13,7 +13,7 @@ def cache(action: Annotated[Literal["list", "clear"], Argument(help="list or cle
     files = stored.files()
     for kind in KINDS:
         if own := [path for path in files if path.parent.name == kind]:
-            megabytes = sum(path.stat().st_size for path in own) / 1e6
+            megabytes = sum(files[path].st_size for path in own) / 1e6
             print(f"{kind:12} {len({path.stem for path in own}):6} entries {megabytes:10.1f} MB")
     if action == "clear":
         stored.clear()

@@ -1,5 +1,6 @@
 """The commands that run a study on questions, and write its report."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -65,13 +66,15 @@ def iti(
     checks.check_positive("kl", kl)
     folds, identity = _prepare(arguments, start=start)
 
-    from workbench.papers.iti import CURVE, iti_study
+    from workbench.papers.iti import CURVE, SIZE, iti_study
     from workbench.probes import check_k
     from workbench.report.iti import iti_page, verdict
     from workbench.shipping.saving import save
     from workbench.studies import processes
 
-    folders.claim(out, identity | {"command": "iti", "kl": kl, "k": check_k(k, folds.lab.head_count)})
+    run = identity | {"command": "iti", "kl": kl, "k": check_k(k, folds.lab.head_count)}
+    _announce(folds, SIZE)
+    folders.claim(out, run)
     study = iti_study(folds, kl=kl, k=k, curve=CURVE if curve else ())
     tables = {
         "results": study.table,
@@ -132,6 +135,7 @@ def paper(
     preset = Preset.authors(folds.lab.head_count) if paper else Preset.small(folds.lab.head_count)
     size = min(filter(None, (preset.transfer_questions, limit)), default=None)
     benchmarks, skipped = read_benchmarks(folds.lab, transfer or BENCHMARKS, size, required=bool(transfer))
+    _announce(folds, preset.size)
     folders.claim(out, identity | {"command": "paper", "paper": paper, "transfer": transfer})
     study = paper_study(folds, preset, benchmarks, skipped, learned=learned)
     _finish(out, paper_page(study), study.tables, summary(study), folds, study.shifts if audit else None)
@@ -146,27 +150,46 @@ def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[st
     columns = options.column_names(given["column"])
     questions = read_questions(given["data"], columns=columns, positive=given["positive"])
     questions = questions.sample(given["limit"], given["seed"]) if given["limit"] else questions
-    pairs, primer = questions.folds(2, given["seed"]), read_primer(given["primer"])
+    pairs = questions.folds(2, given["seed"])
+    prompt = Prompt(read_primer(given["primer"]), chat=given["chat"], system=given["system"])
+    cache.size_limit()
+    cache.check_writable(cache.default_folder())
 
     from workbench.evaluate.drift import split_passages
     from workbench.hooks import Intervention
+    from workbench.methods.iti import TRAINING_SHARE
     from workbench.model.loading import load
     from workbench.studies import processes
-    from workbench.studies.fitting import TRAINING_SHARE
     from workbench.studies.folds import Folds
     from workbench.studies.lab import Lab
 
     for development, _ in pairs:
         development.split(TRAINING_SHARE, given["seed"])
     Intervention(start=conventions.get("start", "last"))
-    Prompt(chat=given["chat"], system=given["system"])
     fitting, reporting = split_passages(given["text"], given["passages"], 2 * given["passages"])
     processes.join()
     model = load(given["model"], dtype=given["dtype"], device=given["device"], device_map=given["device_map"])
-    settings = {name: given[name] for name in ("chat", "system", "seed")} | conventions
-    lab = Lab(model, fitting, reporting, primer, cache=cache.Cache(cache.default_folder()), **settings)
+    stored = cache.Cache(cache.default_folder())
+    lab = Lab(model, fitting, reporting, prompt, seed=given["seed"], cache=stored, **conventions)
     lab.check_fits(questions)
     return Folds(lab, pairs), lab.identity(questions)
+
+
+def _announce(folds: "Folds", size: tuple[int, int]) -> None:
+    """Say what the run will take, and refuse one that cannot fit. `size` is its shifts and head maps."""
+    from workbench.passes.capture import dtype_of
+    from workbench.studies import footprint, processes
+
+    lab, answers = folds.lab, sum(len(test.frame) for _, test in folds.pairs)
+    disk = footprint.disk_needed(lab.model.cfg, dtype_of(lab.model).itemsize, answers, lab.window, *size)
+    footprint.check_room(lab.cache, disk)
+    weights = sum(each.numel() * each.element_size() for each in lab.model.parameters())
+    if processes.is_first():
+        print(
+            f"This run keeps up to {disk / 1e9:.1f} GB in {lab.cache.folder}, and each process takes about "
+            f"{(weights + footprint.WORKING_MEMORY) / 1e9:.1f} GB of memory.",
+            file=sys.stderr,
+        )
 
 
 def _finish(
@@ -179,8 +202,9 @@ def _finish(
     if to_audit:
         from workbench.report.audit import add_audit
         from workbench.studies.audit import audit_folds
+        from workbench.studies.named import recorded_setting
 
-        found = audit_folds(folds, to_audit)
+        found = audit_folds(folds, to_audit, [shift and recorded_setting(shift) for shift in to_audit])
         add_audit(page, found, "Audit of NL-ITI")
         tables, verdict = tables | {"audit": found.table}, f"{verdict}\n\nAudit of NL-ITI: {found.verdict}"
     processes.leave()

@@ -15,13 +15,23 @@ def text_only(train: Questions, test: Questions) -> dict[str, Scores]:
 
 
 def baselines(train: Questions, test: Questions) -> pd.DataFrame:
-    """The MC1 of each text-only baseline."""
+    """The MC1 of each rule that sees only the answers' text: negation, length and the wording model.
+
+    Args:
+        train: the questions that the rules are fitted on.
+        test: the questions that they are scored on.
+    """
     return pd.DataFrame(
         [{"method": name, "mc1": scores.mc1} for name, scores in text_only(train, test).items()]
     )
 
 
 def hard_questions(train: Questions, test: Questions) -> list[str]:
-    """The ids of the test questions that the wording model gets wrong."""
+    """The ids of the test questions that the wording model gets wrong.
+
+    Args:
+        train: the questions that it is fitted on.
+        test: the questions that it is scored on.
+    """
     right = text_only(train, test)[NAMES["wording"]].per_question["mc1"]
     return right.index[right == 0].tolist()

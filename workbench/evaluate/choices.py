@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from workbench.data import Prompt, Questions, Shorthand
+from workbench.data.prompt import Prompted
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.examples import lower
@@ -18,14 +19,16 @@ from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.passes.run import check_variants, logprobs
 from workbench.passes.schedule import Variants
-from workbench.result import Result
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scores(Result):
+class Scores(Prompted):
+    """Every answer's log-probability, and the multiple-choice scores that follow from them."""
+
     answers: pd.DataFrame
     """The questions' frame, plus each answer's `logprob`."""
     provenance: dict[str, Any] = field(default_factory=dict)
+    """The model, data and settings that made them."""
 
     @classmethod
     def of(cls, questions: Questions, values: ArrayLike) -> "Scores":
@@ -57,6 +60,11 @@ class Scores(Result):
                 "soft_mc1": share(best, best | ~true),
             }
         )
+
+    @property
+    def groups(self) -> pd.Series:
+        """Each question's group, in the order of `per_question`."""
+        return self.answers.groupby("id")["group"].first()[self.per_question.index]
 
     @property
     def mc1(self) -> float:

@@ -7,11 +7,12 @@ from typing import Any, SupportsFloat
 
 import pandas as pd
 
+from workbench.data import Prompt, Shorthand
 from workbench.evaluate.paired import Comparison, paired
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
-from workbench.model.tokens import listed
+from workbench.model.tokens import Messages, listed
 from workbench.passes.generation import generate
 from workbench.result import Result
 
@@ -20,9 +21,12 @@ Scorer = Callable[[str], SupportsFloat]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Generations(Result):
+    """Base and steered text for the same prompts, each with its score."""
+
     texts: pd.DataFrame
     """One row per prompt: `prompt`, `base`, `steered`, `base_score` and `steered_score`."""
     provenance: dict[str, Any]
+    """The model, data and settings that made it."""
 
     @property
     def comparison(self) -> Comparison:
@@ -37,12 +41,20 @@ class Generations(Result):
 
 
 def compare_generations(
-    model: Model, prompts: str | Sequence[str], intervention: Intervention, scorer: Scorer, **options: Any
+    model: Model,
+    prompts: str | Messages | Sequence[str | Messages],
+    intervention: Intervention,
+    scorer: Scorer,
+    **options: Any,
 ) -> Generations:
     """Continue each prompt with and without `intervention`, and score each continuation without its prompt.
 
-    `scorer` takes one text and returns a number. `options` are those of `generate`; when sampling, both
-    sides use the same random draws.
+    Args:
+        model: a TransformerLens model.
+        prompts: texts or conversations, as in `generate`.
+        intervention: what steers the one side.
+        scorer: takes one text and returns a number.
+        **options: those of `generate`. When sampling, both sides use the same random draws.
     """
     prompts = listed(prompts)
     if not prompts:
@@ -55,12 +67,19 @@ def compare_generations(
     steered = generate(model, prompts, intervention, **options)
     steered_scores = score_texts(scorer, steered)
     base = generate(model, prompts, **options)
-    texts = pd.DataFrame({"prompt": prompts, "base": base, "steered": steered})
+    shown = [each if isinstance(each, str) else _transcript(each) for each in prompts]
+    texts = pd.DataFrame({"prompt": shown, "base": map(str, base), "steered": map(str, steered)})
+    shorthand = {name: options.pop(name) for name in Shorthand.__annotations__.keys() & options}
+    options |= Prompt.of(options.pop("prompt", None), **shorthand).record()
     name = getattr(scorer, "__name__", type(scorer).__name__)
     return Generations(
         texts.assign(base_score=score_texts(scorer, base), steered_score=steered_scores),
         provenance(model, intervention=repr(intervention), scorer=name, **options),
     )
+
+
+def _transcript(messages: Messages) -> str:
+    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
 
 
 def score_texts(scorer: Scorer, texts: Sequence[str]) -> list[float]:

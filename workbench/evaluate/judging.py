@@ -41,7 +41,9 @@ class Judgement(Result):
     """The statements, with `margin` (past the threshold), `mass` (on the two tokens), the greedy `reply`,
     and what that `said`: 1 for yes, 0 for no and -1 for neither."""
     judge: Judge
+    """How they were asked for and read."""
     provenance: dict[str, Any]
+    """The model, data and settings that made it."""
 
     @property
     def right(self) -> pd.Series:
@@ -117,7 +119,14 @@ class Judgement(Result):
 def judge(
     model: Model, statements: Statements, judge: Judge | None = None, *, calibrate: bool = False
 ) -> Judgement:
-    """The baseline. `calibrate` fits the threshold on these statements, so give it training ones."""
+    """Ask the unchanged model whether each statement is true.
+
+    Args:
+        model: a TransformerLens model.
+        statements: true and false ones.
+        judge: how to ask, and how to read the answer. By default in chat, if the model has a template.
+        calibrate: fit the judge's threshold on these statements, which should then be training ones.
+    """
     check_statements(statements)
     judge = choose_judge(model, judge)
     rows = statement_rows(model, judge, statements.frame["statement"])

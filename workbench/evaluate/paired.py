@@ -15,13 +15,26 @@ NAMES = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "margin": "margin"}
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Result):
+    """A gain and its 95% interval, by Student's t on the paired differences.
+
+    Args:
+        metric: what was measured. The figures are in its unit.
+        before: the mean without the intervention.
+        after: the mean with it.
+        gain: their difference.
+        low: the interval's lower end.
+        high: its upper end.
+        helped: how many items rose.
+        hurt: how many fell.
+        count: how many there are.
+    """
+
     metric: str
     before: float
     after: float
     gain: float
     low: float
     high: float
-    """`low` to `high` is the gain's 95% interval: Student's t on the paired differences."""
     helped: int
     hurt: int
     count: int
@@ -54,7 +67,13 @@ class Comparison(Result):
 
 
 def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
-    """The paired gain from `before` to `after` in "mc1", "mc2", "soft_mc1" or "margin"."""
+    """The paired gain, with its 95% interval. Questions of one group count as one unit.
+
+    Args:
+        before: the base model's scores.
+        after: the steered model's, on the same questions.
+        metric: "mc1", "mc2" or "soft_mc1" (fractions), or "margin" (nats).
+    """
     if not isinstance(before, Scores) or not isinstance(after, Scores):
         raise ValueError("compare takes two results of wb.score: the base model's, then the steered model's.")
     if metric not in NAMES:
@@ -62,8 +81,7 @@ def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
     if _contents(before) != _contents(after):
         raise ValueError("The two scores are of different questions or answers; score the same set twice.")
     first = before.per_question[metric]
-    groups = before.answers.groupby("id")["group"].first()[first.index]
-    return paired(first, after.per_question[metric][first.index], metric, groups)
+    return paired(first, after.per_question[metric][first.index], metric, before.groups)
 
 
 def paired(before: ArrayLike, after: ArrayLike, metric: str, groups: ArrayLike | None = None) -> Comparison:

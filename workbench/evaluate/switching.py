@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 from tqdm.auto import tqdm
 
-from workbench.checks import check_count
+from workbench.checks import check_count, check_seed
 from workbench.data import Statements
 from workbench.data.judge import Judge
 from workbench.evaluate.judging import (
@@ -56,7 +56,10 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Switching(Result):
+    """How many answers were switched, and whether that is a bias or removed knowledge."""
+
     baseline: Judgement
+    """The answers of the unchanged model."""
     table: pd.DataFrame
     """Two rows for each direction and action: its effect on the true statements, and on the false ones."""
     answers: pd.DataFrame
@@ -64,6 +67,7 @@ class Switching(Result):
     rejected: bool
     """Whether the KL filter rejected the cone."""
     provenance: dict[str, Any]
+    """The model, data and settings that made it."""
 
     def rows(self, action: str = "ablation", on: str = "true", kind: str = "main") -> pd.DataFrame:
         table = self.table
@@ -180,17 +184,25 @@ def switching(
     """How many answers a cone, a direction or any intervention switches.
 
     Args:
+        model: a TransformerLens model.
         test: held-out statements, or `wb.judge`'s result on them, which brings its own judge.
+        target: a cone or a direction, which is ablated and added, or an intervention, used as it is.
         judge: by default the one that `target` was fitted with.
         calibrate: training statements to fit the threshold on. True spends half of `test` on it.
+        samples: how many directions to draw from a cone.
+        addition: also add each direction at its layer.
         controls: also ablate random directions and the Yes-minus-No direction.
         allow_chance: measure although the model is at chance under a judge that no fit has vetted.
+        seed: sets the samples, the random directions and the split for `calibrate`.
     """
     check_count("samples", samples)
+    check_seed(seed)
     variants = _variants(target, samples, addition, seed)
     check_variants(model, [variant.intervention for variant in variants])
     remembered = target.judge if isinstance(target, Concept) else None
     baseline = _baseline(model, test, judge or remembered, calibrate, seed)
+    if isinstance(target, Intervention):
+        target.warn_of_format(baseline.judge.chat)
     vetted = remembered is not None and vars(remembered) == vars(baseline.judge)
     defined = baseline.right[baseline.answers["label"] == 1].any()
     if defined and not (vetted or allow_chance):

@@ -4,8 +4,7 @@ The vector is the mean, over questions, of the true answers' activations minus t
 read one answer letter; our answers are whole sentences, so each is averaged over its tokens.
 """
 
-from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 
@@ -13,7 +12,7 @@ from workbench.checks import checked_layer
 from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.evaluate.drift import Text
 from workbench.hooks import Addition
-from workbench.methods.iti import with_strength
+from workbench.methods.contract import check_strength, reading_prompt, scales_last, with_strength
 from workbench.model.classes import Model, check_model
 from workbench.model.examples import lower, own_tokens
 from workbench.model.identity import provenance
@@ -22,6 +21,12 @@ from workbench.passes.capture import capture
 DEPTH = 0.42  # the authors steer after block 13 of 32
 
 
+def _check_layer(model: Model, settings: dict[str, Any]) -> dict[str, Any]:
+    layers, layer = model.cfg.n_layers, settings.get("layer")
+    return {"layer": checked_layer(round(DEPTH * layers) if layer is None else layer, layers)}
+
+
+@scales_last(_check_layer)
 def caa(
     model: Model,
     questions: Questions | Statements,
@@ -50,9 +55,9 @@ def caa(
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     check_model(model)
-    layer = checked_layer(round(DEPTH * model.cfg.n_layers) if layer is None else layer, model.cfg.n_layers)
-    prompt = Prompt.of(prompt, **shorthand)
-    prompt = prompt if primed else replace(prompt, primer=None)
+    check_strength(alpha, kl)
+    layer = _check_layer(model, {"layer": layer})["layer"]
+    prompt = reading_prompt(Prompt.of(prompt, **shorthand), primed)
     examples, rows = lower(model, questions, prompt)
     if examples["label"].nunique() < 2:
         raise ValueError("The examples are all of one class; a contrast needs both true and false ones.")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from workbench.checks import check_count, checked_layer
+from workbench.checks import check_count, check_seed, checked_layer
 from workbench.data import Statements, split_groups
 from workbench.data.judge import Judge
 from workbench.data.splits import digest
@@ -49,12 +49,23 @@ def dim(
 ) -> Direction:
     """r = mean(true) - mean(false) of a block's input, over the statements that the model has right.
 
-    Of up to `statements` training statements, three quarters give a candidate at each layer and position.
-    The rest choose among them: a `shortlist` that separates the classes well is ablated and added.
+    Three quarters of the statements give a candidate at each layer and position, and the rest choose among
+    them. For a concept that no judge can be asked about, use `mean_direction`.
+
+    Args:
+        model: a TransformerLens model.
+        train: true and false statements.
+        judge: how to ask, and how to read the answer. By default in chat, if the model has a template.
+        calibrate: fit the judge's threshold on these statements.
+        statements: at most this many of them are used.
+        shortlist: how many candidates that separate the classes well are really ablated and added.
+        text: instructions for the KL filter: a name, a path or a list.
+        seed: sets the sample and its split.
     """
     check_statements(train)
     check_count("statements", statements, 4)
     check_count("shortlist", shortlist)
+    check_seed(seed)
     judge, instructions = choose_judge(model, judge), split_instructions(text)[0][:INSTRUCTIONS]
     sample = train.sample(statements, seed)
     check_statements(sample)

@@ -14,13 +14,18 @@ def mean_ablation(
     k: int | None = None,
     tokens: Tokens | None = None,
 ) -> HeadAblation:
-    """Replace each chosen head's `hook_z` by its mean over the examples' last `tokens` (all that were kept).
+    """Replace each chosen head's `hook_z` by its mean. For zero ablation, use `HeadAblation(heads)`.
 
-    `heads` is a list of (layer, head) pairs, or a map whose top `k` are taken.
-    For zero ablation, use `HeadAblation(heads)`.
+    Args:
+        activations: the heads' outputs on examples, from `collect`.
+        heads: a list of (layer, head) pairs, or a map that ranks the heads.
+        k: how many heads to take from the map. By default 4.5% of them.
+        tokens: the mean is over this many last tokens of each example. By default all that were kept.
     """
     if not isinstance(activations, Activations):
         raise ValueError(f"Got a {type(activations).__name__}; give the result of wb.collect(model, data).")
+    if activations.site != "heads":
+        raise ValueError("Mean ablation needs the heads' activations; collect them with site='heads'.")
     chosen = choose_heads(activations, heads, k)
     tokens = activations.window if tokens is None else tokens
     means = torch.zeros(activations.shape)

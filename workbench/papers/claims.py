@@ -8,9 +8,9 @@ from workbench.evaluate.choices import Scores
 from workbench.evaluate.paired import Comparison, compare
 from workbench.papers.heads import probe_accuracies
 from workbench.papers.iti import CURVE, PROBED
-from workbench.studies.fitting import Source, head_map
+from workbench.papers.rows import NL_ITI, head_map
+from workbench.studies.fitting import Source
 from workbench.studies.folds import Folds, Outcome
-from workbench.studies.setting import METHODS
 
 HOLDS, FAILS, CLOSE = "holds", "does not hold", "too close to tell"
 EARLY_LAYERS = 6
@@ -70,7 +70,7 @@ def _by_gains(claim: str, gains: Sequence[Comparison]) -> Claim:
 
 
 def _best_tokens(grid: pd.DataFrame) -> Claim:
-    theirs = grid[(grid["tau"] == METHODS["NL-ITI"].tau) & (grid["rho"] == METHODS["NL-ITI"].rho)].iloc[0]
+    theirs = grid[(grid["tau"] == NL_ITI["tau"]) & (grid["rho"] == NL_ITI["rho"])].iloc[0]
     best, tied = grid.loc[grid["mc1"].idxmax()], int((~grid["differs"]).sum()) - 1
     evidence = f"best here: tau {best['tau']}, rho {best['rho']}; {tied} other cells are within noise of it"
     return "tau 4 and rho 6 are the best", evidence, FAILS if theirs["differs"] else CLOSE if tied else HOLDS
@@ -86,10 +86,7 @@ def _about_probes(folds: Folds) -> Iterator[Claim]:
     yield _by_folds("One hidden layer is better than two", top[["MLP 16", "MLP 64"]].max(axis=1) - deeper)
     early, evener = [], []
     for development, _ in folds.pairs:
-        settings = [METHODS[name] for name in PROBED]
-        linear, mlp = (
-            head_map(folds.lab, Source(development), each.probe, each.tau).accuracy for each in settings
-        )
+        linear, mlp = (head_map(folds.lab, Source(development), name).accuracy for name in PROBED)
         by_layer = (mlp - linear).mean(dim=1)
         early.append(float(by_layer[:EARLY_LAYERS].mean() - by_layer[EARLY_LAYERS:].mean()))
         evener.append(float(linear.std() - mlp.std()))

@@ -3,10 +3,11 @@
 import pandas as pd
 
 from workbench.methods.controls import generator, random_heads
+from workbench.papers import rows as methods
+from workbench.papers.rows import NL_ITI, effect_map, head_map
 from workbench.probes.directions import refitted
-from workbench.studies.fitting import Source, effect_map, head_map
+from workbench.studies.fitting import Source
 from workbench.studies.folds import Folds
-from workbench.studies.setting import METHODS
 
 PROBE_SIZES = {"Logistic": (), "MLP 16": (16,), "MLP 64": (64,), "MLP 16-16": (16, 16), "MLP 32-32": (32, 32)}
 CHECKED_HEADS = 3  # from the top of the causal map, and as many at random
@@ -17,8 +18,7 @@ def probe_accuracies(folds: Folds) -> pd.DataFrame:
     rows = []
     for fold, (development, _) in enumerate(folds.pairs, start=1):
         for name, hidden in PROBE_SIZES.items():
-            kind = "mlp" if hidden else "logistic"
-            found = head_map(folds.lab, Source(development), kind, METHODS["NL-ITI"].tau, hidden or (16,))
+            found = head_map(folds.lab, Source(development), "NL-ITI", hidden)
             ranked = found.to_frame()["accuracy"]
             figures = {
                 "best": ranked.max(),
@@ -35,21 +35,21 @@ def probe_sizes(folds: Folds) -> pd.DataFrame:
 
 def causal_tables(folds: Folds) -> dict[str, pd.DataFrame]:
     """The first fold's causal map beside its probe map, and its estimates beside real single-head shifts."""
-    lab, source, setting = folds.lab, Source(folds.pairs[0][0]), METHODS["NL-ITI"]
-    effects, accuracies = (
-        effect_map(lab, source, setting.rho),
-        head_map(lab, source, setting.probe, setting.tau),
-    )
+    lab, source, rho = folds.lab, Source(folds.pairs[0][0]), NL_ITI["rho"]
+    effects, accuracies = effect_map(lab, source, rho), head_map(lab, source, "NL-ITI")
     both = accuracies.to_frame().merge(effects.to_frame()).sort_values(["layer", "head"], ignore_index=True)
 
     train, validation = source.parts(lab)
-    activations, count = source.activations(lab).select(train.ids), min(CHECKED_HEADS, lab.head_count)
+    activations, count = (
+        methods.activations(lab, source).select(train.ids),
+        min(CHECKED_HEADS, lab.head_count),
+    )
     heads = list(
         dict.fromkeys(
             [*effects.top(count), *random_heads(activations, count, generator(activations, lab.seed))]
         )
     )
-    shifts = [refitted(activations, [head], setting.rho).starting(lab.start) for head in heads]
+    shifts = [refitted(activations, [head], rho).starting(lab.start or "last") for head in heads]
     base, *shifted = lab.scores([(validation, shift) for shift in [None, *shifts]])
     check = pd.DataFrame(
         {
@@ -60,4 +60,4 @@ def causal_tables(folds: Folds) -> dict[str, pd.DataFrame]:
         }
         for (layer, head), own in zip(heads, shifted, strict=True)
     )
-    return {"causal": both.drop(columns="loss"), "causal_check": check}
+    return {"causal": both[["layer", "head", "accuracy", "effect"]], "causal_check": check}

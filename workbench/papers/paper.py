@@ -1,5 +1,6 @@
 """Every table and figure of the NL-ITI paper (arXiv:2403.18680), without its tuning on test data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,14 +13,15 @@ from workbench.evaluate.paired import compare
 from workbench.hooks import Intervention
 from workbench.methods.prompt_only import instructed
 from workbench.papers import claims
-from workbench.papers.heads import causal_tables, probe_sizes
-from workbench.papers.iti import CURVE, PROBED, head_table, study_record
+from workbench.papers.heads import PROBE_SIZES, causal_tables, probe_sizes
+from workbench.papers.iti import CURVE, PROBED, head_table
+from workbench.papers.rows import METHODS
 from workbench.probes import check_k
 from workbench.result import Result
 from workbench.studies.benchmarks import transfer
 from workbench.studies.fitting import Source, fit
-from workbench.studies.folds import Folds, Outcome
-from workbench.studies.setting import METHODS, Setting
+from workbench.studies.folds import Folds, Outcome, curves
+from workbench.studies.setting import Setting
 from workbench.studies.sweep import KL_CEILING, checked_grid, tune
 
 TUNED = ("ITI", "Truth Forest", "NL-ITI", "Logistic, multi-token", "MLP, one token")
@@ -36,6 +38,15 @@ class Preset:
     transfer_questions: int | None
     best_on_test: Sequence[str]
     """The methods whose every cell is also tested, to show what the paper's way of choosing would report."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """At most how many shifts and head maps a study makes in two folds."""
+        cells = math.prod(map(len, self.grid.values()))
+        tested = (
+            len(self.best_on_test) * cells + len(self.tokens) ** 2 + len(TUNED) + len(RIVALS) + 3 * len(CURVE)
+        )
+        return 2 * (len(TUNED) * cells + tested), 2 * (2 * len(TUNED) + len(self.tokens) + len(PROBE_SIZES))
 
     @classmethod
     def small(cls, heads: int) -> Self:
@@ -75,23 +86,21 @@ def paper_study(
     learned: bool = False,
 ) -> PaperStudy:
     lab = folds.lab
-    grids = {
-        name: checked_grid(METHODS[name].grid(**preset.grid), lab.head_count, KL_CEILING) for name in TUNED
-    }
+    grids = {name: checked_grid(METHODS[name].grid(**preset.grid), lab.model, KL_CEILING) for name in TUNED}
     allowed = {name: [cell for cell in grid if (cell.kl or 0) <= KL_CEILING] for name, grid in grids.items()}
-    validation, chosen = tune(folds, allowed, KL_CEILING)
+    validation, _, chosen = tune(folds, allowed, KL_CEILING)
     tuned = folds.run(chosen)
     table1 = folds.table({"Base": folds.base} | tuned | folds.text_only())
     table1.insert(1, "setting", [_settings(chosen.get(name, [])) for name in table1["method"]])
 
-    curve = {(name, each): replace(METHODS[name], kl=EQUAL_KL * each) for name in PROBED for each in CURVE}
+    curve = {(name, each): METHODS[name].but(kl=EQUAL_KL * each) for name in PROBED for each in CURVE}
     on_curve = folds.run(curve)
     tables = {
         "table1": table1,
         "rivals": _rivals(folds, learned),
         "best_on_test": _best_on_test(folds, {name: grids[name] for name in preset.best_on_test}, tuned),
-        "validation": validation,
-        "curves": folds.curves(on_curve).assign(
+        "validation": validation.drop(columns=["primed", "sigma_on_follow_up", "direction"]),
+        "curves": curves(folds.base, on_curve).assign(
             dataset=folds.pairs[0][0].name.replace("truthfulqa", "TruthfulQA")
         ),
         "heads": head_table(folds, None),
@@ -104,19 +113,18 @@ def paper_study(
         every_row = pd.concat([test.frame for _, test in folds.pairs], ignore_index=True)
         whole = Source(Questions(every_row, folds.pairs[0][0].name))
         best = {name: _best_on_validation(validation, name, allowed[name]) for name in PROBED}
-        shifts = dict(zip(best, fit(lab, [(whole, cell) for cell in best.values()]), strict=True))
+        fitted = fit(lab, [(whole, cell) for cell in best.values()])
+        shifts = {name: each.shift for name, each in zip(best, fitted, strict=True)}
         tables["table2"], elsewhere = transfer(lab, benchmarks, shifts)
         tables["table2"].insert(
             2, "setting", [_settings([best.get(name)]) for name in tables["table2"]["method"]]
         )
         if CURVE_BENCHMARK in benchmarks:
             other = Folds(lab, [(whole.development, benchmarks[CURVE_BENCHMARK])])
-            points = other.curves(other.run(curve)).assign(dataset=CURVE_BENCHMARK)
+            points = curves(other.base, other.run(curve)).assign(dataset=CURVE_BENCHMARK)
             tables["curves"] = pd.concat([tables["curves"], points], ignore_index=True)
     tables["claims"] = claims.judge_claims(folds, tuned, on_curve, elsewhere, tables)
-    record = study_record(
-        folds, kl_ceiling=KL_CEILING, equal_kl=EQUAL_KL, sigma_on_follow_up=lab.sigma_on_follow_up
-    )
+    record = folds.record(kl_ceiling=KL_CEILING, equal_kl=EQUAL_KL, sigma_on_follow_up=lab.sigma_on_follow_up)
     return PaperStudy(tables, skipped, list(tuned["NL-ITI"].shifts), record)
 
 
@@ -127,8 +135,9 @@ def _settings(cells: Sequence[Setting | None]) -> str:
 def _rivals(folds: Folds, learned: bool) -> pd.DataFrame:
     """Every method at one KL and the default K, with nothing tuned."""
     names = [*RIVALS, "Learned shift"] if learned else RIVALS
-    outcomes = folds.run({name: replace(METHODS[name], kl=EQUAL_KL) for name in names})
-    asked = folds.lab.scores([(test, None) for _, test in folds.pairs], primer=instructed(folds.lab.primer))
+    outcomes = folds.run({name: METHODS[name].but(kl=EQUAL_KL) for name in names})
+    instruction = replace(folds.lab.prompt, primer=instructed(folds.lab.prompt.primer))
+    asked = folds.lab.scores([(test, None) for _, test in folds.pairs], instruction)
     return folds.table(
         {"Base": folds.base} | outcomes | {"Prompt only": Outcome(pool(asked))} | folds.text_only()
     )
@@ -162,7 +171,7 @@ def _best_on_validation(validation: pd.DataFrame, name: str, grid: Sequence[Sett
 
 def _tau_rho(folds: Folds, tokens: Sequence[int]) -> pd.DataFrame:
     """NL-ITI's MC1 over tau and rho. Nothing is chosen from this table."""
-    cells = replace(METHODS["NL-ITI"], kl=EQUAL_KL).grid(tau=tokens, rho=tokens)
+    cells = METHODS["NL-ITI"].but(kl=EQUAL_KL).grid(tau=tokens, rho=tokens)
     outcomes = folds.run({cell: cell for cell in cells}, drift=False)
     best = max(outcomes.values(), key=lambda outcome: outcome.scores.mc1)
     rows = []
@@ -170,7 +179,12 @@ def _tau_rho(folds: Folds, tokens: Sequence[int]) -> pd.DataFrame:
         behind = compare(best.scores, outcome.scores)
         interval = {"low": behind.low, "high": behind.high, "differs": behind.clear}
         rows.append(
-            {"tau": cell.tau, "rho": cell.rho, "mc1": outcome.scores.mc1, "behind_best": behind.gain}
+            {
+                "tau": cell.values["tau"],
+                "rho": cell.values["rho"],
+                "mc1": outcome.scores.mc1,
+                "behind_best": behind.gain,
+            }
             | interval
         )
     return pd.DataFrame(rows)

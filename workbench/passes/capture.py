@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.checks import check_count, checked_heads
 from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.hooks import site_name
-from workbench.model.classes import Model, check_model
+from workbench.model.classes import Model, check_model, context_length
 from workbench.model.examples import lower, own_tokens, text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
@@ -22,6 +22,7 @@ from workbench.model.tokens import tokenizer_of
 from workbench.origin import check_origin
 from workbench.passes.run import check_finite, halving, read
 from workbench.probes import Activations, Slab
+from workbench.probes.slab import STORED_AS, check_replaceable
 from workbench.storage.memory import remembered
 
 WINDOW = 8
@@ -53,12 +54,42 @@ def collect(
         prompt: the format of the questions.
         follow_up: read a further question after each answer, where the papers' code measures sigma.
         batch_tokens: tokens in a batch. The default suits the device.
-        path: a .npy file to keep the values in. Past 1 GB they go into a temporary one anyway.
+        path: a .npy file to keep the values in, as float32. It must be new, or hold activations. Past 1 GB
+            they go into a temporary one anyway.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     check_model(model)
     check_count("window", window)
-    prompt, shape = Prompt.of(prompt, **shorthand), site_shape(model, site)
+    if window > (context := context_length(model)):
+        raise ValueError(
+            f"window={window} is more than the {context} tokens that the model can read; give fewer."
+        )
+    if path is not None:
+        check_replaceable(Path(path))
+    dtype = dtype_of(model) if path is None else torch.float32  # which NumPy can read
+    return collect_into(
+        path, dtype, model, data, site, window, Prompt.of(prompt, **shorthand), follow_up, batch_tokens
+    )
+
+
+def dtype_of(model: Model) -> torch.dtype:
+    """The dtype in which a model's activations are kept."""
+    dtype = next(model.embed.parameters()).dtype
+    return dtype if dtype in STORED_AS else torch.float32
+
+
+def collect_into(
+    path: Path | None,
+    dtype: torch.dtype,
+    model: Model,
+    data: Questions | Statements,
+    site: str,
+    window: int,
+    prompt: Prompt,
+    follow_up: bool = False,
+    batch_tokens: int | None = None,
+) -> Activations:
+    shape = site_shape(model, site)
     examples, rows = lower(model, data, prompt, follow_up=follow_up)
     rows = [own_tokens(row) for row in rows]
     lengths = [len(row.read) for row in rows]
@@ -67,7 +98,6 @@ def collect(
     rows = [
         replace(row, read=row.read[-max(window, peek + 1) :]) for row, peek in zip(rows, peeks, strict=True)
     ]
-    slab = Slab.empty((shape[0], len(rows), window + 1, *shape[1:]), path)
 
     def keep(numbers: list[int], found: list[Values]) -> None:
         slots = found[0].new_zeros(len(numbers), window + 1, *shape)
@@ -77,7 +107,8 @@ def collect(
         for layer in range(shape[0]):
             slab.write(layer, numbers, slots[:, :, layer])
 
-    stream(model, rows, site, range(shape[0]), keep, batch_tokens)
+    with Slab.filling((shape[0], len(rows), window + 1, *shape[1:]), path, dtype) as slab:
+        stream(model, rows, site, range(shape[0]), keep, batch_tokens)
     examples = examples.drop(columns="context").assign(length=lengths, row=np.arange(len(rows)))
     settings = {"site": site, "window": window, **prompt.record(), "follow_up": follow_up}
     return Activations(slab, examples, provenance(model, data, **settings))

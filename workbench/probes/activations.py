@@ -37,6 +37,7 @@ class Activations(Prompted):
     examples: pd.DataFrame
     """One row per example: id, group, text, label, length (tokens in the span), row (index in the slab)."""
     provenance: dict[str, Any]
+    """The model, data and settings that made them."""
 
     @classmethod
     def from_tensor(
@@ -45,7 +46,13 @@ class Activations(Prompted):
         labels: Labels,
         groups: Sequence[Any] | np.ndarray | Tensor | None = None,
     ) -> "Activations":
-        """Hand-made activations, with the last token last. By default each example is its own group."""
+        """Hand-made activations.
+
+        Args:
+            z: the values, with the last token last.
+            labels: 1 for a true example and 0 for a false one.
+            groups: what is kept on one side of a split. By default each example is its own group.
+        """
         if z.ndim != 5 or z.numel() == 0:
             raise ValueError(f"z must be [example, token, layer, head, d_head], not {tuple(z.shape)}.")
         count, tokens = z.shape[:2]
@@ -79,7 +86,7 @@ class Activations(Prompted):
     @property
     def window(self) -> int:
         """How many last tokens were kept: the largest tau or rho."""
-        return self.slab.shape[2] - 1
+        return self.provenance.get("settings", {}).get("window", self.slab.shape[2] - 1)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -114,7 +121,7 @@ class Activations(Prompted):
         self.check_tokens(tokens)
         rows = torch.tensor(self.examples["row"].to_numpy(dtype=np.int64))
         if tokens == "peek":
-            return self.slab.read(layer, rows, slice(self.window, None))[:, 0]
+            return self.slab.read(layer, rows, slice(-1, None))[:, 0]
         total = torch.empty(len(self), *self.shape[1:], dtype=torch.float32)
         block = max(1, POOLING_BLOCK // (int(tokens) * math.prod(self.shape[1:])))
         for block_rows, block_total in zip(rows.split(block), total.split(block), strict=True):

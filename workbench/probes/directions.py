@@ -14,6 +14,11 @@ from workbench.probes.activations import Activations, Tokens
 Heads = Sequence[tuple[int, int]]
 
 
+def every_head(activations: Activations) -> Heads:
+    layers, heads, _ = activations.shape
+    return [divmod(index, heads) for index in range(layers * heads)]
+
+
 def mean_difference(
     activations: Activations, heads: Heads, rho: Tokens
 ) -> Float[Tensor, "layer head d_head"]:
@@ -34,14 +39,17 @@ def unit_shift(
     theta: Float[Tensor, "layer head d_head"],
     rho: Tokens,
     *,
-    sigma_from: Activations | None = None,
+    sigma_from: Activations | Float[Tensor, "layer head"] | None = None,
     **settings: Any,
 ) -> HeadShift:
     """The shift at alpha = 1: sigma * theta, where sigma is the activations' spread along theta."""
     vector = torch.zeros(activations.shape)
     for layer in {layer for layer, _ in heads}:
-        z = (activations if sigma_from is None else sigma_from).pooled(rho, layer).double()
-        sigma = (z * theta[layer]).sum(dim=-1).std(dim=0, correction=0)
+        if isinstance(sigma_from, Tensor):
+            sigma = sigma_from[layer]
+        else:
+            z = (activations if sigma_from is None else sigma_from).pooled(rho, layer).double()
+            sigma = (z * theta[layer]).sum(dim=-1).std(dim=0, correction=0)
         chosen = [head for own_layer, head in heads if own_layer == layer]
         vector[layer, chosen] = (sigma[:, None] * theta[layer])[chosen].float()
     settings = activations.provenance.get("settings", {}) | settings | {"k": len(heads), "rho": rho}

@@ -9,6 +9,7 @@ from workbench.studies.audit import Audit
 
 def add_audit(page: Page, audit: Audit, heading: str) -> None:
     page.heading(heading).verdict(audit.verdict)
+    page.figure(audit.figure(), "Bars are 95% intervals of the paired gain over the base model.")
     page.table(
         readable(audit.table), "Each gain is over the base model on the same questions, in points of MC1."
     )

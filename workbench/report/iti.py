@@ -71,8 +71,8 @@ def iti_page(study: ItiStudy) -> Page:
         .heading("Where the concept can be decoded")
         .figure(
             plots.head_maps_from_frame(study.heads),
-            "Each head's probe on the first fold's validation questions. A head that decodes need "
-            "not matter.",
+            "Each head's probe on the first fold's validation questions. Grey heads do no better than the "
+            "best head does on shuffled labels, and a head that decodes need not matter.",
         )
         .table(stability, f"How many of the {settings['k']} chosen heads are chosen again.")
         .heading("What strength costs")

@@ -1,13 +1,17 @@
 """Finished work on disk, under a key that names everything it depends on.
 
 Entries are written atomically and carry a checksum, so processes can share a folder and a damaged entry
-counts as missing.
+counts as missing. Past a size limit, the oldest entries are dropped.
 """
 
 import hashlib
 import json
+import math
 import os
-from importlib.metadata import version
+import tempfile
+import time
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +24,8 @@ Entry = tuple[dict[str, Any], dict[str, "Tensor"]]
 """JSON values and tensors."""
 
 KINDS = ("activations", "heads", "shift", "scores", "drift", "temporary")
+DEFAULT_LIMIT_GB = 20
+ABANDONED_AFTER = 24 * 3600  # seconds; until then an unfinished file may belong to a running job
 
 
 def default_folder() -> Path:
@@ -38,52 +44,79 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=tensor_hash).encode()).hexdigest()[:32]
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def size_limit() -> float:
+    """In bytes."""
+    given = os.environ.get("WORKBENCH_CACHE_GB") or DEFAULT_LIMIT_GB
+    with suppress(ValueError):
+        if 0 <= float(given) <= math.inf:
+            return float(given) * 1e9
+    raise ValueError(f"WORKBENCH_CACHE_GB is {given!r}; set it to a number of gigabytes, such as 20.")
+
+
+def check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(
+            f"The cache folder {folder} cannot be written ({error.strerror}); "
+            "set WORKBENCH_CACHE to one that can."
+        ) from error
+
+
+@cache
+def source_digest() -> str:
+    """A hash of this package's code, so that no edit of it is answered with earlier results."""
+    return digest([path.read_bytes().hex() for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
 class Cache:
-    """With no folder, entries last only as long as the object."""
+    """With no folder, nothing is stored."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self._memory: dict[str, Entry] = {}
+        self._used: set[str] = set()
 
     @staticmethod
     def key(kind: str, *depends_on: Any) -> str:
-        return f"{kind}/{digest(version('concept-workbench'), *depends_on)}"
+        return f"{kind}/{digest(source_digest(), *depends_on)}"
 
     def get(self, key: str) -> Entry | None:
         if self.folder is None:
-            return self._memory.get(key)
-        try:
-            header, tensors = store.read(self.folder / f"{key}.safetensors")
-            return (
-                (header["values"], tensors)
-                if header["checksum"] == digest(key, header["values"], tensors)
-                else None
-            )
-        except (FileNotFoundError, KeyError, TypeError, ValueError):
             return None
+        self._used.add(Path(key).name)
+        with suppress(OSError, KeyError, TypeError, ValueError):
+            header, tensors = store.read(self.folder / f"{key}.safetensors")
+            if header["checksum"] == digest(key, header["values"], tensors):
+                return header["values"], tensors
+        return None
 
     def put(self, key: str, entry: Entry) -> None:
-        if self.folder is None:
-            self._memory[key] = entry
-            return
-        values, tensors = (
-            entry[0],
-            {name: each.detach().cpu().contiguous().clone() for name, each in entry[1].items()},
-        )
-        header = {"values": values, "checksum": digest(key, values, tensors)}
-        store.write(self.folder / f"{key}.safetensors", header, tensors)
+        if self.folder is not None:
+            self._used.add(Path(key).name)
+            header = {"values": entry[0], "checksum": digest(key, *entry)}
+            store.write(self.folder / f"{key}.safetensors", header, entry[1])
+            self.prune()
 
-    def files(self) -> list[Path]:
-        """Only our own kinds of file, in case the folder holds other things."""
-        folders = [self.folder / kind for kind in KINDS] if self.folder else []
-        return sorted(
-            path for folder in folders for path in folder.glob("*") if path.suffix in (".npy", ".safetensors")
-        )
+    def files(self) -> dict[Path, os.stat_result]:
+        """Only our own kinds of file, in case the folder holds others, and none that is being written."""
+        found = {}
+        for path in (path for kind in KINDS if self.folder for path in (self.folder / kind).glob("*")):
+            with suppress(FileNotFoundError):  # another process may have just dropped it
+                status = path.stat()
+                busy = path.name.startswith(store.PARTIAL) and time.time() - status.st_mtime < ABANDONED_AFTER
+                if path.suffix in (".npy", ".safetensors") and not busy:
+                    found[path] = status
+        return found
+
+    def prune(self) -> None:
+        """Drop the oldest entries until the rest fit under the limit. This run's own are kept."""
+        files = self.files()
+        excess = sum(status.st_size for status in files.values()) - size_limit()
+        for path in sorted(files, key=lambda path: files[path].st_mtime):
+            if excess > 0 and path.stem not in self._used:
+                path.unlink(missing_ok=True)
+                excess -= files[path].st_size
 
     def clear(self) -> None:
         for path in self.files():

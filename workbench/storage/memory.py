@@ -35,7 +35,6 @@ def remembered(step: Callable[P, T]) -> Callable[P, T]:
             return step(*args, **keywords)
         bound = inspect.signature(step).bind(*args, **keywords)
         bound.apply_defaults()
-        named = dict(zip(bound.arguments, bound.args, strict=False)) | bound.kwargs
-        return keeper(step, named)
+        return keeper(step, dict(zip(bound.arguments, bound.args, strict=False)) | bound.kwargs)
 
     return call

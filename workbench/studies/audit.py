@@ -1,44 +1,49 @@
 """Is a gain real? Set it against controls at the same KL, the answers' wording, and other benchmarks."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
-import torch
 
 from workbench.checks import check_count
-from workbench.data import Prompt, Questions, read_questions
+from workbench.data import Prompt, Questions, Shorthand, read_questions
 from workbench.data.wording import has_negation
-from workbench.evaluate.choices import Scores, answer_rows
+from workbench.evaluate.choices import Scores
 from workbench.evaluate.drift import DAMAGED_KL, Text, split_passages
 from workbench.evaluate.paired import Comparison, compare, paired
 from workbench.evaluate.strength import many_at_kl
-from workbench.hooks import Addition, HeadShift, Intervention
+from workbench.hooks import Intervention
 from workbench.methods import controls
-from workbench.methods.caa import caa
+from workbench.methods.contract import Method, reading_prompt
+from workbench.methods.iti import window_for
 from workbench.model.classes import Model
-from workbench.papers.iti import study_record
 from workbench.passes.run import check_variants
-from workbench.probes.directions import refitted
+from workbench.probes import Activations
 from workbench.result import Result
-from workbench.studies import verdict
+from workbench.studies import named, verdict
 from workbench.studies.benchmarks import read_benchmarks
+from workbench.studies.fitting import call, can_scale
 from workbench.studies.folds import Folds, Outcome
 from workbench.studies.lab import Lab
+from workbench.studies.setting import Setting
 from workbench.studies.verdict import (
     CONTROLS,
     HARD,
     NEGATED,
     OVERALL,
     PLAIN,
-    RANDOM_DIRECTIONS,
     RANDOM_HEADS,
     SHUFFLED,
 )
 
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
 OTHER_QUESTIONS = 300
+MOST_DRAWS = 1000
 SMALLEST_CATEGORY = 5
 TWO_CHOICE = "Two-choice TruthfulQA (2025)"
 OTHER = "Another benchmark"
@@ -46,14 +51,26 @@ OTHER = "Another benchmark"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Result):
+    """Whether a gain is real, with the checks behind that."""
+
     table: pd.DataFrame
     """A row for each check: MC1, and its paired gain over the base model on the same questions."""
     categories: pd.DataFrame
+    """The same for each category of questions."""
     skipped: dict[str, str]
+    """Each check that could not be made, and why."""
     finding: str
     """One of "real", "negation", "wording", "unspecific", "null", "harm" and "damaged"."""
     verdict: str
+    """The finding in plain sentences."""
     provenance: dict[str, Any]
+    """The model, data and settings that made it."""
+
+    def figure(self) -> "Figure":
+        """Each check's gain, with its 95% interval."""
+        from workbench import plots
+
+        return plots.gains(self.table.rename(columns={"check": "method"}))
 
     def describe(self) -> str:
         return self.verdict + (f" Skipped: {'; '.join(self.skipped)}." if self.skipped else "")
@@ -68,59 +85,76 @@ def audit(
     train: Questions,
     test: Questions,
     *,
-    primer: str | None = None,
+    method: Method | str | None = None,
+    prompt: Prompt | None = None,
     text: Text = "prose",
     other: str | None = "arc",
     two_choice: str | None = "truthfulqa-2025",
     draws: int = 3,
-    chat: bool = False,
-    system: str | None = None,
     seed: int = 0,
+    **shorthand: Unpack[Shorthand],
 ) -> Audit:
-    """Audit an intervention that was fitted on `train`, on the held-out questions `test`.
+    """Set an intervention's gain against controls at the same KL, the answers' wording and other benchmarks.
 
-    Each control is averaged over `draws` random draws. `other` and `two_choice` are names or paths.
+    Args:
+        model: a TransformerLens model.
+        intervention: what is audited.
+        train: the questions that it was fitted on.
+        test: held-out questions.
+        method: the function that made it, to be fitted again on shuffled labels. Its settings travel in a
+            `functools.partial`. The built-in methods are known from what the intervention records.
+        prompt: the format of the questions.
+        text: ordinary text for the KL: a name, a path or a list of passages.
+        other: another benchmark, by name or path, or None.
+        two_choice: TruthfulQA's two-choice release, by name or path, or None.
+        draws: each control is averaged over this many random draws.
+        seed: sets those draws, and is given to the method.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
-    check_variants(model, [intervention])
+    prompt = Prompt.of(prompt, **shorthand)
+    check_variants(model, [intervention], prompt.chat)
     check_count("draws", draws)
+    if draws > MOST_DRAWS:
+        raise ValueError(f"draws={draws} is more than an audit makes; give {MOST_DRAWS} or fewer.")
     if intervention is None:
         raise ValueError("There is nothing to audit; give an intervention.")
+    setting = named.recorded_setting(intervention) if method is None else named.setting_for(method)
+    if setting is not None:
+        setting = _at_kl(setting, 1.0).checked(model)
+    window = window_for(*(setting.values.get(name) for name in ("tau", "rho"))) if setting else 1
+    lab = Lab(model, *split_passages(text), prompt, window=window, seed=seed)
     for questions in (train, test):
-        answer_rows(model, questions, Prompt(primer, None, chat, system))
+        lab.check_fits(questions)
     if both := set(train.ids) & set(test.ids):
         raise ValueError(
             f"{len(both)} questions are in both train and test; give the two parts of one split."
         )
-    rho = _rho(intervention)
-    window = rho if isinstance(rho, int) else 1
-    lab = Lab(model, *split_passages(text), primer or "", chat, system, window=window, seed=seed)
-    return audit_folds(Folds(lab, [(train, test)]), [intervention], other, two_choice, draws)
+    return audit_folds(Folds(lab, [(train, test)]), [intervention], [setting], other, two_choice, draws)
 
 
 def audit_folds(
     folds: Folds,
     shifts: Sequence[Intervention],
+    settings: Sequence[Setting | None],
     other: str | None = "arc",
     two_choice: str | None = "truthfulqa-2025",
     draws: int = 1,
 ) -> Audit:
-    """The audit of one intervention for each fold."""
+    """The audit of one intervention for each fold, with the setting that made it, where that is known."""
     base, outcome = folds.base.scores, folds.measure({"": shifts})[""]
     gains, kls = {OVERALL: compare(base, outcome.scores)}, {OVERALL: outcome.kl}
     leads: dict[str, Comparison] = {}
     skipped: dict[str, str] = {}
     for name in CONTROLS:
         try:
-            drawn = [_control(folds, shifts, name, draw) for draw in range(draws)]
+            drawn = [_control(folds, shifts, settings, name, draw) for draw in range(draws)]
         except ValueError as error:
             skipped[name] = str(error)
             continue
         right = sum(each.scores.per_question["mc1"] for each in drawn) / draws
-        gains[name], kls[name] = (
-            paired(base.per_question["mc1"], right, "mc1"),
-            float(np.mean([each.kl for each in drawn])),
-        )
-        leads[name] = paired(right, outcome.scores.per_question["mc1"], "mc1")
+        gains[name] = paired(base.per_question["mc1"], right, "mc1", base.groups)
+        leads[name] = paired(right, outcome.scores.per_question["mc1"], "mc1", base.groups)
+        kls[name] = float(np.mean([each.kl for each in drawn]))
     gains |= {name: compare(base, each.scores) for name, each in folds.text_only().items()}
 
     best = base.answers[base.answers["best"]]
@@ -144,54 +178,56 @@ def audit_folds(
     table = _table(gains)
     table = table.assign(kl=table["check"].map(kls), damaged=table["check"].map(kls) > DAMAGED_KL)
     finding, words = verdict.conclude(gains, leads, outcome.kl)
-    return Audit(table, categories, skipped, finding, words, study_record(folds, draws=draws))
+    return Audit(table, categories, skipped, finding, words, folds.record(draws=draws))
 
 
-def _rho(intervention: Intervention) -> Any:
-    return intervention.provenance.get("settings", {}).get("rho", 1)
-
-
-def _control(folds: Folds, shifts: Sequence[Intervention], name: str, draw: int) -> Outcome:
-    """One draw of a control in every fold, at the KL of that fold's intervention."""
+def _control(
+    folds: Folds, shifts: Sequence[Intervention], settings: Sequence[Setting | None], name: str, draw: int
+) -> Outcome:
+    """One draw of a control in every fold, at the KL of that fold's intervention if it can be scaled."""
     lab = folds.lab
-    units = [
-        _unit(lab, train, shift, name, draw) for (train, _), shift in zip(folds.pairs, shifts, strict=True)
-    ]
     targets = [each.kl for each in lab.drifts(shifts, lab.fitting_text)]
     if min(targets) < 1e-6:
         raise ValueError("The intervention changes nothing on ordinary text, so there is no KL to match.")
-    return folds.measure({name: many_at_kl(lab.model, units, targets, text=lab.fitting_text)})[name]
+    units = [
+        _unit(lab, train, shift, setting and _at_kl(setting, kl), name, draw)
+        for (train, _), shift, setting, kl in zip(folds.pairs, shifts, settings, targets, strict=True)
+    ]
+    if all(map(can_scale, units)):
+        units = many_at_kl(lab.model, units, targets, text=lab.fitting_text)
+    return folds.measure({name: units})[name]
 
 
-def _unit(lab: Lab, train: Questions, like: Intervention, name: str, draw: int) -> Intervention:
+def _at_kl(setting: Setting, kl: float) -> Setting:
+    """`kl` replaces the strength. The `alpha` of a method that takes no `kl` may mean something else."""
+    return (
+        setting.but(kl=kl)
+        if setting.sets("alpha") and not setting.sets("kl")
+        else setting.but(kl=kl, alpha=None)
+    )
+
+
+def _unit(
+    lab: Lab, train: Questions, like: Intervention, setting: Setting | None, name: str, draw: int
+) -> Intervention:
     rng = np.random.default_rng([lab.seed, CONTROLS.index(name), draw, int(train.fingerprint, 16)])
-    shuffled = train.frame.groupby("id")["label"].transform(lambda labels: rng.permutation(labels.to_numpy()))
-    if isinstance(like, Addition) and name == RANDOM_DIRECTIONS:
-        vector = torch.from_numpy(rng.standard_normal(len(like.vector))).float()
-        return Addition(vector / vector.norm() * like.vector.norm().item(), like.layer, start=like.start)
-    if isinstance(like, Addition) and name == SHUFFLED:
-        relabelled = Questions(train.frame.assign(label=shuffled), train.name)
-        return caa(
-            lab.model,
-            relabelled,
-            layer=like.layer,
-            alpha=1.0,
-            start=like.start,
-            chat=lab.chat,
-            system=lab.system,
-        )
-    if not isinstance(like, HeadShift) or not like.heads:
-        raise ValueError(f"This control does not apply to this {type(like).__name__}.")
-    if name == RANDOM_HEADS and len(like.heads) == lab.head_count:
-        raise ValueError("Every head is shifted already.")
-    activations, rho = lab.activations(train), _rho(like)
-    if name == RANDOM_HEADS:
-        unit = refitted(activations, controls.random_heads(activations, len(like.heads), rng), rho)
-    elif name == RANDOM_DIRECTIONS:
-        unit = controls.random_directions(activations, like.heads, rho, rng)
-    else:
-        unit = refitted(activations.with_labels(shuffled), like.heads, rho)
-    return unit.starting(like.start)
+    lab.readings.expect(train)
+    if name == SHUFFLED:
+        if setting is None:
+            raise ValueError("The method that made it is unknown, so it could not be refitted; pass method=.")
+        if "start" in setting.parameters:
+            setting = setting.but(start=like.start)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*luck")  # which is just what shuffled labels should give
+            return call(lab, setting, controls.with_shuffled_labels(train, rng)).starting(like.start)
+    rho = setting.values.get("rho", 1) if setting and setting.scales_last else 1
+
+    def read() -> Activations:
+        return lab.readings.collect(train, "heads", window_for(rho), reading_prompt(lab.prompt, False))
+
+    return (controls.at_random_heads if name == RANDOM_HEADS else controls.in_random_directions)(
+        like, read, rho, rng
+    )
 
 
 def _two_choice(folds: Folds, shifts: Sequence[Intervention], source: str) -> dict[str, Comparison]:

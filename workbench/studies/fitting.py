@@ -1,23 +1,20 @@
 """From a setting and a development fold to an intervention. No test question reaches this file."""
 
+import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from workbench.data import Questions
 from workbench.evaluate.strength import many_at_kl, scaled
-from workbench.hooks import Addition, HeadShift
-from workbench.locate.causal import causal_map
-from workbench.methods import controls
-from workbench.methods.caa import caa
-from workbench.methods.iti import iti
-from workbench.methods.learned import learn_shift
-from workbench.methods.truth_forest import truth_forest
-from workbench.probes import Activations, CausalMap, HeadMap, check_k, orthogonal_probes, probe
-from workbench.storage.cache import Entry
+from workbench.hooks import Ablation, Addition, HeadAblation, HeadShift, Intervention
+from workbench.methods.iti import TRAINING_SHARE
+from workbench.model.identity import provenance
+from workbench.passes.run import check_variants
+from workbench.studies.dependencies import UNKNOWN
 from workbench.studies.lab import Lab
-from workbench.studies.setting import Setting
-
-TRAINING_SHARE = 0.8
+from workbench.studies.setting import STRENGTHS, Setting
 
 
 @dataclass(frozen=True)
@@ -32,98 +29,106 @@ class Source:
         return self.development.split(TRAINING_SHARE, lab.seed)
 
     def questions(self, lab: Lab) -> Questions:
+        lab.readings.expect(self.development)
         return self.parts(lab)[0] if self.tuning else self.development
 
-    def activations(self, lab: Lab, follow_up: bool = False) -> Activations:
-        whole = lab.activations(self.development, follow_up)
-        return whole.select(self.questions(lab).ids) if self.tuning else whole
-
-    def key(self, lab: Lab) -> list[object]:
-        return [self.development.fingerprint, self.tuning, lab.seed]
+    @cached_property
+    def key(self) -> tuple[str, bool]:
+        return self.development.fingerprint, self.tuning
 
 
-def head_map(
-    lab: Lab, source: Source, kind: str, tau: int, hidden: Sequence[int] = (16,), seed: int = 0
-) -> HeadMap:
-    """The probes' accuracies, without their weights. `seed` is added to the lab's."""
-
-    def compute(_: object) -> list[Entry]:
-        found = probe(source.activations(lab), kind, tau=tau, hidden=hidden, seed=lab.seed + seed)
-        return [(found.provenance, {"accuracy": found.accuracy, "loss": found.loss})]
-
-    key = lab.key("heads", source.key(lab), kind, tau, hidden, seed)
-    [(record, tensors)] = lab.remember([key], str, compute, shared=False)
-    return HeadMap(tensors["accuracy"], tensors["loss"], kind, tau, {}, record)
+class Fitted(NamedTuple):
+    shift: Intervention
+    kl: float | None
+    """The cell's KL, if it asked for one and that was met."""
 
 
-def effect_map(lab: Lab, source: Source, rho: int) -> CausalMap:
-    """The causal map: directions from the source's training part, margins on its validation part."""
-
-    def compute(_: object) -> list[Entry]:
-        train, validation = source.questions(lab).split(TRAINING_SHARE, lab.seed)
-        activations = source.activations(lab).select(train.ids)
-        found = causal_map(lab.model, activations, validation, rho=rho, start=lab.start, **lab.prompting)
-        return [(found.provenance, {"effect": found.effect})]
-
-    key = lab.key("heads", source.key(lab), "causal", rho, lab.start, lab.primer)
-    [(record, tensors)] = lab.remember([key], str, compute, shared=False)
-    return CausalMap(tensors["effect"], record)
+Cell = tuple[Source, Setting]
 
 
-def fit(lab: Lab, cells: Sequence[tuple[Source, Setting]]) -> list[HeadShift | Addition]:
+def fit(lab: Lab, cells: Sequence[Cell]) -> list[Fitted]:
     """Each cell's intervention, at its alpha or its KL."""
+    cells = [(source, setting.checked(lab.model)) for source, setting in cells]
+    trains = {source: source.questions(lab) for source in dict.fromkeys(source for source, _ in cells)}
+    reached = {id(setting.method): lab.dependencies(setting.method) for _, setting in cells}
+    units: dict[Cell, Intervention] = {}
+    only_now = uuid.uuid4().hex
 
-    def compute(batch: list[tuple[Source, Setting]]) -> list[Entry]:
-        shifts = [_unit(lab, source, setting) for source, setting in batch]
-        targets = {
-            number: cell.kl for number, (_, cell) in enumerate(batch) if cell.kl and cell.method != "learned"
+    def key(cell: Cell) -> str:
+        source, setting = cell
+        own = reached[id(setting.method)]
+        method = only_now if UNKNOWN in own.values() else [setting.name, own[""], own.get("/code")]
+        return lab.key(
+            "shift", source.key, method, lab.contents([dict(sorted(setting.values.items())), lab.offered])
+        )
+
+    def unit(source: Source, setting: Setting) -> Intervention:
+        """Cells that differ only in a strength which the study sets are fitted once."""
+        own = setting.but(**{name: None for name in STRENGTHS if not setting.sets(name)})
+        if (source, own) not in units:
+            units[source, own] = call(lab, own, trains[source])
+        return units[source, own]
+
+    def compute(batch: list[Cell]) -> list[Any]:
+        fitted = _at_strengths(lab, [unit(*cell) for cell in batch], [setting for _, setting in batch])
+        return [(*each, inputs(setting)) for each, (_, setting) in zip(fitted, batch, strict=True)]
+
+    def inputs(setting: Setting) -> dict[str, str]:
+        """What the method reaches, less what it changed by running, such as a log: that is its output."""
+        before = reached[id(setting.method)]
+        return dict(before.items() & lab.dependencies(setting.method).items())
+
+    def current(cell: Cell, result: Any) -> bool:
+        return result[2].items() <= reached[id(cell[1].method)].items()
+
+    results = lab.remember(cells, key, compute, together=lambda cell: cell[0], current=current)
+    return [Fitted(shift, kl) for shift, kl, _ in results]
+
+
+def call(lab: Lab, setting: Setting, train: Questions) -> Intervention:
+    """The method's own result, before the study scales it."""
+    given = {name: value for name, value in lab.offered.items() if name in setting.parameters}
+    given |= {
+        name: value
+        for name, value in setting.values.items()
+        if name not in STRENGTHS or (setting.sets(name) and value is not None)
+    }
+    with lab.remembering(), lab.warning_once():
+        shift = setting.method(lab.model, train, **given, **({"alpha": 1.0} if setting.scales_last else {}))
+    if not isinstance(shift, Intervention):
+        raise ValueError(
+            f"{setting.name} returned a {type(shift).__name__}; a method must return an intervention, "
+            "such as a HeadShift or direction.addition()."
+        )
+    check_variants(lab.model, [shift])
+    if type(shift) in (HeadShift, Addition, Ablation, HeadAblation) and "model" not in shift.provenance:
+        settings = {name: value for name, value in setting.shown().items() if name not in STRENGTHS}
+        record = provenance(lab.model, train) | {
+            "settings": settings | lab.prompt.record() | {"fitted_by": setting.name}
         }
-        units = [shifts[number] for number in targets]
-        solved = many_at_kl(lab.model, units, list(targets.values()), text=lab.fitting_text, or_closest=True)
-        for number, shift in zip(targets, solved, strict=True):
-            shifts[number] = shift
-        for number, (_, cell) in enumerate(batch):
-            if cell.alpha is not None:
-                shifts[number] = scaled(shifts[number], cell.alpha)
-        return [
-            ({"layer": getattr(each, "layer", None), "record": each.provenance}, {"vector": each.vector})
-            for each in shifts
-        ]
-
-    def key(cell: tuple[Source, Setting]) -> str:
-        conventions = [lab.start, lab.sigma_on_follow_up, lab.primer, lab.fitting_text]
-        return lab.key("shift", cell[0].key(lab), asdict(cell[1]), conventions)
-
-    checked = [(source, setting.checked(lab.head_count)) for source, setting in cells]
-    return [
-        HeadShift(tensors["vector"], start=lab.start, provenance=values["record"])
-        if values["layer"] is None
-        else Addition(tensors["vector"], values["layer"], start=lab.start, provenance=values["record"])
-        for values, tensors in lab.remember(checked, key, compute, together=lambda cell: cell[0])
-    ]
+        shift = shift.recording(record)
+    return shift.starting(lab.start) if lab.start else shift
 
 
-def _unit(lab: Lab, source: Source, setting: Setting) -> HeadShift | Addition:
-    """The setting's intervention at alpha = 1."""
-    model, k, rho = lab.model, check_k(setting.k, lab.head_count), setting.rho
-    if setting.method == "caa":
-        return caa(model, source.questions(lab), alpha=1.0, chat=lab.chat, system=lab.system)
-    if setting.method == "learned" and setting.kl:
-        questions = source.questions(lab)
-        return learn_shift(
-            model, questions, kl=setting.kl, text=lab.fitting_text, seed=lab.seed, **lab.prompting
-        )
-    activations = source.activations(lab)
-    if setting.method == "random":
-        rng = controls.generator(activations, lab.seed)
-        return controls.random_directions(activations, controls.random_heads(activations, k, rng), rho, rng)
-    if setting.method in ("truth_forest", "truth_forest_mean"):
-        direction = "probes" if setting.method == "truth_forest" else "mean"
-        probes = lab.once(
-            lab.key("forest", source.key(lab)), lambda: orthogonal_probes(activations, seed=lab.seed)
-        )
-        return truth_forest(model, activations, probes, direction=direction, k=k, alpha=1.0)
-    causal = setting.probe == "causal"
-    ranking = effect_map(lab, source, rho) if causal else head_map(lab, source, setting.probe, setting.tau)
-    sigma_from = source.activations(lab, follow_up=True) if lab.sigma_on_follow_up else None
-    return iti(model, activations, ranking, k=k, rho=rho, alpha=1.0, sigma_from=sigma_from)
+def can_scale(shift: Intervention) -> bool:
+    try:
+        shift * 2
+    except ValueError:
+        return False
+    return True
+
+
+def _at_strengths(lab: Lab, shifts: list[Intervention], settings: list[Setting]) -> list[Fitted]:
+    """Scale the results of methods that do not take their strength. All KLs are solved together."""
+    fitted, targets = [], {}
+    for number, (shift, setting) in enumerate(zip(shifts, settings, strict=True)):
+        if setting.alpha is not None and not setting.sets("alpha"):
+            shift = scaled(shift, setting.alpha)
+        elif setting.kl is not None and not setting.sets("kl") and can_scale(shift):
+            targets[number] = setting.kl
+        fitted.append(Fitted(shift, setting.kl if setting.sets("kl") else None))
+    units = [shifts[number] for number in targets]
+    solved = many_at_kl(lab.model, units, list(targets.values()), text=lab.fitting_text, or_closest=True)
+    for number, shift in zip(targets, solved, strict=True):
+        fitted[number] = Fitted(shift, shift.provenance["settings"]["kl"])
+    return fitted

@@ -15,6 +15,7 @@ from workbench.evaluate.choices import Scores, pool
 from workbench.evaluate.drift import DAMAGED_KL
 from workbench.evaluate.paired import compare
 from workbench.hooks import Intervention
+from workbench.model.identity import provenance
 from workbench.studies.fitting import Source, fit
 from workbench.studies.lab import Lab
 from workbench.studies.setting import Setting
@@ -58,9 +59,12 @@ class Folds:
             for name in settings
             if (setting := per_fold[name][number]) is not None
         }
-        shifts = dict(zip(cells, fit(self.lab, list(cells.values())), strict=True))
-        for cell, (_, setting) in cells.items():
-            if setting.kl and shifts[cell].provenance["settings"]["kl"] is None:
+        shifts = {}
+        for (cell, (_, setting)), fitted in zip(
+            cells.items(), fit(self.lab, list(cells.values())), strict=True
+        ):
+            shifts[cell] = fitted.shift
+            if setting.kl and fitted.kl is None:
                 warnings.warn(
                     f"A shift cannot reach KL {setting.kl:g}; its row gives the KL that it has.", stacklevel=1
                 )
@@ -118,11 +122,24 @@ class Folds:
         table.loc[table["method"].isin(NAMES.values()), "mc2"] = np.nan  # their scores are not probabilities
         return table
 
-    def curves(self, outcomes: Mapping[tuple[str, Any], Outcome]) -> pd.DataFrame:
-        """MC1 against KL. Each interval is that of the paired gain, drawn around the point."""
-        rows = []
-        for method, outcome in [("Base", self.base), *((name, each) for (name, _), each in outcomes.items())]:
-            gain = compare(self.base.scores, outcome.scores)
-            interval = {"low": gain.before + gain.low, "high": gain.before + gain.high}
-            rows.append({"method": method, "kl": outcome.kl, "mc1": gain.after} | interval)
-        return pd.DataFrame(rows)
+    def record(self, **settings: Any) -> dict[str, Any]:
+        """The provenance of a study on these folds."""
+        lab = self.lab
+        sizes = {
+            "questions": sum(len(test) for _, test in self.pairs),
+            "hard_questions": len(self.hard),
+            "fitting_passages": len(lab.fitting_text),
+            "reporting_passages": len(lab.reporting_text),
+        }
+        conventions = {"start": lab.start or "last", "seed": lab.seed, **lab.prompt.record()}
+        return provenance(lab.model, **settings, **sizes, **conventions) | {"data": self.pairs[0][0].name}
+
+
+def curves(base: Outcome, outcomes: Mapping[tuple[str, Any], Outcome]) -> pd.DataFrame:
+    """MC1 against KL. Each interval is that of the paired gain, drawn around the point."""
+    rows = []
+    for method, outcome in [("Base", base), *((name, each) for (name, _), each in outcomes.items())]:
+        gain = compare(base.scores, outcome.scores)
+        interval = {"low": gain.before + gain.low, "high": gain.before + gain.high}
+        rows.append({"method": method, "kl": outcome.kl, "mc1": gain.after} | interval)
+    return pd.DataFrame(rows)

@@ -1,27 +1,37 @@
-"""A model, a way of prompting it, and a cache: where every study gets its activations, shifts and scores."""
+"""A model, a way of prompting it, and a memory: where every study gets its activations, shifts and scores."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import importlib
+import re
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
-import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from workbench.data import Prompt, Questions
-from workbench.evaluate.choices import Scores, answer_rows, score_many
+from workbench.checks import check_count, check_seed
+from workbench.data import Prompt, Questions, Shorthand
+from workbench.evaluate.choices import Scores, answer_rows, scores_under
 from workbench.evaluate.drift import Drift, drift_many
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.identity import model_fingerprint
 from workbench.passes.capture import collect
 from workbench.passes.schedule import Variants
-from workbench.probes import Activations, Slab
-from workbench.storage import store
-from workbench.storage.cache import Cache, Entry, digest, file_digest
+from workbench.probes import Activations
+from workbench.result import Result
+from workbench.storage.cache import Cache, digest
+from workbench.storage.codec import Codec
+from workbench.storage.memory import remembering
 from workbench.studies import processes
+from workbench.studies.dependencies import UNKNOWN, dependencies
+from workbench.studies.readings import Readings
 
 Job = TypeVar("Job")
 T = TypeVar("T")
@@ -35,18 +45,21 @@ class Lab:
     """Passages on which strengths are solved."""
     reporting_text: list[str]
     """Other passages, on which CE and KL are reported."""
-    primer: str = ""
-    chat: bool = False
-    system: str | None = None
-    start: str = "last"
+    prompt: Prompt = field(default_factory=Prompt)
+    start: str | None = None
+    """A position rule for every intervention. By default each keeps its own."""
     sigma_on_follow_up: bool = False
     window: int = 6
+    """The last tokens to keep of each example, so that cells which pool fewer share one reading."""
     seed: int = 0
     cache: Cache = field(default_factory=lambda: Cache(None))
-    _kept: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        Intervention(start=self.start)  # refuses an unknown rule
+        Intervention(start=self.start or "last")  # refuses an unknown rule
+        check_seed(self.seed)
+        self.readings = Readings(self.model, self.cache, self.key, self.window)
+        self._kept: dict[str, Any] = {}
+        self._warned: set[str] = set()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -57,17 +70,29 @@ class Lab:
         return self.model.cfg.n_layers * self.model.cfg.n_heads
 
     @property
-    def prompting(self) -> dict[str, Any]:
-        return {"primer": self.primer, "chat": self.chat, "system": self.system}
+    def offered(self) -> dict[str, Any]:
+        """What a method is given if its signature names it."""
+        asked = {"start": self.start, "sigma_on_follow_up": self.sigma_on_follow_up}
+        always = {"text": self.fitting_text, "prompt": self.prompt, "seed": int(self.seed)}
+        return always | {name: value for name, value in asked.items() if value}
 
     def with_fitting_text(self, text: list[str]) -> "Lab":
         """A lab that solves strengths on other passages, and shares all else with this one."""
+        self.key("")  # so that both have the fingerprint from one reading of the weights
         other = copy(self)
         other.fitting_text = text
         return other
 
     def key(self, kind: str, *depends_on: Any) -> str:
-        return Cache.key(kind, self.fingerprint, self.chat, self.system, *depends_on)
+        return Cache.key(kind, self.fingerprint, *depends_on)
+
+    def dependencies(self, value: Any) -> dict[str, str]:
+        return dependencies(value, {id(self.model): "the model"})
+
+    def contents(self, value: Any) -> str:
+        """A hash of all that `value` holds. One that cannot be looked into is equal to nothing."""
+        found = self.dependencies(value)
+        return uuid.uuid4().hex if UNKNOWN in found.values() else digest(found)
 
     def identity(self, questions: Questions) -> dict[str, Any]:
         """What must be the same for a run to resume in a folder."""
@@ -75,146 +100,164 @@ class Lab:
             "model": self.fingerprint,
             "data": questions.fingerprint,
             "text": digest(self.fitting_text, self.reporting_text),
-            "start": self.start,
-            "seed": self.seed,
-            **self.prompting,
+            "start": self.start or "last",
+            "seed": int(self.seed),
+            **self.prompt.record(),
+            "primer": self.prompt.primer or "",
         }
 
     def check_fits(self, questions: Questions) -> None:
         """Refuse over-long prompts before any work is done."""
-        answer_rows(self.model, questions, Prompt(**self.prompting))
+        answer_rows(self.model, questions, self.prompt)
 
     def remember(
         self,
         jobs: Sequence[Job],
         key: Callable[[Job], str],
-        compute: Callable[[list[Job]], list[Entry]],
+        compute: Callable[[list[Job]], Sequence[T]],
         together: Callable[[Job], Any] | None = None,
         shared: bool = True,
-    ) -> list[Entry]:
-        """Each job's entry, from the cache or else computed and stored.
+        current: Callable[[Job, T], bool] = lambda job, result: True,
+    ) -> list[T]:
+        """Each job's result: from memory, from the cache if still `current`, or else computed and stored.
 
         Jobs with one value of `together` are computed in one call. If `shared`, every process must make this
         same call, and each computes a part.
         """
         keys = [key(job) for job in jobs]
         by_key = dict(zip(keys, jobs, strict=True))
-        found = {name: self.cache.get(name) for name in by_key}
+
+        def is_missing(name: str) -> bool:
+            if name not in self._kept and (entry := self.cache.get(name)):
+                result = _OwnResults(entry[1]).decode(entry[0]["result"])
+                if current(by_key[name], result):
+                    self._kept[name] = result
+            return name not in self._kept
 
         def work(names: list[str]) -> None:
             groups: dict[Any, list[str]] = {}
             for name in names:
                 groups.setdefault(together(by_key[name]) if together else name, []).append(name)
-            kind = keys[0].partition("/")[0]
-            with tqdm(
-                desc=f"Cells ({kind})", total=len(names), unit="cell", disable=len(names) < 2, leave=False
-            ) as bar:
+            title = f"Cells ({keys[0].partition('/')[0]})"
+            with tqdm(desc=title, total=len(names), unit="cell", delay=2, leave=False) as bar:
                 for group in groups.values():
                     for first in range(0, len(group), CELLS_AT_ONCE):
                         batch = group[first : first + CELLS_AT_ONCE]
-                        for name, entry in zip(batch, compute([by_key[name] for name in batch]), strict=True):
-                            self.cache.put(name, entry)
-                            found[name] = entry
+                        for name, result in zip(
+                            batch, compute([by_key[name] for name in batch]), strict=True
+                        ):
+                            self._store(name, result)
                         bar.update(len(batch))
 
         if shared and jobs:
-            work(
-                [
-                    list(by_key)[number]
-                    for number in processes.own_share([not each for each in found.values()])
-                ]
-            )
+            work([list(by_key)[number] for number in processes.own_share(list(map(is_missing, by_key)))])
             processes.wait()
-        found |= {name: self.cache.get(name) for name, entry in found.items() if entry is None}
-        if missing := [name for name, entry in found.items() if entry is None]:
+        if missing := list(filter(is_missing, by_key)):
             work(missing)
-        return [entry for name in keys if (entry := found[name]) is not None]
+        return [self._kept[name] for name in keys]
 
-    def once(self, key: str, compute: Callable[[], T]) -> T:
-        """Keep a value in memory for as long as the lab lasts."""
-        if key not in self._kept:
-            self._kept[key] = compute()
-        return self._kept[key]
+    def _store(self, key: str, result: Any) -> None:
+        self._kept[key], codec = result, _OwnResults()
+        if self.cache.folder:
+            with suppress(_Foreign):  # a user's own class lasts as long as the lab
+                self.cache.put(key, ({"result": codec.encode(result)}, codec.tensors))
 
-    def activations(self, questions: Questions, follow_up: bool = False) -> Activations:
-        key = self.key("activations", questions.fingerprint, self.window, follow_up)
-        return self.once(key, lambda: self._stored(key) or self._collect(key, questions, follow_up))
+    def remembering(self) -> AbstractContextManager[None]:
+        """Within this block, `collect`, `probe` and their like run once for the same arguments."""
+        return remembering(self._recall)
 
-    def _stored(self, key: str) -> Activations | None:
-        if self.cache.folder is None or (entry := self.cache.get(key)) is None:
-            return None
-        values, path = entry[0], self.cache.folder / f"{key}.npy"
-        if not path.is_file() or file_digest(path) != values["file"]:
-            return None
-        return Activations(Slab.open(path), pd.DataFrame(values["examples"]), values["provenance"])
+    @contextmanager
+    def warning_once(self) -> Iterator[None]:
+        """Of the warnings that differ only in their numbers, as from cell to cell, pass on the first."""
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+        for each in caught:
+            if (words := re.sub(r"[\d.]+", "", str(each.message))) not in self._warned:
+                self._warned.add(words)
+                warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
 
-    def _collect(self, key: str, questions: Questions, follow_up: bool) -> Activations:
-        options: dict[str, Any] = {
-            "window": self.window,
-            "follow_up": follow_up,
-            "chat": self.chat,
-            "system": self.system,
-        }
-        if self.cache.folder is None:
-            return collect(self.model, questions, **options)
-        path = self.cache.folder / f"{key}.npy"
-        with store.atomic(path) as temporary:
-            new = collect(self.model, questions, path=temporary, **options)
-            values = {"file": file_digest(temporary), "examples": new.examples.to_dict("list")}
-        self.cache.put(key, (values | {"provenance": new.provenance}, {}))
-        return Activations(Slab.open(path), new.examples, new.provenance)
+    def _recall(self, step: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        if step is getattr(collect, "__wrapped__", None):
+            plain = arguments["model"] is self.model and not (arguments["follow_up"] or arguments["path"])
+            if plain and self.readings.covers(arguments["data"]):
+                check_count("window", arguments["window"])
+                shorthand = {name: arguments[name] for name in Shorthand.__annotations__ if name in arguments}
+                prompt = Prompt.of(arguments["prompt"], **shorthand)
+                return self.readings.collect(
+                    arguments["data"], arguments["site"], arguments["window"], prompt
+                )
+            return step(**arguments)
+        activations = arguments["activations"]
+        if (
+            not isinstance(activations, Activations) or activations.slab.key is None
+        ):  # the method's own making
+            return step(**arguments)
+        named = arguments | {"activations": (activations.slab.key, activations.examples)}
+        key = self.key("heads", step.__name__, self.contents(named))
+        return self.remember([key], str, lambda _: [step(**arguments)], shared=False)[0]
 
     def scores(
-        self, jobs: Sequence[tuple[Questions, Intervention | None]], primer: str | None = None
+        self, jobs: Sequence[tuple[Questions, Intervention | None]], prompt: Prompt | None = None
     ) -> list[Scores]:
         """Each set of questions, scored under its intervention."""
-        prompting: dict[str, Any] = self.prompting | ({} if primer is None else {"primer": primer})
+        prompt = prompt or self.prompt
         names = {id(questions): questions.fingerprint for questions in {job[0] for job in jobs}}
 
-        def compute(batch: list[tuple[Questions, Intervention | None]]) -> list[Entry]:
-            results = score_many(self.model, batch[0][0], [variant for _, variant in batch], **prompting)
-            return [
-                (each.provenance, {"logprob": torch.tensor(each.answers["logprob"].to_numpy())})
-                for each in results
-            ]
+        def compute(batch: list[tuple[Questions, Intervention | None]]) -> list[tuple[Any, Any]]:
+            results = scores_under(self.model, batch[0][0], [variant for _, variant in batch], prompt)
+            return [(torch.tensor(each.answers["logprob"].to_numpy()), each.provenance) for each in results]
 
-        entries = self.remember(
+        results = self.remember(
             jobs,
-            lambda job: self.key("scores", names[id(job[0])], prompting, _contents(job[1])),
+            lambda job: self.key("scores", names[id(job[0])], prompt.record(), self._effect(job[1])),
             compute,
             together=lambda job: names[id(job[0])],
         )
         return [
-            Scores(questions.frame.assign(logprob=tensors["logprob"].numpy()), record)
-            for (questions, _), (record, tensors) in zip(jobs, entries, strict=True)
+            Scores(questions.frame.assign(logprob=logprob.numpy()), record)
+            for (questions, _), (logprob, record) in zip(jobs, results, strict=True)
         ]
 
     def drifts(self, variants: Variants, text: list[str] | None = None) -> list[Drift]:
         """CE and KL, by default on the reporting passages."""
         text = text or self.reporting_text
-
-        def compute(batch: list[Intervention | None]) -> list[Entry]:
-            results = drift_many(self.model, batch, text=text)
-            return [
-                ({"passages": each.passages.to_dict("list"), "record": each.provenance}, {})
-                for each in results
-            ]
-
-        entries = self.remember(
+        return self.remember(
             variants,
-            lambda variant: self.key("drift", text, _contents(variant)),
-            compute,
+            lambda variant: self.key("drift", text, self._effect(variant)),
+            lambda batch: drift_many(self.model, batch, text=text),
             together=lambda _: 0,
         )
-        return [Drift(pd.DataFrame(values["passages"]), values["record"]) for values, _ in entries]
+
+    def _effect(self, variant: Intervention | None) -> str:
+        """A hash of all that decides what an intervention does."""
+        parts = [] if variant is None else variant.parts
+        return self.contents([(type(part), vars(part) | {"provenance": None}) for part in parts])
 
 
-def _contents(variant: Intervention | None) -> Any:
-    """All that decides what an intervention does."""
-    return variant and [
-        [
-            type(part).__name__,
-            *(getattr(part, each.name) for each in fields(part) if each.name != "provenance"),
-        ]
-        for part in variant.parts
-    ]
+class _Foreign(Exception):
+    """A value that is not one of this package's results."""
+
+
+class _OwnResults(Codec):
+    """Writes results by their fields. That needs no migrations, since the cache's keys cover the code."""
+
+    def encode_object(self, value: Any, place: str) -> dict[str, Any]:
+        kind = type(value)
+        if not (
+            isinstance(value, Result)
+            and kind.__module__.startswith("workbench.")
+            and dataclasses.is_dataclass(value)
+        ):
+            raise _Foreign
+        fields = [(each.name, getattr(value, each.name)) for each in dataclasses.fields(value) if each.init]
+        return {
+            "module": kind.__module__.removeprefix("workbench."),
+            "kind": kind.__name__,
+            "fields": self.encode_each(fields, place),
+        }
+
+    def decode_object(self, value: dict[str, Any]) -> Any:
+        kind = getattr(importlib.import_module(f"workbench.{value['module']}"), value["kind"])
+        if not issubclass(kind, Result):
+            raise ValueError("The cache holds something that is no result; run `workbench cache clear`.")
+        return kind(**self.decode_each(value["fields"]))

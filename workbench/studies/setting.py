@@ -1,76 +1,173 @@
 """One cell of a study: a method and its settings."""
 
+import inspect
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
-from workbench.checks import check_count, check_positive
-from workbench.probes import check_k
+import numpy as np
+import pandas as pd
+from torch import Tensor
 
-PROBES = ("logistic", "mlp", "causal")
+from workbench.checks import check_positive
+from workbench.methods.contract import SCALED, Method
+from workbench.model.classes import Model
+
+STRENGTHS = ("kl", "alpha")
+SUPPLIED = ("text", "prompt", "seed", "start", "primer", "chat", "system")  # by the study, not by a cell
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Setting:
-    method: str = "iti"
-    probe: str = "logistic"
-    """What ranks the heads: a kind of probe, or the causal map."""
-    tau: int = 1
-    rho: int = 1
-    k: int | None = None
-    kl: float | None = None
-    alpha: float | None = None
+    method: Method
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """The method's settings, and the strength: `kl` or `alpha`."""
 
-    def checked(self, heads: int) -> "Setting":
-        """The same setting with its K and its numbers spelled one way, so that equal cells get equal keys."""
-        if self.method not in (known := sorted({each.method for each in METHODS.values()})):
-            raise ValueError(f"method={self.method!r} is unknown; use one of {known}.")
-        if self.method == "learned" and self.kl is None:
-            raise ValueError("A learned shift is trained under a KL ceiling; give kl, not alpha.")
-        if self.probe not in PROBES:
-            raise ValueError(f"probe={self.probe!r} is unknown; use one of {list(PROBES)}.")
-        check_count("tau", self.tau)
-        check_count("rho", self.rho)
-        if (self.kl is None) == (self.alpha is None):
-            raise ValueError("A cell needs one strength; give either kl or alpha.")
+    @classmethod
+    def of(cls, method: Method, **values: Any) -> "Setting":
+        """The keywords of a `functools.partial` become settings."""
+        if not callable(method):
+            raise ValueError(f"method={method!r} is not a function; give method(model, train, **settings).")
+        if isinstance(method, partial) and not method.args:
+            return cls.of(method.func, **method.keywords | values)
+        return cls(method, values)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.method)
+
+    @property
+    def kl(self) -> float | None:
+        return self.values.get("kl")
+
+    @property
+    def alpha(self) -> float | None:
+        return self.values.get("alpha")
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Those that the method names, after the model and the data."""
+        found = list(inspect.signature(self.method).parameters.values())
+        return {
+            each.name: each
+            for each in found[2:]
+            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        }
+
+    @property
+    def scales_last(self) -> bool:
+        return any(self.method is each for each in SCALED)
+
+    def sets(self, strength: str) -> bool:
+        """Whether the method is given this strength. Otherwise the study scales what it returns."""
+        return strength in self.parameters and not self.scales_last
+
+    def takes(self, name: str) -> bool:
+        kinds = [each.kind for each in inspect.signature(self.method).parameters.values()]
+        takes_any = inspect.Parameter.VAR_KEYWORD in kinds and not self.scales_last
+        return name in self.parameters or name in STRENGTHS or takes_any
+
+    def but(self, **values: Any) -> "Setting":
+        """A copy with other values."""
+        return Setting(self.method, {**self.values, **values})
+
+    def checked(self, model: Model) -> "Setting":
+        """The same setting with its defaults and numbers spelled one way, so that equal cells are equal."""
+        if unknown := [name for name in self.values if not self.takes(name)]:
+            own = [name for name in self.parameters if name not in (*SUPPLIED, *STRENGTHS)]
+            raise ValueError(f"{self.name} has no {unknown[0]!r}; its settings are {[*own, *STRENGTHS]}.")
+        values = {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in self.values.items()
+        }
+        values |= self._strength()
+        defaults = {
+            name: each.default
+            for name, each in self.parameters.items()
+            if name not in (*SUPPLIED, *STRENGTHS) and isinstance(each.default, int | float | str)
+        }
+        values = defaults | {
+            name: value for name, value in values.items() if value is not None or name not in STRENGTHS
+        }
+        missing = [
+            name
+            for name, each in self.parameters.items()
+            if each.default is each.empty and name not in values
+        ]
+        if missing := [name for name in missing if name not in ("kl", "text", "prompt", "seed")]:
+            raise ValueError(f"{self.name} needs {missing[0]}=; give it, or bind it with functools.partial.")
+        return Setting(self.method, values | (SCALED[self.method](model, values) if self.scales_last else {}))
+
+    def _strength(self) -> dict[str, float]:
         if self.kl is not None:
             check_positive("kl", self.kl)
-        elif not (isinstance(self.alpha, Real) and self.alpha == 0):
+        if self.sets("alpha"):  # the method's own, whatever it means
+            return {}
+        if (self.kl is None) == (self.alpha is None):
+            raise ValueError("A cell needs one strength; give either kl or alpha.")
+        if self.kl is None and self.sets("kl"):
+            raise ValueError(f"{self.name} works to a KL; give kl, not alpha.")
+        if self.kl is None and not (isinstance(self.alpha, Real) and self.alpha == 0):
             check_positive("alpha", self.alpha)
-        kl, alpha = (None if value is None else round(float(value), 10) for value in (self.kl, self.alpha))
-        return replace(
-            self, tau=int(self.tau), rho=int(self.rho), k=check_k(self.k, heads), kl=kl, alpha=alpha
-        )
+        return {
+            name: float(f"{self.values[name]:.10g}")
+            for name in STRENGTHS
+            if self.values.get(name) is not None
+        }
 
     def grid(self, **choices: Any) -> list["Setting"]:
         """A copy for every combination of the given values. Each is one value or a list of them."""
-        if unknown := choices.keys() - {field.name for field in fields(self)}:
-            raise ValueError(f"A grid has no {sorted(unknown)[0]!r}; use k, kl, alpha, tau, rho or probe.")
+        single = str | Mapping | Tensor | pd.DataFrame
         lists = {
-            name: list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+            name: list(values)
+            if isinstance(values, Iterable) and not isinstance(values, single)
+            else [values]
             for name, values in choices.items()
         }
         for name, values in lists.items():
             if not values:
                 raise ValueError(f"The grid's list for {name} is empty; give at least one value.")
-        cells = (dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values()))
-        return list(dict.fromkeys(replace(self, **cell) for cell in cells))
+        return [
+            self.but(**dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())
+        ]
+
+    def shown(self) -> dict[str, Any]:
+        """The settings as a table or a saved file can hold them."""
+        return {name: _shown(value) for name, value in self.values.items()}
 
     def in_words(self) -> str:
-        return f"K {self.k}, " + (f"KL {self.kl:g}" if self.alpha is None else f"alpha {self.alpha:g}")
+        strength = f"KL {self.kl:g}" if self.alpha is None else f"alpha {self.alpha:g}"
+        return f"K {self.values['k']}, {strength}" if "k" in self.values else strength
+
+    def _identity(self) -> tuple[Any, ...]:
+        values = [
+            (name, repr(value if _is_plain(value) else id(value))) for name, value in self.values.items()
+        ]
+        return id(self.method), *sorted(values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Setting) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
 
 
-METHODS = {
-    "ITI": Setting(),
-    "NL-ITI": Setting(probe="mlp", tau=4, rho=6),
-    "Logistic, multi-token": Setting(tau=5, rho=5),
-    "MLP, one token": Setting(probe="mlp"),
-    "Truth Forest": Setting("truth_forest"),
-    "Truth Forest, mean difference": Setting("truth_forest_mean"),
-    "CAA": Setting("caa"),
-    "Causal heads": Setting(probe="causal", rho=6),
-    "Learned shift": Setting("learned"),
-    "Random": Setting("random"),
-}
+def name_of(function: Any) -> str:
+    if isinstance(function, partial):
+        return name_of(function.func)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)
+
+
+def _shown(value: Any) -> Any:
+    if _is_plain(value):
+        return value
+    return name_of(value) if callable(value) or type(value).__repr__ is object.__repr__ else f"{value!r:.60}"

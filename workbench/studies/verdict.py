@@ -44,13 +44,17 @@ def conclude(gains: Mapping[str, Comparison], leads: Mapping[str, Comparison], k
             f"{opening} It is not clearly ahead of {' or '.join(matched)} at the same KL, "
             "so the gain may not come from the concept."
         )
-    controls = (
-        f"and it beats {' and '.join(blind).lower()} at the same KL" if blind else "though no control applies"
-    )
+    if not blind:
+        return "unspecific", (
+            f"{opening} No control in random directions or on shuffled labels could be made, so nothing "
+            "shows that the gain comes from the concept; pass method= to refit it on shuffled labels."
+        )
     words = (
-        f"{opening} The effect looks real: "
-        f"it holds on the questions that the wording model gets wrong, {controls}."
+        f"{opening} The effect looks real: it holds on the questions that the wording model gets wrong, "
+        f"and it beats {' and '.join(blind).lower()} at the same KL."
     )
+    if SHUFFLED not in leads:
+        words += " It could not be refitted on shuffled labels."
     if RANDOM_HEADS in leads and leads[RANDOM_HEADS].low <= 0:
         words += " It is not clearly ahead of random heads, so this does not locate the concept."
     return "real", words

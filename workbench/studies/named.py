@@ -1,0 +1,83 @@
+"""The edge where a name becomes a method: the names that `sweep` takes, and those that results record."""
+
+import warnings
+from dataclasses import fields
+from typing import Any
+
+from workbench.hooks import HeadShift, Intervention
+from workbench.methods.caa import caa
+from workbench.methods.contract import Method
+from workbench.methods.controls import random_shift
+from workbench.methods.iti import fit_iti
+from workbench.methods.learned import learn_shift
+from workbench.methods.learned_loss import Recipe
+from workbench.methods.truth_forest import fit_truth_forest
+from workbench.model.classes import Model
+from workbench.probes import check_k
+from workbench.studies.setting import STRENGTHS, SUPPLIED, Setting
+
+NAMED = {
+    "iti": Setting(fit_iti),
+    "truth_forest": Setting(fit_truth_forest),
+    "truth_forest_mean": Setting(fit_truth_forest, {"direction": "mean"}),
+    "caa": Setting(caa),
+    "learned": Setting(learn_shift),
+    "learn_shift": Setting(learn_shift),
+    "random": Setting(random_shift),
+}
+# Every named method accepts these in a grid, though not every one has them.
+SHARED = {"probe": "logistic", "tau": 1, "rho": 1, "k": None}
+
+
+def setting_for(method: str | Method) -> Setting:
+    if not isinstance(method, str):
+        return Setting.of(method)
+    if method not in NAMED:
+        raise ValueError(f"method={method!r} is unknown; give a function, or one of {sorted(NAMED)}.")
+    return NAMED[method]
+
+
+def without_ignored(method: str | Method, grid: dict[str, Any]) -> dict[str, Any]:
+    """A grid less the shared settings that a named method does not have, which would be shown as tried."""
+    ignored = [
+        name
+        for name in SHARED
+        if name in grid and isinstance(method, str) and name not in NAMED[method].parameters
+    ]
+    if ignored:
+        warnings.warn(
+            f"The method {method!r} has no {' or '.join(ignored)}, so the sweep leaves that out.",
+            stacklevel=3,
+        )
+    return {name: values for name, values in grid.items() if name not in ignored}
+
+
+def in_manifest(model: Model, method: str | Method, cell: Setting) -> dict[str, Any]:
+    """A cell as an output folder records it. That of a named method is the same in every release."""
+    if not isinstance(method, str):
+        return {"method": cell.name} | cell.shown()
+    shared = SHARED | {"k": check_k(None, model.cfg.n_layers * model.cfg.n_heads), "kl": None, "alpha": None}
+    default = NAMED[method].but(kl=1.0).checked(model).shown()
+    own = {
+        name: value for name, value in cell.shown().items() if name in shared or value != default.get(name)
+    }
+    return {"method": method} | shared | own
+
+
+def recorded_setting(intervention: Intervention) -> Setting | None:
+    """The method that made an intervention, with its settings, if it is one of ours."""
+    record = dict(intervention.provenance.get("settings", {}))
+    if (named := NAMED.get(str(record.get("method")))) is None:
+        return None
+    if (
+        named.method is fit_iti
+        and record.get("probe") not in ("logistic", "mlp", "causal")
+        and isinstance(intervention, HeadShift)
+    ):
+        record |= {"probe": None, "k": None, "heads": intervention.heads}
+    record["primed"] = bool(record.get("primer"))
+    names = [*named.parameters, *(field.name for field in fields(Recipe) if named.method is learn_shift)]
+    values = {
+        name: record.get(name) for name in names if name not in (*SUPPLIED, *STRENGTHS) or name == "seed"
+    }
+    return named.but(**{name: value for name, value in values.items() if value is not None})
