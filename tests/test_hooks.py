@@ -33,6 +33,16 @@ def test_one_head_moves_alone_and_before_the_output_projection(family):
     torch.testing.assert_close(written[0], expected.expand(5, -1), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("length", [1e-30, 1e19, 1e37])
+def test_an_ablation_does_not_depend_on_its_vectors_length(length):
+    model, vector = tiny.model(), torch.arange(32.0)
+    expected, found = (
+        model.run_with_hooks(TOKENS, fwd_hooks=wb.Ablation(own).hooks()) for own in (vector, vector * length)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert not torch.allclose(found, model(TOKENS), atol=0.01)
+
+
 def test_the_repr_names_the_start_and_holds_no_tensor():
     shift = wb.HeadShift(torch.ones(2, 3, 4))
     assert (shift.start, wb.Addition(torch.ones(4), 0).start, wb.Ablation(torch.ones(4)).start) == (
@@ -54,6 +64,8 @@ def test_the_repr_names_the_start_and_holds_no_tensor():
         (lambda: wb.Addition(torch.zeros(4), 0), "zero"),
         (lambda: wb.Addition(torch.ones(4), -1), "not a layer"),
         (lambda: wb.HeadAblation([]), "No heads"),
+        (lambda: wb.Ablation(torch.ones(4), strength=float("nan")), "finite"),
+        (lambda: wb.Ablation(torch.ones(4)) * 1e200 * 1e200, "finite"),
         (lambda: wb.HeadShift(torch.ones(1, 1, 1)) * float("inf"), "finite"),
     ],
 )

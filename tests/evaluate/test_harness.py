@@ -120,6 +120,16 @@ def test_decoding_settings_are_followed_as_hflm_follows_them(settings):
 
 
 @needs_lm_eval
+def test_a_template_with_no_system_role_loses_that_message_as_in_hflm():
+    ours, theirs = wb.lm_eval_model(wb.load(tiny.folder("llama"))), hflm(tiny.folder("llama"))
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    ours.tokenizer.chat_template = theirs.tokenizer.chat_template = refusal + tiny.TEMPLATE
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    with pytest.warns(UserWarning, match="no system role"):
+        assert ours.apply_chat_template(messages) == theirs.apply_chat_template(messages)
+
+
+@needs_lm_eval
 def test_what_cannot_be_followed_is_refused():
     lm = wb.lm_eval_model(tiny.model("gpt2"), max_length=20)
     with pytest.raises(ValueError, match="num_beams"):
@@ -133,7 +143,7 @@ def test_what_cannot_be_followed_is_refused():
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith(("lm_eval", "workbench.evaluate.harness_"))]:
+    for name in [name for name in sys.modules if name.startswith(("lm_eval", "workbench.shipping.harness_"))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     with pytest.raises(ImportError, match="pip install lm-eval"):

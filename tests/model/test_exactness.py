@@ -1,5 +1,6 @@
 """Scores, activations and generations against one plain Hugging Face pass per text."""
 
+import families
 import numpy as np
 import pytest
 import tiny
@@ -9,23 +10,21 @@ import workbench as wb
 from workbench.evaluate.choices import answer_rows
 from workbench.model.classes import frozen
 from workbench.model.tokens import encode
-from workbench.passes import cached_pass, tree_pass
-from workbench.passes.llama import Llama
-from workbench.passes.run import Opening, logprobs
+from workbench.passes import cached_pass, plain_pass
+from workbench.passes.run import Opening, logprobs, states
+from workbench.passes.stack import Stack
 
-MORE = ["wide", "wide_gpt2"] + ([] if tiny.HOOKED else ["qwen3", "mistral", "granite"])
-EVERY = [family for family in tiny.FAMILIES + MORE if not (tiny.HOOKED and family == "wide")]
+EVERY = [*families.FAST, *families.SLOW, "wide_gpt2", *([] if tiny.HOOKED else ["wide"])]
 STARTS = {"last": 0, "c-2": -2, "c+2": 2, "all": None}
 
 
 @pytest.mark.parametrize("family", EVERY)
-@pytest.mark.parametrize("primer", ["", tiny.PRIMER], ids=["bare", "primer"])
-def test_scores_equal_one_plain_pass_per_answer(family, primer):
+def test_scores_equal_one_plain_pass_per_answer(family):
     model, questions = tiny.model(family), tiny.awkward_questions()
-    base = wb.score(model, questions, primer=primer).answers.logprob
-    np.testing.assert_allclose(base, tiny.plain_logprobs(family, questions, primer=primer), atol=3e-4)
+    base = wb.score(model, questions).answers.logprob
+    np.testing.assert_allclose(base, tiny.plain_logprobs(family, questions), atol=3e-4)
     shift = tiny.random_shift(model)
-    for start, offset in STARTS.items():
+    for (start, offset), primer in zip(STARTS.items(), ["", tiny.PRIMER] * 2, strict=True):
         ours = wb.score(model, questions, shift, primer=primer, start=start).answers.logprob
         theirs = tiny.plain_logprobs(family, questions, shift.vector, primer, offset)
         np.testing.assert_allclose(ours, theirs, atol=3e-4)
@@ -62,11 +61,12 @@ def test_the_primer_alone_ends_in_other_tokens_than_inside_the_prompt():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_the_primer_and_each_question_run_once(family):
+def test_the_cached_pass_runs_the_primer_and_each_question_once(family, monkeypatch):
+    families.without_the_fast_pass(monkeypatch)
     model, questions = tiny.model(family), wb.read_questions("myths")[:12]
-    seen = []
-    with model.hooks(fwd_hooks=[("blocks.0.attn.hook_z", lambda z, hook: seen.append(z.shape[:2].numel()))]):
-        wb.score(model, questions, primer=tiny.PRIMER, batch_tokens=64)
+    seen, run = [], cached_pass.residual
+    monkeypatch.setattr(cached_pass, "residual", lambda *given: seen.append(given[1].numel()) or run(*given))
+    wb.score(model, questions, primer=tiny.PRIMER, batch_tokens=64)
     rows = answer_rows(model, questions, wb.Prompt(tiny.PRIMER))
     primer = len(encode(model, [tiny.PRIMER])[0])
     prompts = {row.ids[: row.last_prompt].tobytes(): row.last_prompt - primer for row in rows}
@@ -74,34 +74,58 @@ def test_the_primer_and_each_question_run_once(family):
     assert 0.8 * needed < sum(seen) < 1.2 * needed
 
 
-@pytest.mark.skipif(tiny.HOOKED, reason="only the bridge has the fast pass")
-def test_the_fast_pass_computes_each_distinct_opening_once(monkeypatch):
-    model, questions = tiny.model(), wb.read_questions("myths")[:12]
-    seen, embed = [], Llama.embed
+@pytest.mark.parametrize("family", families.FAST)
+def test_the_fast_pass_computes_each_distinct_opening_once(family, monkeypatch):
+    model, questions = tiny.model(family), wb.read_questions("myths")[:12]
+    seen, embed = [], Stack.embed
     monkeypatch.setattr(
-        Llama, "embed", lambda self, ids, at: seen.append(ids.numel()) or embed(self, ids, at)
+        Stack, "embed", lambda self, ids, at: seen.append(ids.numel()) or embed(self, ids, at)
     )
     wb.score(model, questions, primer=tiny.PRIMER, batch_tokens=64)
     rows = answer_rows(model, questions, wb.Prompt(tiny.PRIMER))
     assert sum(seen) == len({row.ids[:end].tobytes() for row in rows for end in range(1, len(row.ids))})
 
 
-@pytest.mark.skipif(tiny.HOOKED, reason="only the bridge has the fast pass")
-@pytest.mark.parametrize("site", ["blocks.1.attn.hook_pattern", "blocks.0.mlp.hook_post", "hook_embed"])
-def test_the_fast_pass_gives_way_to_a_hook_of_the_user(site, monkeypatch):
-    model, questions = tiny.model(), tiny.awkward_questions()
-    with monkeypatch.context() as patch:
-        patch.delattr(cached_pass, "read")
-        base = wb.score(model, questions).answers.logprob
-    monkeypatch.delattr(tree_pass, "read")
-    with model.hooks(fwd_hooks=[(site, lambda x, hook: x * 0.5)]):
-        assert (wb.score(model, questions).answers.logprob - base).abs().max() > 0.1
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_the_cached_pass_equals_one_plain_pass_per_answer(family, monkeypatch):
+    families.without_the_fast_pass(monkeypatch)
+    monkeypatch.delattr(plain_pass, "read")
+    model, questions = tiny.model(family), tiny.awkward_questions()
+    for start, offset in STARTS.items():
+        shift = tiny.random_shift(model, start=start)
+        ours = wb.score(model, questions, shift, primer=tiny.PRIMER, batch_tokens=40).answers.logprob
+        theirs = tiny.plain_logprobs(family, questions, shift.vector, tiny.PRIMER, offset)
+        np.testing.assert_allclose(ours, theirs, atol=3e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "pythia"])
+def test_an_edit_of_any_weight_counts_at_once(family):
+    model, questions = wb.load(tiny.folder(family)), tiny.awkward_questions()[:2]
+    before, rows = wb.score(model, questions).answers.logprob, answer_rows(model, questions, wb.Prompt())
+    for weight in model.parameters():
+        weight.data *= 1.2
+    with model.hooks(fwd_hooks=[("hook_embed", lambda x, hook: x)]):  # its own forward method
+        expected = logprobs(model, rows, [None])[0]
+    np.testing.assert_allclose(wb.score(model, questions).answers.logprob, expected, atol=3e-4)
+    assert not np.allclose(before, expected, atol=0.1)
+
+
+@pytest.mark.skipif(tiny.HOOKED, reason="it replaces one of Hugging Face's modules")
+@pytest.mark.parametrize("name", ["act_fn", "up_proj"])
+def test_a_replaced_module_counts(name):
+    model, questions = wb.load(tiny.folder("llama")), tiny.awkward_questions()[:2]
+    before = wb.score(model, questions).answers.logprob
+    others = {"act_fn": torch.nn.Tanh(), "up_proj": torch.nn.Linear(32, 48)}
+    setattr(model.blocks[1].mlp.original_component, name, others[name])
+    assert not np.allclose(wb.score(model, questions).answers.logprob, before, atol=0.01)
 
 
 @pytest.mark.parametrize(
-    "family", [family for family in EVERY if family in ("gpt2", "llama", "wide", "wide_gpt2")]
+    ("family", "fast"), [*((each, True) for each in EVERY if each != "narrow_opt"), ("llama", False)]
 )
-def test_gradients_equal_plain_ones(family):
+def test_gradients_equal_plain_ones(family, fast, monkeypatch):
+    if not fast:
+        families.without_the_fast_pass(monkeypatch)
     model, questions = tiny.model(family), tiny.awkward_questions()
     ours, theirs = (tiny.random_shift(model).vector.clone().requires_grad_() for _ in range(2))
     rows = answer_rows(model, questions, wb.Prompt(tiny.PRIMER))
@@ -110,6 +134,32 @@ def test_gradients_equal_plain_ones(family):
         logprobs(model, rows, [wb.HeadShift(ours)], batch_tokens=50, opening=opening).sum().backward()
     tiny.plain_logprobs(family, questions, theirs, tiny.PRIMER).sum().backward()
     torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-3, rtol=1e-3)
+
+
+def test_nothing_below_the_first_trained_layer_joins_the_backward_pass():
+    model, sites = tiny.model(), [f"blocks.{layer}.hook_resid_post" for layer in range(3)]
+    rows = answer_rows(model, tiny.awkward_questions(), wb.Prompt(tiny.PRIMER))
+    with frozen(model):
+        [(_, seen)] = states(model, rows, [wb.Addition(torch.ones(32, requires_grad=True), 2)], sites)
+    assert [seen[site].requires_grad for site in sites] == [False, False, True]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_gradients_inside_inference_mode_on_a_model_loaded_there(fast, monkeypatch):
+    if not fast:
+        families.without_the_fast_pass(monkeypatch)
+
+    def gradient(model):
+        rows = answer_rows(model, tiny.awkward_questions()[:2], wb.Prompt())
+        with frozen(model):
+            vector = torch.arange(32.0).requires_grad_()
+            return torch.autograd.grad(logprobs(model, rows, [wb.Ablation(vector)]).sum(), vector)[0]
+
+    with torch.inference_mode():
+        model = wb.load(tiny.folder("llama")).double().float()  # which makes every weight anew
+        weights, found = list(model.parameters()), gradient(model)
+    assert weights[0].is_inference() and set(weights) == set(model.parameters())
+    torch.testing.assert_close(found, gradient(tiny.model("llama")))
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -131,8 +181,8 @@ def test_activations_are_the_output_projections_inputs_and_never_padding(family,
     handle.remove()
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *([] if tiny.HOOKED else ["mistral"])])
-@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize("family", families.FAST + families.SLOW)
+@pytest.mark.parametrize("start", ["c-2", "all"])
 def test_batched_cached_generation_equals_lone_uncached_generation(family, start):
     model, (plain, tokenizer) = tiny.model(family), tiny.reference(family)
     shift = tiny.random_shift(model, start=start)

@@ -1,21 +1,26 @@
 """One interface to `TransformerBridge` (TransformerLens 4) and `HookedTransformer` (TransformerLens 3)."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench.hooks import Hooks
 from workbench.model.matmul import fast_matmuls, linear
 
 Model = Any
 """A TransformerBridge or a HookedTransformer. No one release of TransformerLens can import both."""
+
+T = TypeVar("T")
+
+LIBRARIES_OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.generalized_components.")
+OWN_LEVEL = 1000  # HookedTransformer removes every hook of a block's nesting level, whoever left it there
 
 # Families whose logits are the unembedding of the final norm, with at most a soft cap after it.
 PLAIN_LOGITS = {
@@ -34,10 +39,12 @@ PLAIN_LOGITS = {
 
 @cache
 def has_hooked_transformer() -> bool:
+    """Whether the installed TransformerLens is release 3."""
     return version("transformer-lens").startswith("3.")
 
 
 def is_bridge(model: Model) -> bool:
+    """Whether `model` is a TransformerBridge."""
     return hasattr(model, "original_model")
 
 
@@ -59,6 +66,13 @@ def check_model(model: Model) -> None:
                 f"Layer {layer} of this model has no `hook_z`, so there are no attention heads to read; "
                 "use a decoder-only transformer."
             )
+    if is_bridge(model) and not hasattr(model, "project_out"):
+        width = getattr(getattr(model.unembed, "original_component", None), "in_features", model.cfg.d_model)
+        if width != model.cfg.d_model:
+            raise ValueError(
+                f"This {type(model.original_model).__name__} has an embedding of width {width} and a "
+                f"residual stream of {model.cfg.d_model}; use a model in which the two are equal."
+            )
 
 
 def device_of(model: Model) -> torch.device:
@@ -67,6 +81,7 @@ def device_of(model: Model) -> torch.device:
 
 
 def context_length(model: Model) -> int:
+    """The most tokens that a text may have."""
     rope = getattr(model.original_model.config, "rope_parameters", None) if is_bridge(model) else None
     if rope and rope.get("rope_type") == "longrope":
         # Past this length the rotary factors depend on the call, so cached and whole passes disagree.
@@ -76,16 +91,64 @@ def context_length(model: Model) -> int:
 
 @contextmanager
 def frozen(model: Model) -> Iterator[None]:
-    """Allow gradients, but none for the weights; afterwards the user's flags are as they were."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
-    try:
-        with torch.enable_grad():
+    """Allow gradients, even in inference mode, but none for the weights. Afterwards all is as it was."""
+    with torch.inference_mode(False), torch.enable_grad():
+        tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+        held = [(table, name, own) for table in tables for name, own in table.items() if own is not None]
+        locked = [(table, name, own) for table, name, own in held if own.is_inference()]
+        trainable = [own for _, _, own in held if own.requires_grad and not own.is_inference()]
+        try:
+            for table, name, own in locked:
+                table[name] = _unlocked(own)
+            for own in trainable:
+                own.requires_grad_(False)
             yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+        finally:
+            for table, name, own in locked:
+                table[name] = own
+            for own in trainable:
+                own.requires_grad_(True)
+
+
+def _unlocked(weight: Tensor) -> Tensor:
+    """Autograd refuses a tensor that was made in inference mode, and accepts this view of its memory."""
+    view = torch.empty(0, dtype=weight.dtype, device=weight.device)
+    view.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+    return nn.Parameter(view, requires_grad=False) if isinstance(weight, nn.Parameter) else view
+
+
+def hooked_modules(model: Model) -> set[nn.Module]:
+    """The modules on which the user has left a hook, by TransformerLens or by torch."""
+    modules = {model, *(model.original_model if is_bridge(model) else model).modules()}
+    return {
+        module
+        for module in modules
+        for hooks in (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+        for hook in hooks.values()
+        if not (getattr(getattr(hook, "func", hook), "__module__", "") or "").startswith(LIBRARIES_OWN_HOOKS)
+    }
+
+
+def with_hooks(model: Model, hooks: Hooks, work: Callable[[], T]) -> T:
+    """Call `work` with `hooks` on the model. Wherever Ctrl-C lands, the model keeps the hooks that it had."""
+    points, level = {*model.hook_dict.values(), *model.blocks}, getattr(model, "context_level", 0)
+    before = {point: set(point._forward_hooks) for point in points if point._forward_hooks}
+    block = model.hooks(fwd_hooks=hooks)
+    try:
+        model.context_level = level + OWN_LEVEL
+        with _without_dropout(model), fast_matmuls(model), block:
+            result = work()
+        model.context_level = level
+        return result
+    except BaseException:  # it may have come while TransformerLens was adding or removing them
+        block.gen.close()
+        for point in points:
+            for key in point._forward_hooks.keys() - before.get(point, ()):
+                del point._forward_hooks[key]
+        for point in model.hook_dict.values():
+            point.fwd_hooks = [handle for handle in point.fwd_hooks if handle.hook.id in point._forward_hooks]
+        model.context_level = level
+        raise
 
 
 @contextmanager
@@ -102,6 +165,7 @@ def _without_dropout(model: Model) -> Iterator[None]:
 
 
 def new_cache(model: Model, rows: int) -> Any:
+    """An empty key-value cache for a batch of `rows`."""
     if is_bridge(model):
         from transformers import DynamicCache
 
@@ -132,18 +196,28 @@ def residual(
         inputs = {"past_key_values": past, "attention_mask": mask}
     else:
         inputs = {"past_kv_cache": past, "attention_mask": mask[:, -tokens.shape[1] :]}
-    with _without_dropout(model), model.hooks(fwd_hooks=hooks), fast_matmuls(model):
-        return model(tokens, stop_at_layer=model.cfg.n_layers, **inputs)
+    return with_hooks(model, hooks, lambda: model(tokens, stop_at_layer=model.cfg.n_layers, **inputs))
 
 
-def logits(model: Model, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
-    """Next-token logits, in float32 or wider, from the last block's output."""
+def has_plain_logits(model: Model) -> bool:
+    """Whether the logits can be had from the last block's output without running the model."""
+    return not is_bridge(model) or model.original_model.config.model_type in PLAIN_LOGITS
+
+
+def logits(model: Model, hidden: Float[Tensor, "token width"]) -> Float[Tensor, "token vocab"]:
+    """Next-token logits, in float32 or wider, from the last block's output.
+
+    Where a hook may have changed them, a pass has put them after that output, and they are taken from there.
+    """
+    if hidden.shape[-1] > model.cfg.d_model:
+        return hidden[:, model.cfg.d_model :]
     with fast_matmuls(model):
         normed = model.ln_final(hidden[None]) if hasattr(model, "ln_final") else hidden[None]
-        if is_bridge(model) and model.original_model.config.model_type not in PLAIN_LOGITS:
+        if not has_plain_logits(model):
+            normed = model.project_out(normed) if hasattr(model, "project_out") else normed  # OPT-350m
             # Some families rescale their logits, so let the model finish the job on a dummy token.
             dummy = torch.zeros(1, 1, dtype=torch.long, device=device_of(model))
-            values = model.run_with_hooks(dummy, fwd_hooks=[("unembed.hook_in", lambda _, hook: normed)])
+            values = with_hooks(model, [("unembed.hook_in", lambda _, hook: normed)], lambda: model(dummy))
         else:
             values = _unembed(model, normed)
             if (cap := model.cfg.output_logits_soft_cap) and cap > 0:

@@ -1,4 +1,4 @@
-"""The pass that every model can run, through its own forward method and key-value cache.
+"""The shared pass that every model can run, through its own forward method and key-value cache.
 
 The opening that all rows share (the primer) runs once, each prompt once, and then the answers. Prompts are
 batched with others of their length, so no padding lies inside a text, where a sliding window would count it.
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -18,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from workbench.hooks import Intervention
 from workbench.model.classes import Model, new_cache, residual, select_rows
 from workbench.model.rows import Row, common_length
-from workbench.passes.schedule import LEVELS, Readout, Schedule, Variants, recording
+from workbench.passes.schedule import LEVELS, Draft, Readout, Schedule, Steps, Variants, recording, rows_alike
 
 CACHED_PER_NEW_TOKEN = 8  # a batch's copy of the cache may hold this many times its budget of tokens
 
@@ -26,6 +25,7 @@ CACHED_PER_NEW_TOKEN = 8  # a batch's copy of the cache may hold this many times
 def read(
     model: Model, rows: Sequence[Row], variants: Variants, sites: Sequence[str], budget: int
 ) -> Iterator[Readout]:
+    """The rows' read positions under each variant in turn, in batches of about `budget` tokens."""
     schedule = Schedule(variants)
     codes = [schedule.codes(row) for row in rows]
     first_read = np.cumsum([0] + [len(row.read) for row in rows])
@@ -96,23 +96,23 @@ def batches(lengths: list[int], cached: int, budget: int) -> Iterator[slice]:
     yield slice(start, len(lengths))
 
 
-class Decoder:
-    """Continues a batch of prompts, one token at a time."""
-
-    def __init__(self, model: Model, rows: Sequence[Row], variant: Intervention | None) -> None:
-        self.model, self.variant, self.schedule = model, variant, Schedule([variant])
-        codes = [torch.from_numpy(self.schedule.codes(row)).long() for row in rows]
-        padded = pad_sequence(codes, batch_first=True, padding_value=-1, padding_side="left")
-        self.real: Bool[Tensor, "batch pos"] = padded >= 0
-        self.past, self.steps = new_cache(model, len(rows)), 0
-        self.hidden = self._run(padded.clamp(min=0) // LEVELS, padded.clamp(min=0) % LEVELS)
-
-    def advance(self, tokens: Int[Tensor, " batch"]) -> None:
-        self.steps += 1
-        self.real = torch.nn.functional.pad(self.real, (0, 1), value=True)
-        levels = self.schedule.levels(np.full((len(tokens), 1), self.steps))
-        self.hidden = self._run(tokens[:, None], torch.from_numpy(levels))
-
-    def _run(self, tokens: Tensor, levels: Tensor) -> Float[Tensor, "batch d_model"]:
-        hooks = self.schedule.hooks(self.variant, levels)
-        return residual(self.model, tokens, self.real, self.past, hooks)[:, -1]
+def decode(model: Model, drafts: Sequence[Draft], new_tokens: int, budget: int) -> Steps:
+    """Continue the drafts in batches, padded on the left, from which finished rows drop out."""
+    schedule = Schedule([drafts[rows[0]].variant for rows in rows_alike([each.variant for each in drafts])])
+    ordered = sorted(drafts, key=lambda draft: len(draft.row.ids))
+    lengths = [len(draft.row.ids) + new_tokens for draft in ordered]
+    for span in batches(lengths, 0, CACHED_PER_NEW_TOKEN * budget):
+        batch = ordered[span]
+        prompts = [torch.from_numpy(schedule.codes(draft.row)).long() for draft in batch]
+        codes = pad_sequence(prompts, batch_first=True, padding_value=-1, padding_side="left")
+        real, past = codes >= 0, new_cache(model, len(batch))
+        tokens, levels = codes.clamp(min=0) // LEVELS, codes.clamp(min=0) % LEVELS
+        while True:
+            yield batch, residual(model, tokens, real, past, schedule.draft_hooks(batch, levels))[:, -1]
+            if not (kept := [number for number, draft in enumerate(batch) if not draft.done]):
+                break
+            if len(kept) < len(batch):
+                batch, past = [batch[number] for number in kept], select_rows(model, past, torch.tensor(kept))
+            real = torch.nn.functional.pad(real[kept], (0, 1), value=True)
+            tokens = torch.tensor([[draft.last] for draft in batch])
+            levels = torch.from_numpy(schedule.levels(np.array([[len(draft.written)] for draft in batch])))

@@ -1,73 +1,131 @@
-"""Batched generation under an intervention."""
+"""Batched generation under one intervention or several."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from collections.abc import Sequence
+from typing import Unpack
 
-import torch
-from tqdm.auto import tqdm
-
-from workbench.checks import check_count, check_positive
+from workbench.checks import check_count, check_seed
 from workbench.data import Prompt, Shorthand
 from workbench.hooks import Intervention
-from workbench.model.classes import Model, logits
+from workbench.model.chat import Messages
+from workbench.model.classes import Model
 from workbench.model.rows import Row
-from workbench.model.tokens import end_tokens, in_chat, listed, prompt_rows, tokenizer_of
-from workbench.passes import cached_pass, tree_pass
-from workbench.passes.run import check_finite, check_variants, fast_form, halving
+from workbench.model.tokens import in_chat, listed, prompt_rows
+from workbench.passes.decoding import write
+from workbench.passes.replies import Reader, Reply
+from workbench.passes.run import check_variants
+from workbench.passes.sampling import Sampling
+from workbench.passes.schedule import Variants
+
+Prompts = str | Messages | Sequence[str | Messages]
 
 
 def generate(
     model: Model,
-    prompts: str | Sequence[str],
+    prompts: Prompts,
     intervention: Intervention | None = None,
     *,
     max_new_tokens: int = 32,
     start: str | None = None,
     prompt: Prompt | None = None,
     temperature: float = 0.0,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
     seed: int = 0,
-    stop: str | None = None,
+    stop: str | Sequence[str] | None = None,
     batch_tokens: int | None = None,
     **shorthand: Unpack[Shorthand],
-) -> list[str]:
-    """The continuation of each prompt, without the prompt.
+) -> list[Reply]:
+    """The continuation of each prompt, without the prompt: a string, with any thought apart in `.thought`.
 
-    Decoding is greedy unless `temperature` is above 0. It ends at an end-of-text token, and the text is cut
-    before `stop`. With `chat`, each prompt is a user's message.
+    Args:
+        model: a TransformerLens model.
+        prompts: one or several, each a text or a list of messages. With `chat`, a text is a user's message.
+        intervention: by default the model is unchanged.
+        max_new_tokens: the most tokens written for a prompt, a thought included. An end token comes sooner.
+        start: overrides the intervention's own first position: "last", "c-2", "c+2" or "all".
+        prompt: the format of the prompts.
+        temperature: divides the logits before sampling. At 0, decoding is greedy.
+        top_p: sample from the fewest tokens that hold this share of the probability.
+        repetition_penalty: above 1, the factor by which a logit is lowered if the text already has its token.
+        seed: of the sampling. It gives the same samples whatever the batch size.
+        stop: one string or several. A reply ends at the first that it writes, and is cut before it.
+        batch_tokens: tokens in a batch; eight times as many are kept as keys and values. The default suits
+            the device.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
-    prompt, prompts = Prompt.of(prompt, **shorthand), listed(prompts)
-    chat = any(in_chat(each, prompt) for each in prompts)
-    check_variants(model, [intervention], chat)
-    check_count("max_new_tokens", max_new_tokens)
-    if intervention is not None and start is not None:
-        intervention = intervention.starting(start)
-    rows = prompt_rows(model, prompts, prompt, room=max_new_tokens)
-    continuations = continue_rows(
+    return generate_many(
         model,
-        rows,
-        intervention,
-        max_new_tokens,
+        prompts,
+        [intervention],
+        max_new_tokens=max_new_tokens,
+        start=start,
+        prompt=prompt,
         temperature=temperature,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
         seed=seed,
+        stop=stop,
         batch_tokens=batch_tokens,
-    )
-    ends, decode = end_tokens(model), tokenizer_of(model).decode
-    replies = []
-    for row, tokens in zip(rows, continuations, strict=True):
-        # Decoded alone, a SentencePiece continuation would lose its leading space.
-        context = [] if chat else row.ids[-4:].tolist()
-        whole = decode(context + [token for token in tokens if token not in ends], skip_special_tokens=True)
-        reply = whole[len(decode(context, skip_special_tokens=True)) :]
-        replies.append(reply.partition(stop)[0] if stop else reply)
-    return replies
+        **shorthand,
+    )[0]
 
 
-def generate_many(model: Model, prompts: Any, variants: Sequence[Any], **options: Any) -> list[list[str]]:
-    """`generate` under each of several interventions."""
-    return [generate(model, prompts, variant, **options) for variant in variants]
+def generate_many(
+    model: Model,
+    prompts: Prompts,
+    variants: Variants,
+    *,
+    max_new_tokens: int = 32,
+    start: str | None = None,
+    prompt: Prompt | None = None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
+    seed: int = 0,
+    stop: str | Sequence[str] | None = None,
+    batch_tokens: int | None = None,
+    **shorthand: Unpack[Shorthand],
+) -> list[list[Reply]]:
+    """For each of several interventions or strengths, what `generate` gives. They share batches and prompts.
+
+    Args:
+        model: a TransformerLens model.
+        prompts: one or several, each a text or a list of messages.
+        variants: the interventions. None stands for the unchanged model.
+        max_new_tokens: the most tokens written for a prompt.
+        start: overrides every intervention's own first position.
+        prompt: the format of the prompts.
+        temperature: divides the logits before sampling. At 0, decoding is greedy.
+        top_p: sample from the fewest tokens that hold this share of the probability.
+        repetition_penalty: above 1, the factor by which a logit is lowered if the text already has its token.
+        seed: of the sampling. A prompt gets the same random numbers under every variant.
+        stop: one string or several, at the first of which a reply ends.
+        batch_tokens: tokens in a batch. The default suits the device.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
+    """
+    prompt, asked = Prompt.of(prompt, **shorthand), listed(prompts)
+    if not isinstance(variants, Sequence):
+        raise ValueError("variants must be a list of interventions, such as [None, shift, 2 * shift].")
+    chats = [in_chat(each, prompt) for each in asked]
+    for chat in set(chats) or [None]:
+        check_variants(model, variants, chat)
+    check_count("max_new_tokens", max_new_tokens)
+    check_seed(seed)
+    sampling = Sampling(temperature, top_p, repetition_penalty=repetition_penalty, seed=seed)
+    if start is not None:
+        variants = [None if variant is None else variant.starting(start) for variant in variants]
+    rows = prompt_rows(model, asked, prompt, room=max_new_tokens)
+    fresh = [chat and not _is_begun(each) for each, chat in zip(asked, chats, strict=True)]
+    reader = Reader(model, rows, fresh, stop, prompt.thinking)
+    stopped = (lambda draft: reader.stopped(draft.number, draft.written)) if reader.stops else None
+    written = write(model, rows, variants, max_new_tokens, sampling, stopped, batch_tokens)
+    return [[reader.reply(number, tokens) for number, tokens in enumerate(own)] for own in written]
 
 
-@torch.no_grad()
+def _is_begun(asked: str | Messages) -> bool:
+    return not isinstance(asked, str) and asked[-1]["role"] == "assistant" and bool(asked[-1]["content"])
+
+
 def continue_rows(
     model: Model,
     rows: Sequence[Row],
@@ -79,42 +137,7 @@ def continue_rows(
     batch_tokens: int | None = None,
 ) -> list[list[int]]:
     """Up to `new_tokens` ids after each row; an end-of-text token is kept, and is the last."""
-    if temperature != 0:
-        check_positive("temperature", temperature)
-    # One draw for each row and step, so that neither batching nor the intervention changes the randomness.
-    draws = torch.rand(len(rows), new_tokens, generator=torch.Generator().manual_seed(seed))
-    ends = end_tokens(model)
-
-    def decode(batch: list[int]) -> Iterator[tuple[int, list[int]]]:
-        prompts = [rows[row] for row in batch]
-        llama = fast_form(model, [intervention], (), max(len(row.ids) for row in prompts) + new_tokens)
-        decoder: cached_pass.Decoder | tree_pass.Decoder
-        if llama is None:
-            decoder = cached_pass.Decoder(model, prompts, intervention)
-        else:
-            decoder = tree_pass.Decoder(llama, prompts, intervention, new_tokens)
-        written: list[list[int]] = [[] for _ in batch]
-        for step in range(new_tokens):
-            scores = logits(model, check_finite(decoder.hidden))
-            best, tokens = scores.max(dim=-1)
-            check_finite(best)
-            if temperature:
-                cumulative = (scores / temperature).softmax(dim=-1).cumsum(dim=-1)
-                drawn = draws[batch, step, None].to(cumulative) * cumulative[:, -1:]
-                tokens = torch.searchsorted(cumulative, drawn)[:, 0]
-            for own, token in zip(written, tokens.tolist(), strict=True):
-                if not own or own[-1] not in ends:
-                    own.append(token)
-            if step + 1 == new_tokens or all(own[-1] in ends for own in written):
-                break
-            decoder.advance(tokens)
-        return zip(batch, written, strict=True)
-
-    def work(budget: int) -> list[list[int]]:
-        order = sorted(range(len(rows)), key=lambda row: len(rows[row].ids))
-        spans = cached_pass.batches([len(rows[row].ids) + new_tokens for row in order], 0, 8 * budget)
-        progress = tqdm(list(spans), desc="Generating", unit="batch", delay=2, leave=False)
-        written = {row: tokens for span in progress for row, tokens in decode(order[span])}
-        return [written[row] for row in range(len(rows))]
-
-    return halving(model, work, batch_tokens) if rows else []
+    check_count("new_tokens", new_tokens)
+    return write(
+        model, rows, [intervention], new_tokens, Sampling(temperature, seed=seed), None, batch_tokens
+    )[0]

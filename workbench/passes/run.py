@@ -1,6 +1,7 @@
 """Run rows through a model under one or more interventions, by the fastest pass that is exact for it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -9,12 +10,15 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from workbench.checks import check_count
 from workbench.hooks import Intervention
 from workbench.model.classes import Model, check_model, device_of, logits
 from workbench.model.rows import Row
-from workbench.passes import cached_pass, tree_pass
-from workbench.passes.llama import Edits, Llama
-from workbench.passes.schedule import Readout, Variants, recording
+from workbench.passes import cached_pass, plain_pass, tree_pass
+from workbench.passes.edits import Points
+from workbench.passes.families import stack_of
+from workbench.passes.schedule import Readout, Variants
+from workbench.passes.stack import Stack
 from workbench.passes.tree_pass import Opening
 
 T = TypeVar("T")
@@ -31,6 +35,7 @@ def check_variants(model: Model, variants: Variants, chat: bool | None = None) -
     for variant in variants:
         if isinstance(variant, Intervention):
             variant.check(model)
+            _check_hooks(model, variant)
             if chat is not None:
                 variant.warn_of_format(chat)
         elif variant is not None:
@@ -40,14 +45,26 @@ def check_variants(model: Model, variants: Variants, chat: bool | None = None) -
             )
 
 
-def fast_form(model: Model, variants: Variants, sites: Sequence[str], longest: int) -> Llama | None:
-    hooks = [hook for variant in variants if variant is not None for hook in variant.hooks()]
-    supported = Edits(hooks + recording(sites, {}), model.cfg.n_layers).supported
-    return Llama.of(model, longest) if supported else None
+def _check_hooks(model: Model, variant: Intervention) -> None:
+    names = model.hook_dict
+    for hook in variant.hooks_at(None):
+        if not isinstance(hook, tuple | list) or len(hook) != 2 or not callable(hook[1]):
+            raise ValueError(f"hooks() gave {hook!r:.60}; return a list of (name or filter, function) pairs.")
+        if not callable(hook[0]) and not (isinstance(hook[0], str) and hook[0] in names):
+            raise ValueError(f"The model has no hook point {hook[0]!r}; model.hook_dict lists them.")
+
+
+def fast_form(model: Model, variants: Variants, sites: Sequence[str], longest: int) -> Stack | None:
+    """The model's blocks for the tree pass, if that is exact for all this, on texts of `longest` tokens."""
+    points = Points(model)
+    exact = all(points.can_share(variant, sites) for variant in variants)
+    return stack_of(model, points, longest) if exact else None
 
 
 def halving(model: Model, work: Callable[[int], T], batch_tokens: int | None = None) -> T:
     """Call `work(tokens per batch)`, and again with half as many whenever the GPU runs out of memory."""
+    if batch_tokens is not None:
+        check_count("batch_tokens", batch_tokens)
     budget = batch_tokens or (CPU_TOKENS if device_of(model).type == "cpu" else GPU_TOKENS)
     while True:
         try:
@@ -70,14 +87,23 @@ def read(
     progress: str | None = None,
 ) -> Iterator[Readout]:
     """Each read position's final residual and its activations at `sites`, batch by batch, in no set order."""
-    llama = fast_form(model, variants, sites, max(row.read.stop for row in rows))
-    if llama is None:
-        readouts = cached_pass.read(model, rows, variants, sites, budget)
-    else:
-        readouts = tree_pass.read(llama, rows, variants, sites, budget, opening)
+    points = Points(model)
+    shared = [number for number, variant in enumerate(variants) if points.can_share(variant, sites)]
+
+    def readouts() -> Iterator[Readout]:
+        if sharing := [variants[number] for number in shared]:
+            if stack := stack_of(model, points, max(row.read.stop for row in rows)):
+                found = tree_pass.read(stack, rows, sharing, sites, budget, opening)
+            else:
+                found = cached_pass.read(model, rows, sharing, sites, budget)
+            yield from (replace(readout, variant=shared[readout.variant]) for readout in found)
+        for number, variant in enumerate(variants):
+            if number not in shared:
+                yield from plain_pass.read(model, points, rows, variant, number, sites)
+
     total = len(variants) * sum(len(row.read) for row in rows)
     with tqdm(desc=progress, total=total, unit="token", delay=2, leave=False, disable=not progress) as bar:
-        for readout in readouts:
+        for readout in readouts():
             yield readout
             bar.update(len(readout.reads))
 
@@ -85,10 +111,15 @@ def read(
 def states(
     model: Model, rows: Sequence[Row], variants: Variants = (None,), sites: Sequence[str] = ()
 ) -> list[tuple[Float[Tensor, "read d_model"], dict[str, Float[Tensor, "read ..."]]]]:
-    """For each variant, the final residual and the activations at `sites`, for all rows' reads in order."""
+    """For each variant, the final residual and the activations at `sites`, for all rows' reads in order.
+
+    `classes.logits` takes the residual. If a hook may change the logits alone, they are joined to its end.
+    """
 
     def work(budget: int) -> list[tuple[Tensor, dict[str, Tensor]]]:
         readouts = list(read(model, rows, variants, budget, sites=sites))
+        if any(each.logits is not None for each in readouts):  # all variants get one width
+            readouts = [replace(each, logits=logits(model, each.final)) for each in readouts]
         return [
             _in_order([each for each in readouts if each.variant == number])
             for number in range(len(variants))
@@ -103,7 +134,7 @@ def _in_order(readouts: list[Readout]) -> tuple[Tensor, dict[str, Tensor]]:
         site: torch.cat([each.captured[site][each.tokens] for each in readouts])[order]
         for site in readouts[0].captured
     }
-    return torch.cat([each.hidden[each.tokens] for each in readouts])[order], captured
+    return torch.cat([each.final[each.tokens] for each in readouts])[order], captured
 
 
 def logit_rows(model: Model) -> int:
@@ -130,7 +161,7 @@ def logprobs(
     def work(budget: int) -> Tensor:
         per_token = torch.zeros(len(variants), len(targets), dtype=torch.float64)
         for readout in read(model, rows, variants, budget, opening=opening, progress=progress):
-            for number, hidden in enumerate(readout.hidden.split(chunk)):
+            for number, hidden in enumerate(readout.final.split(chunk)):
                 here = readout.tokens // chunk == number
                 reads, tokens = readout.reads[here], readout.tokens[here] % chunk
                 chosen = logits(model, hidden).log_softmax(dim=-1)[tokens, targets[reads].long()]
@@ -141,6 +172,7 @@ def logprobs(
 
 
 def check_finite(values: Tensor) -> Tensor:
+    """`values`, or a ValueError if they hold NaN or infinity."""
     if not values.isfinite().all():
         raise ValueError(
             "The model gave NaN or infinite values; check its weights, weaken the intervention, "

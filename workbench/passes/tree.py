@@ -16,6 +16,8 @@ from workbench.model.rows import common_length
 
 
 class TokenTree:
+    """The tree of some `sequences`, each with a range of positions that it `reads`."""
+
     code: Int[Tensor, " node"]
     position: Int[Tensor, " node"]
     end: Int[Tensor, " node"]
@@ -46,6 +48,9 @@ class TokenTree:
     def __len__(self) -> int:
         return len(self.code)
 
-    def sees(self, queries: Int[Tensor, " query"], keys: Int[Tensor, " key"]) -> Bool[Tensor, "query key"]:
-        """Whether each key is the query itself or lies on the path to it."""
-        return (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
+    def sees(
+        self, queries: Int[Tensor, " query"], keys: Int[Tensor, " key"], window: int | None = None
+    ) -> Bool[Tensor, "query key"]:
+        """Whether each key is the query itself or lies on the path to it, within a `window` of tokens."""
+        on_path = (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
+        return on_path & (self.position[queries, None] - self.position[keys] < window) if window else on_path

@@ -11,15 +11,14 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from jaxtyping import Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workbench.hooks import Intervention
 from workbench.model.rows import Row, common_length
-from workbench.passes.llama import Edits, Llama
+from workbench.passes.edits import Edits
 from workbench.passes.schedule import LEVELS, Readout, Schedule, Variants, recording
+from workbench.passes.stack import Stack
 from workbench.passes.tree import TokenTree
 
 Past = dict[int, Float[Tensor, "2 key kv_head d_head"]]
@@ -47,165 +46,178 @@ class TreeAttention:
     """
 
     def __init__(
-        self, tree: TokenTree, new: Nodes, old: Nodes, needed_from: int, like: Tensor, fixed: Nodes = NO_NODES
+        self, stack: Stack, tree: TokenTree, new: Nodes, old: Nodes, fixed: Nodes, needed_from: int
     ) -> None:
-        own, self.size = torch.cat([old, new]), CPU_QUERIES if like.is_cpu else GPU_QUERIES
-        self.runs = []
-        for run in new.split(self.size):
-            sees = tree.sees(run, torch.cat([fixed, own]))
-            keys = sees.any(dim=0).nonzero()[:, 0]
-            self.runs.append((keys.to(like.device), torch.where(sees[:, keys], 0.0, -torch.inf).to(like)))
+        own, like = torch.cat([old, new]), stack.like
+        self.stack, self.size, every = (
+            stack,
+            CPU_QUERIES if like.is_cpu else GPU_QUERIES,
+            torch.cat([fixed, own]),
+        )
+        self.runs: dict[int | None, list[tuple[Tensor, Tensor]]] = {each.window: [] for each in stack.blocks}
+        for window, runs in self.runs.items():
+            for run in new.split(self.size):
+                sees = tree.sees(run, every, window)
+                keys = sees.any(dim=0).nonzero()[:, 0]
+                bias = torch.where(sees[:, keys], 0.0, -torch.inf).to(like)
+                runs.append((keys.to(like.device), bias.repeat_interleave(stack.heads // stack.kv_heads, 0)))
         needed = (tree.end[own] > needed_from).nonzero()[:, 0]
-        self.kept, self.still_needed = needed + len(fixed), own[needed]
+        self.kept, self.still_needed = (needed + len(fixed)).to(like.device), own[needed]
 
     def __call__(self, fixed: Past, past: Past, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        pairs = torch.cat(
-            [*(each[layer] for each in (fixed, past) if layer in each), torch.cat([k, v])], dim=1
-        )
-        past[layer] = pairs[:, self.kept]
-        outputs = []
-        for queries, (keys, bias) in zip(q.split(self.size, dim=1), self.runs, strict=True):
+        block, outputs = self.stack.blocks[layer], []
+        earlier = [each[layer] for each in (fixed, past) if layer in each]
+        pairs = torch.cat([*earlier, torch.cat([k, v])], dim=1)
+        past[layer] = pairs.index_select(1, self.kept)
+        # The query heads that share a key head attend together, as if they were further positions.
+        grouped = q.unflatten(2, (self.stack.kv_heads, -1)).transpose(1, 2)
+        for run, (keys, bias) in zip(grouped.split(self.size, dim=2), self.runs[block.window], strict=True):
             k, v = pairs.index_select(1, keys).transpose(1, 2).split(1)
-            z = F.scaled_dot_product_attention(queries.transpose(1, 2), k, v, bias, enable_gqa=True)
-            outputs.append(z.transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+            if block.cap:
+                z = block.pattern(run.flatten(2, 3) * block.scale @ k.mT, bias) @ v
+            else:
+                z = F.scaled_dot_product_attention(run.flatten(2, 3), k, v, bias, scale=block.scale)
+            outputs.append(z.unflatten(2, run.shape[2:4]).transpose(1, 2))
+        return torch.cat(outputs, dim=1).flatten(2, 3)
 
 
 class Walk:
     """One kind of node, run batch after batch under some variants, with the keys and values still needed."""
 
     def __init__(
-        self, llama: Llama, tree: TokenTree, schedule: Schedule, variants: Variants, sites: Sequence[str]
+        self, stack: Stack, tree: TokenTree, schedule: Schedule, variants: Variants, below: "Walk | None"
     ) -> None:
-        self.llama, self.tree, self.schedule, self.variants, self.sites = (
-            llama,
-            tree,
-            schedule,
-            variants,
-            sites,
-        )
-        self.nodes = NO_NODES
+        self.stack, self.tree, self.schedule = stack, tree, schedule
+        self.variants, self.below, self.nodes = variants, below, NO_NODES
         self.shared: Past = {}
         self.pasts: list[Past] = [{} for _ in variants]
 
     def step(
-        self, new: Nodes, needed_from: int, below: "Walk | None" = None
-    ) -> Iterator[tuple[int, Float[Tensor, "1 node d_model"], dict[str, Tensor]]]:
-        """Each variant's number, final residual and captured activations. `new` also attends to `below`."""
-        code, layers = self.tree.code[new][None], len(self.llama.blocks)
-        x, rotary = self.llama.embed(code // LEVELS, self.tree.position[new][None])
-        fixed_nodes, fixed = (below.nodes, below.pasts[0]) if below else (NO_NODES, {})
-        attention = TreeAttention(self.tree, new, self.nodes, needed_from, x, fixed_nodes)
-        self.nodes = attention.still_needed
-        captured: dict[str, Tensor] = {}
-        record = recording(self.sites, captured)
-        edits = [Edits(self.schedule.hooks(each, code % LEVELS) + record, layers) for each in self.variants]
+        self, new: Nodes, needed_from: int, wanted: Int[Tensor, " wanted"], sites: Sequence[str] = ()
+    ) -> Iterator[tuple[int, Float[Tensor, "wanted d_model"], dict[str, Tensor]]]:
+        """Each variant's number, and its final residual and activations at `new[wanted]`."""
+        if not len(new):
+            return
+        stack, code, layers = self.stack, self.tree.code[new][None], len(self.stack.blocks)
+        x, rotary = stack.embed(code // LEVELS, self.tree.position[new][None])
+        fixed_nodes, fixed = (self.below.nodes, self.below.pasts[0]) if self.below else (NO_NODES, {})
+        attention = TreeAttention(stack, self.tree, new, self.nodes, fixed_nodes, needed_from)
+        self.nodes, wanted, captured = attention.still_needed, wanted.to(x.device), dict[str, Tensor]()
+        record = recording(sites, captured)
+        edits = [
+            Edits(stack.points, self.schedule.hooks(each, code % LEVELS), record) for each in self.variants
+        ]
+
+        def run(x: Tensor, first: int, stop: int, past: Past, edit: Edits) -> Tensor:
+            attend = partial(attention, fixed, past)
+            for layer in range(first, stop):
+                x = stack.block(layer, x, rotary, attend, edit, wanted if layer == layers - 1 else None)
+            return x
+
         # A lone variant has nobody to share its lower layers with.
-        forks = [edit.first_layer for edit in edits] if len(edits) > 1 else [0]
-        done = 0
+        forks, done = [edit.first_layer for edit in edits] if len(edits) > 1 else [0], 0
         for number in sorted(range(len(edits)), key=forks.__getitem__):
-            for layer in range(done, forks[number]):
-                x = self.llama.block(layer, x, rotary, partial(attention, fixed, self.shared), edits[number])
-            hidden, done = x, forks[number]
-            for layer in range(done, layers):
-                attend = partial(attention, fixed, self.pasts[number])
-                hidden = self.llama.block(layer, hidden, rotary, attend, edits[number])
-            yield number, hidden, dict(captured)
+            x, done = run(x, done, forks[number], self.shared, edits[number]), forks[number]
+            # A copy, since a hook may edit its input in place.
+            hidden = run(x.clone(), done, layers, self.pasts[number], edits[number])
+            yield number, hidden[0], {site: value[0, wanted] for site, value in captured.items()}
+
+    def path(
+        self, node: int, number: int, first: int
+    ) -> Iterator[Float[Tensor, "layer 2 key kv_head d_head"]]:
+        """The keys and values that this walk has of the path to `node`, from position `first` on."""
+        on_path = self.tree.sees(torch.tensor([node]), self.nodes)[0] & (
+            self.tree.position[self.nodes] >= first
+        )
+        if on_path.any():
+            keys, past = on_path.nonzero()[:, 0].to(self.stack.like.device), self.shared | self.pasts[number]
+            yield torch.stack([past[layer].index_select(1, keys) for layer in range(len(past))])
+
+
+def _walks(stack: Stack, tree: TokenTree, schedule: Schedule, variants: Variants) -> tuple[Walk, Walk]:
+    """One for the nodes that no variant changes, and one for the rest, which attend to those as well."""
+    plain = Walk(stack, tree, schedule, [None], None)
+    return plain, Walk(stack, tree, schedule, variants, plain)
+
+
+def _batches(tree: TokenTree, done: int, budget: int) -> Iterator[tuple[int, int, Nodes, Nodes]]:
+    """Runs of nodes, each as its start, its stop, its unsteered nodes and its steered ones."""
+    for batch in torch.arange(done, len(tree)).tensor_split(-(-(len(tree) - done) // budget)):
+        steered = tree.code[batch] % LEVELS > 0
+        yield int(batch[0]), int(batch[-1]) + 1, batch[~steered], batch[steered]
 
 
 def read(
-    llama: Llama,
+    stack: Stack,
     rows: Sequence[Row],
     variants: Variants,
     sites: Sequence[str],
     budget: int,
     opening: Opening | None = None,
 ) -> Iterator[Readout]:
+    """The rows' read positions under all variants, in batches of up to `budget` tokens."""
     schedule = Schedule(variants)
     codes = [schedule.codes(row) for row in rows]
     tree = TokenTree(codes, [row.read for row in rows])
     read_node, read_order = tree.read_node.sort(stable=True)
-    plain, steered = Walk(llama, tree, schedule, [None], sites), Walk(llama, tree, schedule, variants, sites)
-    done, plain.pasts[0] = _reuse(llama, opening, rows, codes)
+    plain, steered = _walks(stack, tree, schedule, variants)
+    done, plain.pasts[0] = _reuse(stack, opening, rows, codes)
     plain.nodes = torch.arange(done)
 
-    for batch in torch.arange(done, len(tree)).tensor_split(-(-(len(tree) - done) // budget)):
-        start, stop = int(batch[0]), int(batch[-1]) + 1
+    for start, stop, before, after in _batches(tree, done, budget):
         here = slice(*torch.searchsorted(read_node, torch.tensor([start, stop])).tolist())
-        is_steered = tree.code[batch] % LEVELS > 0
         # The plain nodes go first, and are kept for the steered nodes of this same batch.
-        for walk, new, needed_from in (
-            (plain, batch[~is_steered], start),
-            (steered, batch[is_steered], stop),
-        ):
+        for walk, new, needed_from in ((plain, before, start), (steered, after, stop)):
             ours = torch.isin(read_node[here], new)
             wanted, tokens = torch.searchsorted(new, read_node[here][ours]).unique(return_inverse=True)
-            results = walk.step(new, needed_from, plain if walk is steered else None) if len(new) else ()
-            for number, hidden, captured in results:
-                found = {site: value[0, wanted] for site, value in captured.items()}
+            for number, hidden, captured in walk.step(new, needed_from, wanted, sites):
                 for variant in [number] if walk is steered else range(len(variants)):
                     if len(wanted):
-                        yield Readout(variant, read_order[here][ours], tokens, hidden[0, wanted], found)
+                        yield Readout(variant, read_order[here][ours], tokens, hidden, captured)
 
 
 def _reuse(
-    llama: Llama, opening: Opening | None, rows: Sequence[Row], codes: list[NDArray]
+    stack: Stack, opening: Opening | None, rows: Sequence[Row], codes: list[NDArray]
 ) -> tuple[int, Past]:
     """How many leading nodes the opening covers, and their keys and values."""
     if opening is None:
         return 0, {}
     unsteered = opening.ids * LEVELS
     if not opening.past:
+        walk = Walk(stack, TokenTree([unsteered], [range(0)]), Schedule([]), [None], None)
         with torch.no_grad():
-            _, opening.past, _ = _run_whole(llama, [unsteered], Schedule([]), None)
+            list(walk.step(torch.arange(len(unsteered)), 0, NO_NODES))
+        opening.past = walk.pasts[0]
     done = min(*(common_length(unsteered, code) for code in codes), *(row.read.start for row in rows))
     return done, {layer: pairs[:, :done] for layer, pairs in opening.past.items()}
 
 
-def _run_whole(
-    llama: Llama, codes: list[NDArray], schedule: Schedule, variant: Intervention | None
-) -> tuple[Float[Tensor, "node d_model"], Past, TokenTree]:
-    """Run a small tree in one batch, and keep every key and value."""
-    tree = TokenTree(codes, [range(len(code)) for code in codes])
-    walk = Walk(llama, tree, schedule, [variant], ())
-    [(_, hidden, _)] = walk.step(torch.arange(len(tree)), needed_from=0)
-    return hidden[0], walk.pasts[0], tree
+def prefill(
+    stack: Stack, codes: Sequence[NDArray], variants: Variants, shared: int, budget: int
+) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+    """Run prompts only as they are asked for. All of them open with the same `shared` codes.
 
+    Each gives, for each variant: its own number, the variant's, and the keys and values of that opening and
+    of its own rest, as [layer, 2, key, kv_head, d_head]. An unsteered opening is one tensor for all.
+    """
+    nothing = stack.like.new_zeros(len(stack.blocks), 2, 0, stack.kv_heads, stack.d_head)
+    for row in (row for row, code in enumerate(codes) if not len(code)):
+        yield from ((row, number, nothing, nothing) for number in range(len(variants)))
+    if not (rows := [row for row, code in enumerate(codes) if len(code)]):
+        return
+    tree = TokenTree([codes[row] for row in rows], [range(len(codes[row]))[-1:] for row in rows])
+    ends, order = tree.read_node.sort(stable=True)
+    plain, steered = _walks(stack, tree, Schedule(variants), variants)
+    one_opening, openings = not (codes[0][:shared] % LEVELS).any(), dict[int, Tensor]()
 
-class Decoder:
-    """Continues a batch of prompts, one token at a time. The prompts themselves run as a tree."""
+    def path(node: int, number: int, first: int) -> Tensor:
+        return torch.cat([nothing, *plain.path(node, 0, first), *steered.path(node, number, first)], dim=2)
 
-    def __init__(
-        self, llama: Llama, rows: Sequence[Row], variant: Intervention | None, new_tokens: int
-    ) -> None:
-        self.llama, self.variant, self.schedule = llama, variant, Schedule([variant])
-        hidden, past, tree = _run_whole(
-            llama, [self.schedule.codes(row) for row in rows], self.schedule, variant
-        )
-        self.lengths = torch.tensor([len(row.ids) for row in rows])
-        paths = torch.nn.utils.rnn.pad_sequence(
-            list(tree.read_node.split(self.lengths.tolist())), True, padding_value=-1, padding_side="left"
-        )
-        self.hidden: Float[Tensor, "batch d_model"] = hidden[paths[:, -1]]
-        self.width, self.steps = paths.shape[1], 0
-        paths = F.pad(paths, (0, new_tokens))  # room for the tokens to come
-        self.real = (paths >= 0)[:, None, None].to(hidden.device)
-        self.past = {layer: past.pop(layer)[:, paths].transpose(2, 3).contiguous() for layer in list(past)}
-
-    def advance(self, tokens: Int[Tensor, " batch"]) -> None:
-        x, rotary = self.llama.embed(tokens[:, None], self.lengths[:, None] + self.steps)
-        self.steps += 1
-        levels = torch.from_numpy(self.schedule.levels(np.full((len(tokens), 1), self.steps)))
-        edit = Edits(self.schedule.hooks(self.variant, levels), len(self.llama.blocks))
-        for layer in range(len(self.llama.blocks)):
-            x = self.llama.block(layer, x, rotary, self._attend, edit)
-        self.hidden = x[:, 0]
-
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        end = self.width + self.steps
-        keys, values = self.past[layer][:, :, :, :end]
-        keys[:, :, -1], values[:, :, -1] = k[:, 0], v[:, 0]
-        # The query heads that share a key head attend together, as if they were positions.
-        q = rearrange(q, "batch 1 (kv_head group) d_head -> batch kv_head group d_head", kv_head=k.shape[2])
-        z = F.scaled_dot_product_attention(q, keys, values, self.real[..., :end])
-        return rearrange(z, "batch kv_head group d_head -> batch 1 (kv_head group) d_head")
+    for start, stop, before, after in _batches(tree, 0, budget):
+        list(plain.step(before, start, NO_NODES))
+        list(steered.step(after, start, NO_NODES))
+        for place in range(*torch.searchsorted(ends, torch.tensor([start, stop])).tolist()):
+            for number in range(len(variants)):
+                if (owner := 0 if one_opening else number) not in openings:
+                    openings[owner] = path(shared - 1, number, 0)
+                yield rows[order[place]], number, openings[owner], path(int(ends[place]), number, shared)

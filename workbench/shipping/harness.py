@@ -17,8 +17,12 @@ def lm_eval_model(
 ) -> Any:
     """The `model` argument of `lm_eval.simple_evaluate`, with the intervention at every position.
 
-    As with lm-eval's own Hugging Face model, a text longer than `max_length` (by default the model's context)
-    loses its first tokens.
+    Args:
+        model: a TransformerLens model.
+        intervention: by default the model is unchanged.
+        max_length: the most tokens in a text, by default the model's context. As with lm-eval's own Hugging
+            Face model, a longer one loses its first tokens.
+        batch_tokens: tokens in a batch. The default suits the device.
     """
     try:
         from workbench.shipping.harness_model import SteeredLM
@@ -29,6 +33,8 @@ def lm_eval_model(
             "lm-eval is not installed; run `pip install lm-eval`, or install the `lm-eval` extra."
         ) from error
     check_variants(model, [intervention])
+    if batch_tokens is not None:
+        check_count("batch_tokens", batch_tokens)
     context = context_length(model)
     max_length = context if max_length is None else max_length
     check_count("max_length", max_length, least=2)

@@ -4,25 +4,28 @@ Tokens, truncation and stop strings follow lm-eval's own `HFLM`, so that the two
 """
 
 import json
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
+from jinja2 import TemplateError
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from tqdm.auto import tqdm
 
 from workbench.hooks import Intervention
 from workbench.model.classes import Model, device_of, is_bridge, logits
 from workbench.model.identity import model_name, provenance
 from workbench.model.rows import Row
-from workbench.model.tokens import end_tokens, leading_ids, tokenizer_of
-from workbench.passes import cached_pass, tree_pass
-from workbench.passes.run import check_finite, fast_form, halving, logit_rows, read
+from workbench.model.tokens import leading_ids, tokenizer_of
+from workbench.passes.decoding import write
+from workbench.passes.run import check_finite, halving, logit_rows, read
+from workbench.passes.sampling import Sampling
+from workbench.passes.schedule import Draft
 
 # Hugging Face's decoding settings that are followed, with its defaults.
 DECODING = {"repetition_penalty": 1.0, "top_k": 50, "top_p": 1.0}
@@ -30,6 +33,8 @@ ALWAYS_SET = {"until", "max_gen_toks", "do_sample", "temperature"}
 
 
 class SteeredLM(TemplateLM):
+    """What `lm_eval_model` returns; its arguments are explained there."""
+
     def __init__(
         self, model: Model, intervention: Intervention | None, max_length: int, batch_tokens: int | None
     ) -> None:
@@ -57,12 +62,18 @@ class SteeredLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self.tokenizer.apply_chat_template(
-            chat_history,
+        render = partial(
+            self.tokenizer.apply_chat_template,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
         )
+        try:
+            return render(chat_history)
+        except TemplateError:
+            text = render([message for message in chat_history if message["role"] != "system"])
+        warnings.warn("The chat template has no system role, so that message is left out.", stacklevel=2)
+        return text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         ids, leading = self.tokenizer(string, add_special_tokens=False).input_ids, leading_ids(self.model)
@@ -98,7 +109,7 @@ class SteeredLM(TemplateLM):
 
         def work(budget: int) -> None:
             for readout in read(self.model, rows, [self.intervention], budget, progress="Scoring"):
-                for number, hidden in enumerate(readout.hidden.split(chunk)):
+                for number, hidden in enumerate(readout.final.split(chunk)):
                     here = readout.tokens // chunk == number
                     reads, tokens = readout.reads[here], readout.tokens[here] % chunk
                     scores = logits(self.model, hidden).log_softmax(dim=-1)
@@ -154,57 +165,21 @@ class SteeredLM(TemplateLM):
         encoded = [self.tok_encode(prompt) or [self.prefix_token_id] for prompt in prompts]
         kept = [np.array(ids[new_tokens - self.max_length :], dtype=np.int32) for ids in encoded]
         rows = [Row(ids, len(ids) - 1, range(len(ids) - 1, len(ids))) for ids in kept]
-        order = sorted(range(len(rows)), key=lambda row: len(kept[row]))
+        stops, decode = [stop for stop in settings["until"] if stop], self.tokenizer.decode
+        sampling = Sampling(
+            temperature=float(settings.get("temperature") or 0) if settings["do_sample"] else 0.0,
+            seed=None,  # torch's global generator, which lm-eval seeds
+            **{key: settings[key] for key in DECODING},
+        )
 
-        def work(budget: int) -> list[str]:
-            spans = cached_pass.batches([len(kept[row]) + new_tokens for row in order], 0, 8 * budget)
-            replies: dict[int, str] = {}
-            for span in tqdm(list(spans), desc="Generating", unit="batch", delay=2, leave=False):
-                written = self._decode([rows[row] for row in order[span]], settings)
-                replies.update(zip(order[span], written, strict=True))
-            return [replies[row] for row in range(len(rows))]
+        def stopped(draft: Draft) -> bool:
+            whole = decode(draft.written)  # a stop string may be a special token
+            return any(stop in whole for stop in stops)
 
-        return halving(self.model, work, self.batch_tokens)
-
-    @torch.no_grad()
-    def _decode(self, rows: list[Row], settings: dict[str, Any]) -> list[str]:
-        """One batch, until every row has reached an end token or one of the task's stop strings."""
-        new_tokens, stops = settings["max_gen_toks"], [stop for stop in settings["until"] if stop]
-        longest = max(len(row.ids) for row in rows) + new_tokens
-        decoder: cached_pass.Decoder | tree_pass.Decoder
-        if llama := fast_form(self.model, [self.intervention], (), longest):
-            decoder = tree_pass.Decoder(llama, rows, self.intervention, new_tokens)
-        else:
-            decoder = cached_pass.Decoder(self.model, rows, self.intervention)
-        ends, ids, open_rows = end_tokens(self.model), [row.ids.tolist() for row in rows], [*range(len(rows))]
-        texts = [""] * len(rows)
-        for step in range(new_tokens):
-            scores = logits(self.model, check_finite(decoder.hidden))
-            for row in list(open_rows):
-                ids[row].append(_choose(scores[row : row + 1], ids[row], settings))
-                written = ids[row][len(rows[row].ids) :]
-                texts[row] = self.tokenizer.decode(written, skip_special_tokens=True)
-                whole = self.tokenizer.decode(written)  # a stop string may be a special token
-                if written[-1] in ends or any(stop in whole for stop in stops):
-                    open_rows.remove(row)
-            if not open_rows or step + 1 == new_tokens:
-                break
-            decoder.advance(torch.tensor([own[-1] for own in ids], device=scores.device))
+        [written] = write(
+            self.model, rows, [self.intervention], new_tokens, sampling, stopped, self.batch_tokens
+        )
+        texts = [decode(tokens, skip_special_tokens=True) for tokens in written]
         for stop in stops:
             texts = [text.partition(stop)[0] for text in texts]
         return texts
-
-
-def _choose(scores: torch.Tensor, ids: list[int], settings: dict[str, Any]) -> int:
-    """The next token. Sampling uses torch's global generator, which lm-eval seeds."""
-    if settings["repetition_penalty"] != 1:
-        penalise = transformers.RepetitionPenaltyLogitsProcessor(float(settings["repetition_penalty"]))
-        scores = penalise(torch.tensor([ids], device=scores.device), scores)
-    if not settings["do_sample"] or not settings.get("temperature"):
-        return int(scores.argmax())
-    scores = scores / float(settings["temperature"])
-    if settings["top_k"]:
-        scores = transformers.TopKLogitsWarper(settings["top_k"])(None, scores)
-    if settings["top_p"] < 1:
-        scores = transformers.TopPLogitsWarper(settings["top_p"])(None, scores)
-    return int(torch.multinomial(scores.softmax(dim=-1), 1))

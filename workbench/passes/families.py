@@ -1,0 +1,193 @@
+"""Find a `Stack`'s parts in either TransformerLens class. It is used only where it computes the same."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.model.classes import Model, is_bridge
+from workbench.model.matmul import linear
+from workbench.passes.edits import Points
+from workbench.passes.stack import Block, Function, Stack
+
+# Hugging Face's model types, and the architectures that HookedTransformer records for them.
+FAMILIES = {
+    "gemma": "GemmaForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "gpt_neox": "GPTNeoXForCausalLM",
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+FIXED_ROTARY = {"default", "linear", "llama3", "yarn"}
+FUSED_GELU = partial(F.gelu, approximate="tanh")  # both libraries spell GPT-2's out in eight steps
+HOOKED_EXTRAS = ("attn_only", "clip_qkv", "load_in_4bit", "post_embedding_ln", "rotary_adjacent_pairs")
+
+
+class _Unknown(Exception):
+    """The model has a part that a `Stack` would get wrong."""
+
+
+def stack_of(model: Model, points: Points, longest: int) -> Stack | None:
+    """The model as a `Stack` for texts of up to `longest` tokens, or None if it is not one."""
+    try:
+        return _from_bridge(model, points) if is_bridge(model) else _from_hooked(model, points, longest)
+    except _Unknown:
+        return None
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise _Unknown
+
+
+def _from_bridge(model: Model, points: Points) -> Stack:
+    config = model.original_model.config
+    _require(config.model_type in FAMILIES and not model.compatibility_mode)
+    _require(not hasattr(model.original_model, "_hf_hook"))  # spread over devices by accelerate
+    _require(not getattr(config, "use_bidirectional_attention", False))
+    embedding, gemma = model.embed.original_component, config.model_type.startswith("gemma")
+    _require(isinstance(embedding, nn.Embedding) and gemma == hasattr(embedding, "embed_scale"))
+    like, by_kind = embedding.weight, config.model_type == "gemma3_text"
+
+    def norm(module: Any) -> Function:
+        if type(module) is nn.LayerNorm:
+            return module
+        _require(type(module).__name__.endswith("RMSNorm"))
+        return partial(_rms_norm, weight=module.weight, eps=config.rms_norm_eps, from_one=gemma)
+
+    def projection(module: Any) -> Function:
+        transposed = type(module).__name__ == "Conv1D"  # GPT-2's
+        _require((transposed or type(module) is nn.Linear) and module.weight.device == like.device)
+        return partial(linear, weight=module.weight.T if transposed else module.weight, bias=module.bias)
+
+    def block(layer: int, bridge: Any) -> Block:
+        own = _parts(bridge) | _parts(bridge.mlp)
+        own |= _parts(bridge.attn, own_split=config.model_type in ("gpt2", "gpt_neox"))
+        norms = ["ln1", "ln2", *({"ln1_post", "ln2_post", "q_norm", "k_norm"} & own.keys())]
+        projections = {"q": "q", "k": "k", "v": "v", "o": "o", "up": "in", "down": "out"}
+        projections |= {"gate": "gate"} if "gate" in own else {}
+        parts: dict[str, Any] = {name: norm(own[name]) for name in norms}
+        parts |= {name: projection(own[theirs]) for name, theirs in projections.items()}
+        attention, activation = own["attn"], getattr(own["mlp"], "act_fn", None) or own["mlp"].act
+        cap = getattr(attention, "attn_logit_softcapping", None)
+        _require(not (cap and by_kind) and hasattr(attention, "scaling"))
+        window = config.sliding_window if config.model_type == "mistral" else None
+        return Block(
+            **parts,
+            activation=FUSED_GELU if type(activation).__name__ == "NewGELUActivation" else activation,
+            scale=attention.scaling,
+            cap=cap,
+            window=getattr(attention, "sliding_window", window),
+            kind=config.layer_types[layer] if by_kind else "",
+        )
+
+    def factors(kind: str) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        _require(
+            (config.rope_parameters[kind] if kind else config.rope_parameters)["rope_type"] in FIXED_ROTARY
+        )
+        return lambda positions: model.rotary_emb.original_component(like, positions, *filter(None, [kind]))
+
+    blocks, learned = [block(*each) for each in enumerate(model.blocks)], config.model_type == "gpt2"
+    return Stack(
+        points=points,
+        blocks=blocks,
+        heads=config.num_attention_heads,
+        kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
+        d_head=model.cfg.d_head,
+        like=like,
+        token_embedding=embedding,
+        position_embedding=model.pos_embed.original_component if learned else None,
+        rotary={} if learned else {kind: factors(kind) for kind in {each.kind for each in blocks}},
+        parallel=config.model_type == "gpt_neox" and config.use_parallel_residual,
+    )
+
+
+def _parts(bridge: Any, own_split: bool = False) -> dict[str, Any]:
+    """The modules that a bridge's children wrap. With `own_split`, it has cut one matrix into q, k and v."""
+    wrappers = {
+        name: part for name, part in bridge._modules.items() if "_original_component" in part._modules
+    }
+    # The forward method calls Hugging Face's children, of which the user may have replaced one.
+    _require(own_split or set(wrappers.values()) <= set(bridge.original_component.children()))
+    return {name: part.original_component for name, part in wrappers.items()}
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, from_one: bool) -> Tensor:
+    wide = x.float() if x.element_size() < 4 else x
+    mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / wide.shape[-1]
+    unit = wide * torch.rsqrt(mean_square + eps)
+    return (unit * (1 + weight.to(unit))).to(x.dtype) if from_one else unit.to(x.dtype) * weight
+
+
+def _from_hooked(model: Model, points: Points, longest: int) -> Stack:
+    cfg, like = model.cfg, model.embed.W_E
+    _require(cfg.original_architecture in FAMILIES.values() and not cfg.is_layer_norm_activation())
+    _require(cfg.positional_embedding_type in ("standard", "rotary") and cfg.attention_dir == "causal")
+    _require(not any(getattr(cfg, name, None) for name in HOOKED_EXTRAS))
+    _require(
+        all(type(each).__module__.startswith(("torch.", "transformer_lens.")) for each in model.modules())
+    )
+    rotary, grouped = {}, "_" if hasattr(model.blocks[0].attn, "_W_K") else ""
+
+    def factors(attention: Any) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        _require(longest <= len(attention.rotary_cos))  # its own forward method extends the table
+        return lambda positions: (attention.rotary_cos[positions], attention.rotary_sin[positions])
+
+    def block(own: Any) -> Block:
+        attention, mlp = own.attn, own.mlp
+        _require(type(mlp).__name__ in ("MLP", "GatedMLP") and mlp.W_in.device == like.device)
+        if cfg.positional_embedding_type == "rotary":
+            rotary[attention.attn_type] = factors(attention)
+        parts: dict[str, Any] = {
+            "q": partial(_by_head, weight=attention.W_Q, bias=attention.b_Q),
+            "o": partial(linear, weight=attention.W_O.flatten(0, 1).T, bias=attention.b_O),
+            "up": partial(linear, weight=mlp.W_in.T, bias=None if hasattr(mlp, "W_gate") else mlp.b_in),
+            "down": partial(linear, weight=mlp.W_out.T, bias=mlp.b_out),
+        }
+        for name in "KV":
+            weight, bias = (getattr(attention, f"{grouped}{letter}_{name}") for letter in "Wb")
+            parts[name.lower()] = partial(_by_head, weight=weight, bias=bias)
+        if hasattr(mlp, "W_gate"):
+            _require(not mlp.b_in.any())  # it is added after the gate
+            parts["gate"] = partial(linear, weight=mlp.W_gate.T)
+        if cfg.use_normalization_before_and_after:
+            parts |= {"ln1_post": own.ln1_post, "ln2_post": own.ln2_post}
+        if cfg.use_qk_norm:
+            parts |= {"q_norm": attention.q_norm, "k_norm": attention.k_norm}
+        return Block(
+            **parts,
+            ln1=own.ln1,
+            ln2=own.ln2,
+            activation=FUSED_GELU if getattr(mlp.act_fn, "__name__", "") == "gelu_new" else mlp.act_fn,
+            scale=1 / float(attention.attn_scale),
+            cap=cfg.attn_scores_soft_cap if cfg.attn_scores_soft_cap > 0 else None,
+            window=cfg.window_size if attention.attn_type == "local" else None,
+            kind=attention.attn_type,
+        )
+
+    blocks = [block(own) for own in model.blocks]
+    return Stack(
+        points=points,
+        blocks=blocks,
+        heads=cfg.n_heads,
+        kv_heads=cfg.n_key_value_heads or cfg.n_heads,
+        d_head=cfg.d_head,
+        like=like,
+        token_embedding=partial(F.embedding, weight=like),
+        position_embedding=None if rotary else partial(F.embedding, weight=model.pos_embed.W_pos),
+        rotary=rotary,
+        parallel=cfg.parallel_attn_mlp,
+    )
+
+
+def _by_head(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`linear` for a weight [head, d_model, d_head], which cannot be one matrix without a copy."""
+    heads = torch.baddbmm(bias[:, None], x.flatten(0, 1).expand(len(weight), -1, -1), weight)
+    return heads.transpose(0, 1).reshape(*x.shape[:2], -1)
