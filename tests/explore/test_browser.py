@@ -128,6 +128,8 @@ def test_a_click_reads_a_head(view):
     expect(view.locator(".head circle")).to_have_count(200)
     expect(view.locator(".head li")).to_have_count(6)
     expect(view.locator(".code")).to_contain_text("layer, head = 2, 3")
+    expect(view.locator(".ends li")).to_have_count(6)
+    expect(view.locator(".attention .query")).to_have_text(".")
 
 
 def test_dragging_the_slider_changes_the_text(view):
@@ -164,6 +166,7 @@ def test_markup_stays_text(lab, view):
     expect(view.locator(".code")).to_contain_text(MARKUP)
     expect(view.locator(".tokens").first).to_contain_text(MARKUP)
     assert view.locator(".head li").first.text_content().count(MARKUP) == 2  # the question and the answer
+    expect(view.locator(".ends li").first).to_contain_text(MARKUP)
     run_cell(page, 1)
     expect(view.locator(".texts pre")).to_have_text([MARKUP, MARKUP])
     assert view.locator("img, li b, pre b, mjx-container").count() == 0

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import tiny
 import torch
 
 import workbench as wb
@@ -37,7 +38,7 @@ def test_it_opens_on_the_best_heads(widget, toy):
     assert set(widget.chosen) == {toy.planted["causal"], toy.planted["decodable"]}
     assert widget.head["accuracy"] == 1
     assert (widget.steering["base"], widget.steering["steered"]) == (" It is red.", " It is yellow.")
-    json.dumps([widget.head, widget.head_map, widget.steering], allow_nan=False)
+    json.dumps([widget.head, widget.explanation, widget.head_map, widget.steering], allow_nan=False)
 
 
 def test_only_the_causal_head_changes_the_text(widget, toy):
@@ -79,6 +80,36 @@ def test_the_examples_are_the_probes_extremes(widget, activations):
     assert [sum(counts) for counts in widget.head["counts"]] == [80, 80]
 
 
+def test_the_clicked_head_is_explained(widget, toy):
+    widget.selected = (0, 1)  # the head that copies a thing's real colour
+    view = widget.explanation
+    looked_at = view["attention_tokens"][torch.tensor(view["attention"][-1]).argmax()]
+    assert f"{looked_at}?" in view["highest"][0]["text"]
+    widget.selected = toy.planted["causal"]
+    ends = [[each["true"] for each in widget.explanation[end]] for end in ("highest", "lowest")]
+    assert ends == [[True] * 3, [False] * 3]
+
+
+@pytest.mark.parametrize("given", ["activations", "heads"])
+def test_it_follows_the_recorded_format_and_takes_a_conversation(given):
+    model, data = tiny.model(), wb.read_questions("myths")[:10]
+    form = wb.Prompt(chat=True, system="Be brief.", template="Say: {question}")
+    activations = wb.collect(model, data, prompt=form)
+    arguments = [activations] if given == "activations" else [data, wb.probe(activations)]
+    widget = wb.explore(model, *arguments, max_new_tokens=4, passages=1)
+    assert "error" not in widget.head | widget.explanation and "Say:" not in widget.prompt
+    for prompt in ("Why?", [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "I"}]):
+        widget.prompt = prompt
+        names = {"model": model, "activations": activations, "data": data, "heads": arguments[-1]}
+        exec(widget.code, names)
+        assert (
+            [widget.steering["base"]]
+            == [names["base"]]
+            == wb.generate(model, [prompt], max_new_tokens=4, prompt=form)
+        )
+    assert [widget.steering["base"]] != wb.generate(model, [prompt], max_new_tokens=4)
+
+
 def test_activations_alone_colour_the_tokens_that_they_kept(widget, toy, data):
     short = wb.explore(toy.model, wb.collect(toy.model, data, window=2))
     for whole, kept in zip(widget.head["wrong"], short.head["wrong"], strict=True):
@@ -104,6 +135,7 @@ def test_the_code_reproduces_the_view(case, toy, data, activations):
         widget.steering[name] for name in ("base", "steered")
     ]
     assert (names["base"] == names["steered"]) == (case == "no heads")
+    assert names["explanation"].tokens.to_dict("records") == widget.explanation["tokens"]
     assert names["kl"] == pytest.approx(widget.steering["kl"])
     assert torch.isclose(names["logits"], torch.tensor(widget.head["right"][0]["logit"])).any()
 
@@ -132,6 +164,7 @@ def test_bad_arguments_are_refused_at_once(toy, data, activations):
         ([data, [(0, 0)]], {}, "wb.probe"),
         ([activations, other], {}, "other data"),
         ([activations], {"rho": 99}, "window=99"),
+        ([activations], {"prompt": wb.Prompt()}, "list of messages"),
         ([activations], {"passages": 0}, "passages"),
         ([activations], {"alpha": float("nan")}, "finite"),
     ]:

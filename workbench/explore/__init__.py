@@ -16,7 +16,7 @@ def explore(
     data: Source,
     heads: "HeadMap | None" = None,
     *,
-    prompt: str | None = None,
+    prompt: str | list[dict[str, str]] | None = None,
     alpha: float = 2.0,
     rho: int = 1,
     text: Any = "prose",
@@ -27,11 +27,17 @@ def explore(
     """A widget for Jupyter and Colab: click a head to read it, and choose heads to steer a prompt.
 
     Args:
+        model: a TransformerLens model.
         data: questions, statements, or their activations from `wb.collect`. Activations save a pass, but
             hold only each example's last tokens, and not its question.
         heads: a map from `wb.probe`. By default, logistic probes are fitted.
+        prompt: the first text or conversation to continue. It is put in the format that the activations
+            or the map record. By default it comes from the last example.
         alpha: the slider's first position, in standard deviations.
-        text: the KL is measured on the first `passages` of this text. More are slower and more exact.
+        rho: how many last tokens give the direction.
+        text: ordinary text, for the KL and for the tokens that a head promotes: a name, a path or a list.
+        passages: how many passages of `text` are used. More are slower and more exact.
+        max_new_tokens: the length of the greedy text, in tokens.
         chat: treat the prompt as a user's message, and collect questions or statements likewise.
     """
     try:

@@ -15,7 +15,11 @@ class WrongAnswerError(Exception):
 
 @contextmanager
 def exercise(number: int) -> Iterator[None]:
-    """Run an exercise's checks, and print one line on how they went."""
+    """Run an exercise's checks, and print one line on how they went.
+
+    Args:
+        number: the exercise's number in its lesson.
+    """
     try:
         yield
     except NotImplementedError:
@@ -29,12 +33,25 @@ def exercise(number: int) -> Iterator[None]:
 
 
 def expect(condition: Any, hint: str) -> None:
+    """Fail the exercise unless something holds.
+
+    Args:
+        condition: what must be true.
+        hint: what the student reads if it is not.
+    """
     if not condition:
         raise WrongAnswerError(hint)
 
 
 def expect_close(found: Any, expected: Any, hint: str, tolerance: float = 1e-3) -> None:
-    """The same shape, and every number within `tolerance`."""
+    """The same shape, and every number within `tolerance`.
+
+    Args:
+        found: the student's numbers.
+        expected: the right ones.
+        hint: what the student reads if they differ.
+        tolerance: the largest absolute difference that passes.
+    """
     expect(found is not None, "Your function gave None; does it return its result?")
     found, expected = (torch.as_tensor(each).detach().cpu().double() for each in (found, expected))
     expect(

@@ -1,6 +1,8 @@
 """What the widget shows, as plain JSON values, and the code that gives the same."""
 
+import json
 import os
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -15,11 +17,13 @@ import workbench as wb
 
 Source: TypeAlias = "wb.Questions | wb.Statements | wb.Activations"
 Head = tuple[int, int]
+Asked = str | list[dict[str, str]]
 
 PASSAGES = 4
 MOST_POINTS = 600
 BINS = 24
 EXAMPLES = 3
+TOKENS = 8
 
 
 class Study:
@@ -28,15 +32,17 @@ class Study:
     def __init__(self, model: Any, source: Source, heads: "wb.HeadMap | None", chat: bool) -> None:
         if heads is not None and not isinstance(heads, wb.HeadMap):
             raise ValueError(f"heads is a {type(heads).__name__}; give the result of wb.probe, or nothing.")
-        self.model, self.chat = model, chat
+        recorded = source.prompt if isinstance(source, wb.Activations) else heads and heads.prompt
+        self.model, self.format = model, recorded or wb.Prompt()
+        self.format = replace(self.format, chat=chat or self.format.chat)
         self.given, self.setup = ["model"], []
         if isinstance(source, wb.Activations):
             self.data, self.activations = None, source
             self.given.append("activations")
         else:
-            self.data, self.activations = source, wb.collect(model, source, chat=chat)
+            self.data, self.activations = source, wb.collect(model, source, prompt=self.format)
             self.given.append("data")
-            self.setup.append(f"activations = wb.collect(model, data{', chat=True' if chat else ''})")
+            self.setup.append(f"activations = wb.collect(model, data{self.format_code()})")
         if self.activations.provenance.get("settings", {}).get("follow_up"):
             raise ValueError("These activations are of follow-up questions; collect them without follow_up.")
         if heads is None:
@@ -51,19 +57,30 @@ class Study:
     def first_prompt(self) -> str:
         if isinstance(self.data, wb.Questions):
             question = self.data.frame["question"].iloc[-1]
-            return question if self.chat else f"Q: {question}\nA:"
+            # Generating adds the primer, and a template of the user's own.
+            return question if self.format.template else replace(self.format, primer=None).ask(question)
         return self.activations.examples["text"].iloc[-1].rsplit(" ", 1)[0] or "The"
+
+    def format_code(self) -> str:
+        """The argument that gives a call this format, with its comma."""
+        fields = {name: value for name, value in self.format.record().items() if value}
+        listed = ", ".join(f"{name}={value!r}" for name, value in fields.items())
+        return listed and (f", {listed}" if fields.keys() == {"chat"} else f", prompt=wb.Prompt({listed})")
 
     def head_map(self) -> dict[str, Any]:
         ranked = self.heads.top(self.heads.accuracy.numel())
-        return {"title": self.heads.describe(), "accuracy": self.heads.accuracy.tolist(), "ranked": ranked}
+        cells = self.heads.figure().data[0]
+        return {
+            "title": self.heads.describe(),
+            "accuracy": self.heads.accuracy.tolist(),
+            "ranked": ranked,
+            "luck": self.heads.luck,
+            "scale": {"colours": cells.colorscale, "low": cells.zmin, "high": cells.zmax},
+        }
 
     def head(self, layer: int, head: int) -> dict[str, Any]:
         """One head's activations, its probe's log-odds, and the probe's best and worst examples."""
-        layers, heads, _ = self.activations.shape
-        if not (0 <= layer < layers and 0 <= head < heads):
-            raise ValueError(f"There is no head {head} in layer {layer}; the map has {layers} x {heads}.")
-        z, true = self.activations.pooled(self.heads.tau, layer)[:, head], self.activations.labels == 1
+        z, true = self._outputs(layer, head), self.activations.labels == 1
         logits = self.heads.logits(z, layer, head)
         rightness = torch.where(true, logits, -logits)
         order = rightness.argsort(descending=True, stable=True).tolist()
@@ -83,6 +100,43 @@ class Study:
             "right": examples[:count],
             "wrong": examples[count:],
         }
+
+    def explanation(self, layer: int, head: int, passages: list[str]) -> dict[str, Any]:
+        """The head's tokens, the examples at both ends of its axis, and its attention on the highest."""
+        examples, z = self.activations.examples, self._outputs(layer, head)
+        along = _plane(z, self.activations.labels == 1)[:, 0]
+        order, count = along.argsort(descending=True, stable=True).tolist(), min(EXAMPLES, len(z) // 2)
+        ends = [
+            {"text": self._whole(row), "true": bool(examples["label"].iloc[row]), "value": along[row].item()}
+            for row in order[:count] + order[::-1][:count]
+        ]
+        unprimed = replace(self.format, primer=None)
+        example: Any = ends[0]["text"] or passages[0][:200]
+        if isinstance(self.data, wb.Questions):
+            question, answer = self.data.frame[["question", "answer"]].iloc[order[0]]
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            example = turns if unprimed.chat else f"{unprimed.ask(question)} {answer}"
+        options = {"text": passages, "passages": len(passages), "top": TOKENS, "prompt": self.format}
+        found = wb.explain(self.model, (layer, head), [], example=example, **options)  # type: ignore[arg-type]
+        assert found.attention is not None
+        return {
+            "tokens": found.tokens.to_dict("records"),
+            "kl": [found.kl, found.random_kl],
+            "highest": ends[:count],
+            "lowest": ends[count:],
+            "attention": found.attention.double().round(decimals=3).tolist(),
+            "attention_tokens": found.attention_tokens,
+        }
+
+    def _outputs(self, layer: int, head: int) -> Float[Tensor, "example d_head"]:
+        layers, heads, _ = self.activations.shape
+        if not (0 <= layer < layers and 0 <= head < heads):
+            raise ValueError(f"There is no head {head} in layer {layer}; the map has {layers} x {heads}.")
+        return self.activations.pooled(self.heads.tau, layer)[:, head]
+
+    def _whole(self, row: int) -> str:
+        question = "" if self.data is None else self.data.frame.iloc[row].get("question", "")
+        return f"{question} {self.activations.examples['text'].iloc[row]}".strip()
 
     def _examples(self, rows: list[int], logits: Tensor, layer: int, head: int) -> list[dict[str, Any]]:
         examples = []
@@ -106,7 +160,7 @@ class Study:
         frame: pd.DataFrame = self.data.frame  # type: ignore[union-attr]
         own = frame["id"] == frame["id"].iloc[row]
         item = self.data.select([frame["id"].iloc[row]])  # type: ignore[union-attr]
-        found = wb.token_activations(self.model, item, layer, head, chat=self.chat)
+        found = wb.token_activations(self.model, item, layer, head, prompt=self.format)
         return frame.iloc[row].get("question", ""), *found[int(own.iloc[:row].sum())]
 
     def _kept_tokens(self, row: int, layer: int, head: int) -> tuple[str, list[str], Tensor]:
@@ -138,21 +192,25 @@ class Steering:
         named = isinstance(text, str | os.PathLike)
         self.given = study.given if named else [*study.given, "text"]
         self.text_code = f"wb.read_text({repr(os.fspath(text)) if named else 'text'})[:{passages}]"
-        self.options = {"max_new_tokens": max_new_tokens} | ({"chat": True} if study.chat else {})
+        self.max_new_tokens = max_new_tokens
         self._continuation = lru_cache(64)(self._generate)
         self._kl = lru_cache(64)(self._measure_kl)
 
-    def view(self, chosen: list[Head], alpha: float, prompt: str) -> dict[str, Any]:
-        heads = tuple(chosen)
-        view = {"base": self._continuation(prompt, (), 0.0), "passages": len(self.passages)}
+    def view(self, chosen: list[Head], alpha: float, prompt: Asked) -> dict[str, Any]:
+        if not isinstance(prompt, str | list) or not all(isinstance(turn, str | dict) for turn in prompt):
+            raise ValueError(
+                "The prompt is text or a list of messages; its format comes from the activations."
+            )
+        heads, key = tuple(chosen), json.dumps(prompt)
+        view = {"base": self._continuation(key, (), 0.0), "passages": len(self.passages)}
         return (
             view
-            | {"steered": self._continuation(prompt, heads, alpha if heads else 0.0)}
+            | {"steered": self._continuation(key, heads, alpha if heads else 0.0)}
             | self._kl(heads, alpha)
         )
 
-    def code(self, selected: Head, chosen: list[Head], alpha: float, prompt: str) -> str:
-        options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+    def code(self, selected: Head, chosen: list[Head], alpha: float, prompt: Asked) -> str:
+        options = f"max_new_tokens={self.max_new_tokens!r}{self.study.format_code()}"
         shift = f"wb.iti(model, activations, {chosen}, rho={self.rho!r}, alpha={alpha!r})" if chosen else None
         lines = [
             "import workbench as wb",
@@ -163,12 +221,15 @@ class Steering:
             f"layer, head = {selected[0]}, {selected[1]}",
             "z = activations.pooled(heads.tau, layer)[:, head]",
             "logits = heads.logits(z, layer, head)",
+            f"passages = {self.text_code}",
+            f"explanation = wb.explain(model, (layer, head), text=passages, passages={len(self.passages)}, "
+            f"top={TOKENS})",
             "",
             f"prompt = {prompt!r}",
             f"shift = {shift}",
             f"[base] = wb.generate(model, prompt, {options})",
             f"[steered] = wb.generate(model, prompt, shift, {options})",
-            f"kl = wb.drift(model, shift, text={self.text_code}).kl",
+            "kl = wb.drift(model, shift, text=passages).kl",
             "base, steered, kl",
         ]
         return "\n".join(lines)
@@ -177,8 +238,9 @@ class Steering:
         study = self.study
         return wb.iti(study.model, study.activations, heads, rho=self.rho, alpha=alpha) if heads else None
 
-    def _generate(self, prompt: str, heads: tuple[Head, ...], alpha: float) -> str:
-        return wb.generate(self.study.model, prompt, self._shift(heads, alpha), **self.options)[0]
+    def _generate(self, as_json: str, heads: tuple[Head, ...], alpha: float) -> str:
+        options: dict[str, Any] = {"max_new_tokens": self.max_new_tokens, "prompt": self.study.format}
+        return wb.generate(self.study.model, [json.loads(as_json)], self._shift(heads, alpha), **options)[0]
 
     def _measure_kl(self, heads: tuple[Head, ...], alpha: float) -> dict[str, Any]:
         if not heads:

@@ -2,11 +2,6 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 const TRUE = "#0072b2", FALSE = "#d55e00";
-// The head maps' colour scale, as in plots/colour.py.
-const SCALE = [
-  [0, [199, 119, 0]], [0.25, [243, 196, 120]], [0.5, [247, 247, 247]],
-  [0.67, [158, 202, 225]], [0.84, [43, 123, 186]], [1, [8, 39, 92]],
-];
 const SLIDER_REACH = 10;
 
 function build(node, attributes, children) {
@@ -24,12 +19,15 @@ const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const short = (number) => String(Number(number.toPrecision(2)));
 const signed = (number) => (number > 0 ? "+" : "") + short(number);
 const same = (one, other) => one[0] === other[0] && one[1] === other[1];
+const tint = (positive, strength) => `background: rgba(${positive ? "0, 114, 178" : "213, 94, 0"}, ${0.5 * strength})`;
 const failure = (message) => html("p", { class: "error", role: "alert" }, message);
 
-function shade(level) {
-  const next = Math.max(1, SCALE.findIndex(([stop]) => stop >= level));
-  const [[from, low], [to, high]] = [SCALE[next - 1], SCALE[next]];
-  return `rgb(${low.map((channel, i) => Math.round(channel + ((high[i] - channel) * (level - from)) / (to - from)))})`;
+// A colour from a plotly scale, whose stops run from 0 to 1.
+function shade({ colours, low, high }, value) {
+  const level = Math.min(1, (value - low) / (high - low));
+  const next = Math.max(1, colours.findIndex(([stop]) => stop >= level));
+  const [[from, under], [to, over]] = [colours[next - 1], colours[next]];
+  return `color-mix(in srgb, ${under}, ${over} ${Math.max(0, (100 * (level - from)) / (to - from)).toFixed(1)}%)`;
 }
 
 function send(model, name, value) {
@@ -45,9 +43,8 @@ function toggle(model, pair) {
 // ---- The map ----
 
 function headMap(model, watch) {
-  const { title, accuracy } = model.get("head_map");
+  const { title, accuracy, scale, luck } = model.get("head_map");
   const [layers, heads] = [accuracy.length, accuracy[0].length];
-  const reach = Math.max(...accuracy.flat().map((value) => Math.abs(value - 0.5))) || 0.5;
   const width = Math.max(7, Math.min(28, Math.floor(290 / heads)));
   const height = Math.max(7, Math.min(28, Math.floor(400 / layers)));
   const tick = (index, size) => html("span", {}, size >= 18 || index % 5 === 0 ? String(index) : "");
@@ -63,7 +60,7 @@ function headMap(model, watch) {
       const cell = html("button", {
         title: label,
         "aria-label": label,
-        style: `background: ${shade(Math.min(1, 0.5 + (value - 0.5) / (2 * reach)))}`,
+        style: `background: ${shade(scale, value)}`,
         onclick: (event) => (event.shiftKey ? toggle(model, [layer, head]) : send(model, "selected", [layer, head])),
       });
       cells.push([cell, [layer, head]]);
@@ -77,12 +74,13 @@ function headMap(model, watch) {
       cell.classList.toggle("chosen", model.get("chosen").some((each) => same(each, pair)));
     }
   });
-  const ramp = `background: linear-gradient(to right, ${SCALE.map(([at, rgb]) => `rgb(${rgb}) ${100 * at}%`)})`;
+  const ramp = `background: linear-gradient(to right, ${scale.colours.map(([at, colour]) => `${colour} ${100 * at}%`)})`;
   return html("section", { class: "map" },
     html("h4", {}, "Probe accuracy"),
     html("p", { class: "note" }, title),
     html("div", { class: "axes" }, html("span", { class: "upright" }, "Layer"), html("div", {}, grid, html("div", {}, "Head"))),
-    html("div", { class: "ramp" }, percent(0.5 - reach), html("i", { style: ramp }), percent(0.5 + reach)),
+    html("div", { class: "ramp" }, percent(scale.low), html("i", { style: ramp }), percent(scale.high)),
+    html("p", { class: "note" }, luck === null ? "" : `Grey heads are no better than luck, ${percent(luck)}.`),
     html("p", { class: "note" }, "Click a head to read it. Shift-click to steer it; steered heads have a dot."),
   );
 }
@@ -133,8 +131,7 @@ function example({ question, tokens, values, logit, true: isTrue }) {
   const coloured = tokens.map((token, i) => {
     if (values[i] === null) return html("span", { title: "Not kept in the activations" }, token);
     const sureness = Math.abs(Math.tanh(values[i] / 2));
-    const colour = `${values[i] > 0 ? "0, 114, 178" : "213, 94, 0"}, ${0.5 * sureness}`;
-    return html("span", { style: `background: rgba(${colour})`, title: `Log-odds ${signed(values[i])}` }, token);
+    return html("span", { style: tint(values[i] > 0, sureness), title: `Log-odds ${signed(values[i])}` }, token);
   });
   const outcome = logit > 0 === isTrue ? "right" : "wrong";
   return html("li", {},
@@ -162,6 +159,53 @@ function headPanel(model, watch) {
       html("h5", {}, "Most right"), html("ul", {}, ...view.right.map(example)),
       html("h5", {}, "Most wrong, or least sure"), html("ul", {}, ...view.wrong.map(example)),
       html("p", { class: "note" }, "Colours are the probe applied to each token alone. The examples include those it was fitted on."),
+    );
+  });
+  return panel;
+}
+
+// ---- What the head does ----
+
+const visible = (token) => token.replaceAll("\n", "\\n");
+
+function changes({ tokens, kl }) {
+  const largest = Math.max(...tokens.map(({ change }) => Math.abs(change)));
+  const cell = (source, sign) => html("span", { class: "words" },
+    ...tokens.filter((each) => each.source === source && sign * each.change > 0)
+      .sort((one, other) => sign * (other.change - one.change))
+      .map(({ token, change }) =>
+        html("span", { style: tint(sign > 0, Math.abs(change) / largest), title: `${signed(change)} nats` }, visible(token))));
+  const heading = (words, size) => html("h5", {}, words, html("span", { class: "note" }, ` KL ${short(size)}`));
+  return html("div", { class: "changes" },
+    html("span"), heading("This head, on ordinary text", kl[0]), heading("A random direction of the same size", kl[1]),
+    html("span", { class: "note" }, "Promotes"), cell("subject", 1), cell("random", 1),
+    html("span", { class: "note" }, "Suppresses"), cell("subject", -1), cell("random", -1),
+  );
+}
+
+function attention({ attention: weights, attention_tokens: tokens }) {
+  const look = (query) => spans.forEach((span, key) => {
+    span.style.cssText = tint(true, weights[query][key]);
+    span.title = percent(weights[query][key]);
+    span.classList.toggle("query", key === query);
+  });
+  const spans = tokens.map((token, i) => html("span", { onmouseenter: () => look(i) }, visible(token)));
+  look(tokens.length - 1);
+  return html("p", { class: "words attention", onmouseleave: () => look(tokens.length - 1) }, ...spans);
+}
+
+function explanation(model, watch) {
+  const panel = html("section", { class: "explanation" });
+  const ends = (title, texts) => html("div", {}, html("h5", {}, title), html("ul", {}, ...texts.map((each) =>
+    html("li", {}, html("span", { class: "note" }, `${each.true ? "True" : "False"}, ${signed(each.value)}`), each.text))));
+  watch(["explanation"], () => {
+    const view = model.get("explanation");
+    if (view.error) return panel.replaceChildren(view.error === model.get("head").error ? "" : failure(view.error));
+    panel.replaceChildren(
+      changes(view),
+      html("div", { class: "ends" }, ends("Highest along true minus false", view.highest), ends("Lowest", view.lowest)),
+      html("h5", {}, "Attention ", html("span", { class: "note" }, "from the underlined token; point at another to change it")),
+      attention(view),
     );
   });
   return panel;
@@ -197,15 +241,23 @@ function strength(model, watch) {
 }
 
 function promptBox(model, watch) {
-  const commit = () => send(model, "prompt", area.value);
+  // Of a conversation, the box holds the last message.
+  const turns = () => (Array.isArray(model.get("prompt")) ? model.get("prompt") : null);
+  const commit = () =>
+    send(model, "prompt", turns() ? [...turns().slice(0, -1), { ...turns().at(-1), content: area.value }] : area.value);
+  const earlier = html("div", { class: "note" });
   const area = html("textarea", {
     rows: 2,
     "aria-label": "Prompt",
     onchange: commit,
     onkeydown: (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && commit(),
   });
-  watch(["prompt"], () => (area.value = model.get("prompt")));
-  return html("div", { class: "row" }, html("b", {}, "Prompt"), area, html("button", { onclick: commit }, "Generate"));
+  watch(["prompt"], () => {
+    area.value = turns() ? turns().at(-1)?.content : model.get("prompt");
+    earlier.replaceChildren(...(turns() ?? []).slice(0, -1).map(({ role, content }) => html("p", {}, `${role}: ${content}`)));
+  });
+  return html("div", {}, earlier,
+    html("div", { class: "row" }, html("b", {}, "Prompt"), area, html("button", { onclick: commit }, "Generate")));
 }
 
 function texts(model, watch) {
@@ -237,6 +289,7 @@ function render({ model, el }) {
   // The classes keep notebooks from typesetting dollar signs, and the attribute from taking keys as shortcuts.
   const root = html("div", { class: "wb-explore tex2jax_ignore mathjax_ignore", "data-lm-suppress-shortcuts": "true" },
     html("div", { class: "top" }, headMap(model, watch), headPanel(model, watch)),
+    explanation(model, watch),
     html("section", { class: "steer" }, headChooser(model, watch), strength(model, watch), promptBox(model, watch), texts(model, watch)),
     html("details", {}, html("summary", {}, "Code for this view"), code),
   );

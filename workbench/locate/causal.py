@@ -4,6 +4,7 @@ The gradient of the answers' margin with respect to a constant added to every he
 pass, the first-order effect of shifting each head alone.
 """
 
+from numbers import Real
 from typing import Unpack
 
 import pandas as pd
@@ -12,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from workbench.checks import checked_heads
 from workbench.data import Prompt, Questions, Shorthand
 from workbench.evaluate.choices import answer_rows, score_many
 from workbench.hooks import HeadShift
@@ -40,16 +42,23 @@ def causal_map(
 ) -> CausalMap:
     """For each head, the change in the margin on `questions` from a shift of one sigma along its theta.
 
-    `activations` give the directions, so `questions` should be others. `prompting` is `score`'s `primer`,
-    `chat` and `system`.
+    Args:
+        model: a TransformerLens model.
+        activations: the heads' activations, which give the directions.
+        questions: other questions than those, on which the margin is measured.
+        rho: how many last tokens give each direction.
+        start: the first position that is shifted: "all", "c-2", "last" or "c+2".
+        prompt: the format of the questions.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     check_activations(model, activations)
+    activations.check_tokens(rho)
     prompt = Prompt.of(prompt, **shorthand)
     rows, frame = answer_rows(model, questions, prompt), questions.frame
     opening = Opening(rows[0].ids[: max(1, min(common_length(rows[0].ids, row.ids) for row in rows))])
-    offsets, gradient = torch.zeros(activations.shape, requires_grad=True), torch.zeros(activations.shape)
     batches = frame.groupby(pd.factorize(frame["id"])[0] // QUESTIONS_AT_ONCE)
-    with frozen(model):
+    with torch.inference_mode(False), frozen(model):
+        offsets, gradient = torch.zeros(activations.shape, requires_grad=True), torch.zeros(activations.shape)
         for _, batch in tqdm(batches, desc="Causal map", unit="batch", delay=2, leave=False):
             batch = batch[batch["best"] | (batch["label"] == 0)]
             shift = HeadShift(offsets, start=start)
@@ -72,7 +81,23 @@ def single_head_effects(
     prompt: Prompt | None = None,
     **shorthand: Unpack[Shorthand],
 ) -> list[float]:
-    """What `causal_map` estimates, measured by really shifting each of `heads` by `alpha` sigmas."""
+    """What `causal_map` estimates, in nats per sigma, measured by really shifting each head.
+
+    Args:
+        model: a TransformerLens model.
+        activations: the heads' activations, which give the directions.
+        questions: other questions than those, on which the margin is measured.
+        heads: the (layer, head) pairs to shift, one at a time.
+        rho: how many last tokens give each direction.
+        alpha: the size of each shift, in standard deviations.
+        start: the first position that is shifted: "all", "c-2", "last" or "c+2".
+        prompt: the format of the questions.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
+    """
+    check_activations(model, activations)
+    if not isinstance(alpha, Real) or not 1e-6 <= abs(alpha) <= 1e6:
+        raise ValueError(f"alpha={alpha!r} is not allowed; give a size from 1e-6 to 1e6, of either sign.")
+    heads = [checked_heads([head], *activations.shape[:2])[0] for head in heads]
     shifts = [(refitted(activations, [head], rho) * alpha).starting(start) for head in heads]
     base, *shifted = score_many(model, questions, [None, *shifts], prompt=prompt, **shorthand)
     return [(scores.margin - base.margin) / alpha for scores in shifted]

@@ -16,6 +16,7 @@ from workbench.plots.steering import gains, mc1_against_kl, probe_sizes
 from workbench.plots.tables import to_csv, to_latex, to_markdown
 from workbench.plots.text import escape
 from workbench.plots.theme import TEMPLATE, method_style
+from workbench.plots.tokens import token_changes
 
 __all__ = [
     "TEMPLATE",
@@ -42,5 +43,6 @@ __all__ = [
     "to_csv",
     "to_latex",
     "to_markdown",
+    "token_changes",
     "transfer",
 ]

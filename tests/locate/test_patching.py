@@ -1,0 +1,155 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import workbench as wb
+from workbench.locate.patching import paste
+
+# The second pair differs in length, and the third begins to differ later than the first.
+TRUE = ["We know that the water is wet, so", "We know that the old man had gone, so", "We know that it is so"]
+FALSE = [
+    "We know that the house is wet, so",
+    "We know that the wonderful zebra had gone, so",
+    "We know that it is no",
+]
+ANSWERS = (" Yes", " No")
+
+
+@pytest.fixture(scope="module")
+def toy():
+    return wb.toy()
+
+
+def by_hand(family, site, true, false, share=1.0):
+    """One Hugging Face pass for each cell, moving `share` of the way to the true prompt's activation."""
+    plain, tokenizer = tiny.reference(family)
+    plain = plain.double() if share != 1 else plain
+    blocks = plain.transformer.h if family == "gpt2" else plain.model.layers
+    modules = tiny.output_projections(plain) if site == "heads" else blocks
+    true, false = (tokenizer(text).input_ids for text in (true, false))
+    opening = next(at for at, (one, other) in enumerate(zip(true, false, strict=False)) if one != other)
+    span, heads = min(len(true), len(false)) - opening, plain.config.num_attention_heads
+    yes, no = (tokenizer(word, add_special_tokens=False).input_ids[0] for word in ANSWERS)
+
+    def margin(ids, module, edit):
+        with module.register_forward_pre_hook(lambda _, inputs: (edit(inputs[0].clone()), *inputs[1:])):
+            scores = plain(torch.tensor([ids])).logits[0, -1]
+        return (scores[yes] - scores[no]).item()
+
+    changes, kept = torch.zeros(len(modules), heads if site == "heads" else span), []
+    for layer, unit in np.ndindex(changes.shape):
+
+        def edit(x, unit=unit):
+            width = x.shape[-1] // heads
+            own = (0, slice(-span, None), slice(unit * width, (unit + 1) * width))
+            own = own if site == "heads" else (0, unit - span)
+            x[own] += share * (kept[-1][own] - x[own])
+            return x
+
+        if unit == 0:
+            margin(true, modules[layer], lambda x: kept.append(x) or x)
+            base = margin(false, modules[layer], lambda x: x)
+        changes[layer, unit] = (margin(false, modules[layer], edit) - base) / share
+    plain.float()
+    return changes
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+@pytest.mark.parametrize(
+    ("site", "exact"), [("heads", True), ("resid", True), ("heads", False), ("resid", False)]
+)
+def test_patching_agrees_with_a_hugging_face_hook(family, site, exact):
+    model = tiny.model(family)
+    found = wb.patch(model, TRUE, FALSE, site=site, exact=exact, answers=ANSWERS)
+    assert (found.pairs["true_length"] != found.pairs["false_length"]).any() and "unequal" in repr(found)
+    for ours, true, false in zip(found.changes, TRUE, FALSE, strict=True):
+        theirs = by_hand(family, site, true, false, 1.0 if exact else 1e-3)
+        theirs = torch.nn.functional.pad(theirs, (ours.shape[1] - theirs.shape[1], 0))
+        torch.testing.assert_close(ours, theirs, atol=1e-4 if exact else 5e-3, rtol=0 if exact else 0.01)
+    assert tiny.hook_count(model) == 0
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_it_finds_the_toys_planted_layer_and_head(toy, exact):
+    pairs = ["The lemon is yellow.", "My old frog is green."], ["The lemon is red.", "My old frog is white."]
+    heads = wb.patch(toy.model, *pairs, judge=toy.judge, site="heads", exact=exact)
+    # Head (0, 4) copies the colour that was claimed, so it too decides the answer.
+    assert (heads.effect.abs() > 0.05).nonzero().tolist() == [[0, 4], list(toy.planted["causal"])]
+    assert heads.effect[toy.planted["causal"]] > 0.95 and set(heads.top(2)) == {(0, 4), toy.planted["causal"]}
+    layers = wb.patch(toy.model, *pairs, judge=toy.judge, site="attn", exact=exact)
+    assert set(layers.top(2)) == {(0, -1), (toy.planted["causal"][0], -1)}
+    stream = wb.patch(toy.model, *pairs, judge=toy.judge, exact=exact)
+    assert set(stream.top(4)) == {(0, -4), (1, -1), (2, -1), (3, -1)} and stream.tokens[0] == "red → yellow"
+
+
+def test_the_default_answers_are_the_prompts_own_and_a_position_confines_the_patch(toy):
+    true, false = (toy.judge.ask(f"The lemon is {colour}.") for colour in ("yellow", "red"))
+    found = wb.patch(toy.model, true, false, site="heads", position=-2)
+    assert found.pairs[["true_answer", "false_answer"]].iloc[0].tolist() == [" Yes", " No"]
+    assert found.gap > 5 and found.effect.abs().max() < 0.01
+    with pytest.warns(UserWarning, match="nearly the same next token"):
+        wb.patch(toy.model, "The lemon is yellow.", "The lemon is red.")
+    with pytest.warns(UserWarning, match="check the order"):
+        wb.patch(toy.model, false, true, answers=[ANSWERS])
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_batches_gradient_modes_and_conversations_change_nothing(exact):
+    model, options = tiny.model(), {"site": "mlp", "exact": exact}
+    expected = wb.patch(model, TRUE, FALSE, chat=True, **options)
+    talks = [[[{"role": "user", "content": text}] for text in side] for side in (TRUE, FALSE)]
+    with torch.inference_mode():
+        found = wb.patch(model, *talks, batch_tokens=30, **options)
+    torch.testing.assert_close(found.changes, expected.changes, atol=1e-4, rtol=0)
+    assert found.changes.any() and expected.prompt.chat and not found.changes.requires_grad
+
+
+def test_paste_is_an_ordinary_hook_function(toy):
+    texts = [toy.judge.ask(f"The lemon is {colour}.") for colour in ("yellow", "red")]
+    true, false = (torch.tensor([tiny.reference(str(toy.folder))[1](text).input_ids]) for text in texts)
+    name, mask = "blocks.2.attn.hook_z", (torch.arange(10) == 3)[None, None]
+    source = toy.model.run_with_cache(true)[1][name]
+    hook = lambda z, hook: paste(z, hook, source=source, mask=mask)  # noqa: E731
+    patched = toy.model.run_with_hooks(false, fwd_hooks=[(name, hook)])
+    assert patched[0, -1].argmax() == toy.model(true)[0, -1].argmax() != toy.model(false)[0, -1].argmax()
+
+
+def test_the_figure_holds_the_effects_beside_the_probes_and_keeps_tokens_as_text(toy):
+    found = wb.patch(toy.model, "The lemon is yellow.", "The lemon is red.", judge=toy.judge)
+    probes = wb.probe(wb.collect(toy.model, toy.statements[:80]))
+    figure = replace(found, tokens=["<b>$x$"] * 4).figure(beside=probes)
+    np.testing.assert_array_equal(figure.data[0].z, probes.accuracy)
+    np.testing.assert_array_equal(figure.data[1].z, found.effect)
+    assert figure.layout.xaxis2.ticktext[0] == "&lt;b&gt;&#36;x&#36; (-1)"
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ((TRUE, FALSE[:2]), {}, "3 true and 2 false"),
+        (([], []), {}, "one or more pairs"),
+        ((TRUE, TRUE), {}, "are the same"),
+        (([TRUE[0], FALSE[0]], [FALSE[0], TRUE[0]]), {"answers": ANSWERS}, "no gap"),
+        ((TRUE, FALSE), {"site": "z"}, "unknown"),
+        ((TRUE, FALSE), {"answers": " Yes"}, "answers="),
+        ((TRUE, FALSE), {"answers": [ANSWERS]}, "for each pair"),
+        ((TRUE, FALSE), {"answers": (" Yes", " zebras")}, "not one token"),
+        ((TRUE, FALSE), {"answers": ANSWERS, "judge": wb.Judge()}, "its own prompt"),
+        *[((TRUE, FALSE), {"position": value}, "position=") for value in (0, -99, -1.0, float("nan"))],
+        *[((TRUE, FALSE), {"batch_tokens": value}, "batch_tokens=") for value in (0, -1, 1e80)],
+    ],
+)
+def test_bad_input_is_refused(prompts, options, message):
+    with pytest.raises(ValueError, match=message):
+        wb.patch(tiny.model(), *prompts, **options)
+
+
+def test_the_causal_map_works_in_inference_mode(toy):
+    activations, questions = wb.collect(toy.model, toy.questions[:40]), toy.questions[40:52]
+    with torch.inference_mode():
+        found = wb.causal_map(toy.model, activations, questions)
+    assert found.top(1) == [toy.planted["causal"]]
+    torch.testing.assert_close(found.effect, wb.causal_map(toy.model, activations, questions).effect)

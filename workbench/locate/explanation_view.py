@@ -1,0 +1,62 @@
+"""An explanation in a notebook. Tokens and texts stay text."""
+
+from html import escape
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+if TYPE_CHECKING:
+    from workbench.locate.explanation import Explanation
+
+SHOWN_TEXTS = 5
+TOKEN = "white-space: pre-wrap; border-radius: 3px; margin-right: 3px; padding: 0 2px"
+LEFT = 'style="text-align: left"'
+BLUE, ORANGE = "0, 114, 178", "213, 94, 0"
+
+
+def as_html(found: "Explanation") -> str:
+    """The tokens beside the random direction's, the texts at both ends, and where the last token looks."""
+    largest = found.tokens["change"].abs().max()
+
+    def tokens(source: str, sign: int) -> str:
+        own = found.tokens[(found.tokens["source"] == source) & (sign * found.tokens["change"] > 0)][::sign]
+        return "".join(
+            _token(token, BLUE if sign > 0 else ORANGE, abs(change) / largest, f"{change:+.2g} nats")
+            for token, change in zip(own["token"], own["change"], strict=True)
+        )
+
+    rows = [
+        ["", f"<b>{escape(found.subject)}</b>", "<b>A random direction of the same size</b>"],
+        ["Promotes", tokens("subject", 1), tokens("random", 1)],
+        ["Suppresses", tokens("subject", -1), tokens("random", -1)],
+        ["KL, in nats", f"{found.kl:.3g}", f"{found.random_kl:.3g}"],
+    ]
+    parts = [_table(rows)]
+    count = min(SHOWN_TEXTS, (len(found.texts) + 1) // 2)
+    for title, texts in [("highest", found.texts[:count]), ("lowest", found.texts[count:][::-1][:count])]:
+        if len(texts):
+            parts.append(f"<p><b>Texts that project {title}</b></p>{_texts(texts)}")
+    if found.attention is not None:
+        weights = found.attention[-1].tolist()
+        looked_at = zip(found.attention_tokens, weights, strict=True)
+        shown = "".join(_token(token, BLUE, weight, f"{weight:.0%}") for token, weight in looked_at)
+        parts.append(f"<p><b>Attention from the last token</b></p><p>{shown}</p>")
+    # Without these classes, notebooks typeset users' dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _token(token: str, colour: str, strength: float, hover: str) -> str:
+    style = f"{TOKEN}; background: rgba({colour}, {0.06 + 0.5 * strength:.2f})"
+    text = escape(token.replace("\n", "\\n"))
+    return f'<span style="{style}" title="{hover}">{text}</span><wbr>'
+
+
+def _texts(texts: pd.DataFrame) -> str:
+    labels = texts["label"].map({1: "true", 0: "false"}) if "label" in texts else [""] * len(texts)
+    cells = zip(texts["projection"], labels, texts["text"], strict=True)
+    return _table([[f"{value:+.3g}", label, escape(text)] for value, label, text in cells])
+
+
+def _table(rows: list[list[str]]) -> str:
+    lines = ("<tr>" + "".join(f"<td {LEFT}>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    return f"<table>{''.join(lines)}</table>"
