@@ -1,29 +1,238 @@
-"""Which model a vector belongs to."""
+"""Which model a vector belongs to: the same one, one with nearby weights, or an unrelated one.
 
-from typing import Any
+A result keeps a sketch of its model. From each matrix of each layer, a small even grid of weights is read,
+and brought to a form that TransformerLens' folding and centring leave unchanged. The sketch holds that
+patch's size and a few sums of it with fixed signs. Sums move as far as the weights do.
+"""
 
+import hashlib
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+import numpy as np
 import torch
+from jaxtyping import Float
+from torch import Tensor, nn
 
+GRID, SUMS, TOKEN_PATCHES = 24, 4, 8
+SIGNS = np.frombuffer(hashlib.shake_128().digest(GRID**2 * SUMS), np.uint8).reshape(-1, SUMS) % 2 * 2.0 - 1
 # Rounding to bfloat16 moves a sketch by about 0.3%; an unrelated model moves it by 100% or more.
 SKETCH_TOLERANCE = 0.015
+EXACT_TOLERANCE = 3e-4  # where neither model was rounded, or both in the same way
+RELATED = 0.5  # the least cosine between the sketches of a model and its fine-tune
+
+# Each kind of matrix: its sublayer, its name in a HookedTransformer, and the norm that is folded into it.
+MATRICES = {
+    "q": ("attn", "W_Q", "ln1"),
+    "k": ("attn", "W_K", "ln1"),
+    "v": ("attn", "W_V", "ln1"),
+    "o": ("attn", "W_O", None),
+    "in": ("mlp", "W_in", "ln2"),
+    "gate": ("mlp", "W_gate", "ln2"),
+    "out": ("mlp", "W_out", None),
+}
+
+Record = dict[str, Any]
+Relation = Literal["same", "nearby", "unrelated", "unknown"]
+
+_warned: "WeakKeyDictionary[Any, dict[int, Record]]" = WeakKeyDictionary()
+
+
+def check_origin(provenance: Record, model: Any, what: str) -> None:
+    """Refuse a thing that was fitted on an unrelated model, and warn once if on one with nearby weights.
+
+    Args:
+        provenance: the thing's record. A hand-made one has no sketch, and passes.
+        model: the TransformerLens model that it is about to be used on.
+        what: how messages name the thing, such as "This HeadShift".
+    """
+    theirs, name = provenance.get("model_sketches"), provenance.get("model")
+    if not theirs and not provenance.get("model_sketch"):
+        return
+    relation = _relation(provenance, sketches(model) if theirs else {"model_sketch": weight_sketch(model)})
+    if relation == "unrelated":
+        raise ValueError(
+            f"{what} comes from another model ({name}), whose weights differ from this "
+            "one's; load that model, or fit it again on this one."
+        )
+    if relation == "unknown":
+        warnings.warn(
+            f"{what} comes from {name}, and this model's quantised or offloaded weights cannot be compared "
+            "with that one's; make sure that they are the same.",
+            stacklevel=3,
+        )
+    if relation == "nearby" and id(theirs) not in _warned.setdefault(model, {}):
+        warnings.warn(
+            f"{what} comes from a model ({name}) whose weights are near this one's but not the same, as "
+            "after fine-tuning. It is used as it is; measure its effect again on this model.",
+            stacklevel=3,
+        )
+        _warned[model][id(theirs)] = provenance  # kept, so that no other sketch gets this id
+
+
+def same_model(first: Record, second: Record) -> bool:
+    """Whether two results were made on the same weights, as far as their records can tell.
+
+    Args:
+        first: one result's provenance.
+        second: the other's.
+    """
+    return _relation(first, second) in ("same", "unknown")
+
+
+def _relation(first: Record, second: Record) -> Relation:
+    corners = [np.array(each.get("model_sketch", []), dtype=float) for each in (first, second)]
+    by_corners: Relation = "unknown"
+    if all(map(len, corners)):
+        gap = np.linalg.norm(np.subtract(*corners)) if len(corners[0]) == len(corners[1]) else np.inf
+        by_corners = "unrelated" if gap > SKETCH_TOLERANCE * np.linalg.norm(corners[1]) else "same"
+    one, other = first.get("model_sketches"), second.get("model_sketches")
+    if not one or not other:
+        return by_corners
+    if one == other:
+        return "same"
+    if one["shape"] != other["shape"]:
+        return "unrelated"
+    pairs = [
+        pair
+        for kind, own in one["matrices"].items()
+        for pair in zip(own, other["matrices"][kind], strict=True)
+        if all(pair)
+    ]
+    if not pairs:
+        return by_corners
+    a, b = np.array(pairs).transpose(1, 0, 2)
+    a, b = np.stack([a, b]) / np.maximum(a, b)[:, :1].clip(min=1e-12)  # in units of each patch's size
+    tolerance = EXACT_TOLERANCE if one["rounding"] == other["rounding"] else SKETCH_TOLERANCE
+    if np.square(a - b).mean(axis=1).max() <= tolerance**2:
+        return "same"
+    related = (a * b)[:, 1:].sum() >= RELATED * np.linalg.norm(a[:, 1:]) * np.linalg.norm(b[:, 1:])
+    return "nearby" if related or by_corners == "same" else "unrelated"
+
+
+def sketches(model: Any) -> Record:
+    """The entries of a result's provenance that tell its model from others, whatever the name or dtype.
+
+    Args:
+        model: a TransformerLens model. A quantised or offloaded matrix is left out.
+    """
+    record: Record = {"model_sketch": weight_sketch(model)}
+    if not hasattr(model, "embed"):
+        return record
+    matrices: dict[str, list[Any]] = {kind: [] for kind in (*MATRICES, "embed", "unembed")}
+    found = list(_patches(model))
+    patches = np.stack([np.full((GRID, GRID), np.nan) if each is None else each for _, each in found])
+    if str(model.cfg.normalization_type).startswith("LN"):  # which is blind to a mean over d_model
+        patches -= patches.mean(axis=1, keepdims=True)
+    patches = patches.reshape(len(found), -1)
+    rows = np.column_stack([np.linalg.norm(patches, axis=1), patches @ SIGNS]) / GRID
+    for (kind, _), row, known in zip(found, rows, np.isfinite(rows).all(axis=1), strict=True):
+        if kind == "embed" and row[0] > 0:  # one class keeps Gemma's scale in the embedding, and one not
+            row /= row[0]
+        matrices[kind].append([float(f"{value:.6g}") for value in row.tolist()] if known else None)
+    dtype = next(model.embed.parameters()).dtype
+    rounding = f"{dtype} {type(model).__name__} {is_processed(model)}" if dtype.itemsize < 4 else None
+    shape = [model.cfg.n_layers, model.cfg.d_model]
+    return record | {"model_sketches": {"shape": shape, "rounding": rounding, "matrices": matrices}}
 
 
 def weight_sketch(model: Any) -> list[float]:
-    """A few output weights that tell models apart, whatever their name, class or dtype.
+    """A corner of the first and last attention outputs, which is all that older files hold.
 
     Differences of columns are used because TransformerLens' weight centring leaves them unchanged.
+
+    Args:
+        model: a TransformerLens model. If those weights are quantised or offloaded, the list is empty.
     """
-    corners = [model.blocks[layer].attn.W_O.detach()[0, :4, :5].float().cpu() for layer in (0, -1)]
+    corners = []
+    for attention in (model.blocks[0].attn, model.blocks[-1].attn):
+        if hasattr(attention, "o") and not _readable(getattr(attention.o, "weight", None)):
+            return []
+        corners.append(attention.W_O.detach()[0, :4, :5].float().cpu())
     return torch.stack(corners).diff(dim=-1).flatten().tolist()
 
 
-def check_origin(provenance: dict[str, Any], model: Any, what: str) -> None:
-    """Refuse a thing that was fitted on another model. A hand-made one has no sketch, and passes."""
-    if "model_sketch" not in provenance:
-        return
-    theirs, ours = torch.tensor(provenance["model_sketch"]), torch.tensor(weight_sketch(model))
-    if theirs.shape != ours.shape or (theirs - ours).norm() > SKETCH_TOLERANCE * ours.norm():
-        raise ValueError(
-            f"{what} comes from another model ({provenance.get('model')}), whose weights differ from this "
-            "one's; load that model, or fit it again on this one."
-        )
+def is_processed(model: Any) -> bool:
+    """Whether TransformerLens has folded the model's norms into its other weights.
+
+    Args:
+        model: a TransformerLens model.
+    """
+    return bool(getattr(model, "compatibility_mode", str(model.cfg.normalization_type).endswith("Pre")))
+
+
+def _patches(model: Any) -> Iterator[tuple[str, np.ndarray | None]]:
+    """Each matrix's grid as [d_model, other], times the gain of the norm that comes before it."""
+    cfg, bridge = model.cfg, hasattr(model, "original_model")
+    rows = _spread(cfg.d_model)
+
+    def gain(owner: Any, name: str | None) -> Any:
+        weight = getattr(getattr(owner, name, None), "weight" if bridge else "w", None) if name else None
+        if weight is None:
+            return 1.0
+        if not _readable(weight) or weight.shape != (cfg.d_model,):
+            return np.nan
+        return _values(weight[rows])[:, None] + bool(bridge and getattr(cfg, "rmsnorm_uses_offset", False))
+
+    def grid(matrix: Tensor | None, columns: np.ndarray | None = None) -> np.ndarray | None:
+        if matrix is None or len(matrix) != cfg.d_model:
+            return None
+        columns = _spread(matrix.shape[1:].numel()) if columns is None else columns
+        return _values(matrix[rows[:, None], *np.unravel_index(columns, matrix.shape[1:])])
+
+    for block in model.blocks:
+        gains = {name: gain(block, name) for name in ("ln1", "ln2", None)}
+        for kind, (sublayer, name, norm) in MATRICES.items():
+            owner = getattr(block, sublayer, None)
+            found = grid(_bridged(getattr(owner, kind, None), not norm) if bridge else _hooked(owner, name))
+            yield kind, None if found is None else found * gains[norm]
+
+    # The same tokens are read after a fine-tune has added some to the vocabulary.
+    tokens = _spread(min(4096, 2 ** (cfg.d_vocab.bit_length() - 1)), GRID * TOKEN_PATCHES)
+    embed = _bridged(model.embed, False) if bridge else model.embed.W_E.T
+    unembed = _bridged(model.unembed, False) if bridge else model.unembed.W_U
+    for columns in tokens.reshape(TOKEN_PATCHES, GRID):
+        yield "embed", grid(embed, columns)
+        found = grid(unembed, columns)
+        yield "unembed", None if found is None else (found - found.mean(1)[:, None]) * gain(model, "ln_final")
+
+
+def _bridged(component: Any, writes: bool) -> Float[Tensor, "d_model other"] | None:
+    """A bridge's matrix. It `writes` to the residual stream, or else reads from it."""
+    layer = getattr(component, "original_component", None)
+    weight: Any = getattr(layer, "weight", None)
+    if not _readable(weight) or weight.ndim != 2:
+        return None
+    if hasattr(layer, "get_delta_weight") and not (layer.merged or layer.disable_adapters):
+        for adapter in layer.active_adapters:  # of a PEFT model that was bridged by hand
+            with suppress(KeyError):
+                weight = weight + layer.get_delta_weight(adapter)
+    transposed = type(getattr(layer, "base_layer", layer)).__name__ == "Conv1D"
+    return weight if writes != transposed else weight.T
+
+
+def _hooked(sublayer: Any, name: str) -> Float[Tensor, "d_model ..."] | None:
+    """A HookedTransformer's matrix. Where heads share keys, `_W_K` holds each of them once."""
+    weight: Any = getattr(sublayer, "_parameters", {}).get(f"_{name}")
+    weight = getattr(sublayer, name, None) if weight is None else weight
+    if not _readable(weight):
+        return None
+    return weight.movedim(-1 if name in ("W_O", "W_out") else -2, 0)
+
+
+def _readable(weight: Any) -> bool:
+    plain = type(weight) in (Tensor, nn.Parameter)
+    return plain and weight.is_floating_point() and weight.itemsize > 1 and not weight.is_meta
+
+
+def _values(weights: Tensor) -> np.ndarray:
+    return weights.detach().cpu().double().numpy()
+
+
+@cache
+def _spread(size: int, count: int = GRID) -> np.ndarray:
+    return np.linspace(0, size - 1, count).round().astype(np.int64)

@@ -74,7 +74,12 @@ def generate(
 
 
 def side_by_side(texts: dict[str, str], width: int) -> str:
-    """Columns that fit `width`. Those that do not go into further tables, each beside the first text."""
+    """Columns that fit `width`. Those that do not go into further tables, each beside the first text.
+
+    Args:
+        texts: each column's heading and text.
+        width: of the terminal, in characters.
+    """
     first, *others = texts
     fitting = min(len(others), max(1, (width + GUTTER) // (NARROWEST_COLUMN + GUTTER) - 1))
     column = max(10, (width + GUTTER) // (fitting + 1) - GUTTER)

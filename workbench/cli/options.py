@@ -26,6 +26,11 @@ Audit = Annotated[bool, Option("--audit", help="Also audit the result against th
 
 
 def column_names(pairs: list[str] | None) -> dict[str, str] | None:
+    """The `--column` options as a dictionary, or None if there are none.
+
+    Args:
+        pairs: each as in question=Prompt.
+    """
     if not pairs:
         return None
     if bad := [pair for pair in pairs if "=" not in pair]:

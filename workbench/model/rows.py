@@ -12,6 +12,7 @@ class Row:
     """One tokenised text."""
 
     ids: NDArray[np.int32]
+    """The whole text's token ids."""
     last_prompt: int
     """The position c of the last prompt token, from which an intervention's start is counted."""
     read: range
@@ -19,7 +20,12 @@ class Row:
 
 
 def common_length(first: NDArray[Any], second: NDArray[Any]) -> int:
-    """The length of the opening that two sequences share."""
+    """The length of the opening that two sequences share.
+
+    Args:
+        first: token ids.
+        second: other token ids.
+    """
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

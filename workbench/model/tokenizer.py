@@ -84,13 +84,11 @@ def correct_tokenizer(model: Model, original: Any, ends: int | list[int] | None)
         uncorrected["post_processor"] = json.loads(tokenizer.backend_tokenizer.to_str())["post_processor"]
         tokenizer.add_bos_token = bool(leading)
         tokenizer.backend_tokenizer.post_processor = original.backend_tokenizer.post_processor
-    if not leading:
-        tokenizer.init_kwargs.pop("add_bos_token", None)  # or a saved copy would add it again
     for flag in BOS_FLAGS:
         setattr(model.cfg, flag, bool(leading))
     tokenizer.workbench_habits = Habits(leading, ends, uncorrected)
 
 
 def _leading(tokenizer: Any) -> list[int]:
-    ids = tokenizer("a").input_ids
-    return ids[: ids.index(tokenizer("a", add_special_tokens=False).input_ids[0])]
+    ids, bare = tokenizer("a").input_ids, tokenizer("a", add_special_tokens=False).input_ids
+    return ids[: ids.index(bare[0])] if bare else []

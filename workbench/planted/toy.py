@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import pandas as pd
 from safetensors.torch import save_file
 
+from workbench.checks import check_seed
 from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
 from workbench.model.classes import Model
@@ -30,9 +30,13 @@ class Toy(Result):
     """The toy model and its data. It also unpacks: `model, questions, statements, judge = wb.toy()`."""
 
     model: Model
+    """A TransformerLens model of 4 layers and 10 heads."""
     questions: Questions
+    """Questions about the colours of things, each with a true and a false answer."""
     statements: Statements
+    """The same claims, as true and false statements."""
     judge: Judge
+    """The Yes or No prompt that the model understands."""
     text: list[str]
     """Ordinary passages in the toy's own words, for `text=`."""
     planted: dict[str, tuple[int, int]]
@@ -55,10 +59,10 @@ class Toy(Result):
 def toy(seed: int = 0) -> Toy:
     """A hand-wired model that knows the colours of forty things, with data about them. Nothing is downloaded.
 
-    The seed changes the noise in the heads and the order of the data, and never the planted heads.
+    Args:
+        seed: changes the noise in the heads and the order of the data, and never the planted heads.
     """
-    if not isinstance(seed, Integral) or not 0 <= seed < 2**63:
-        raise ValueError(f"seed={seed!r} is not allowed; give a whole number from 0 up.")
+    check_seed(seed)
     folder, claims = Path(_saved(int(seed)).name) / "toy", toy_world.claims(int(seed))
     return Toy(
         model=load(folder),
@@ -71,7 +75,7 @@ def toy(seed: int = 0) -> Toy:
     )
 
 
-@cache  # which also keeps the folder alive: the tokenizer is read from it again later
+@cache  # which also keeps the folder alive
 def _saved(seed: int) -> TemporaryDirectory[str]:
     home, tokenizer = TemporaryDirectory(prefix="workbench-"), toy_world.new_tokenizer()
     folder, model = Path(home.name) / "toy", toy_weights.build(tokenizer, seed)

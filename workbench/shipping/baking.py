@@ -3,8 +3,9 @@
 import copy
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from workbench.data import read_text
 from workbench.hooks import Addition, HeadShift, Intervention
+from workbench.model import loading, sources
+from workbench.model.capacity import check_fits
 from workbench.shipping import biases
 from workbench.shipping.biases import Constant
 from workbench.shipping.card import model_card
@@ -27,24 +30,33 @@ CHECKED_TOKENS = 64
 def bake(model_name: str | Path, shift: Intervention, folder: str | Path) -> Path:
     """Write the model, with `shift` acting at every position, into a new or empty `folder`.
 
-    `model_name` is a name on the Hub or a folder. What is written is loaded again, and its logits must equal
-    those of the original under hooks. If anything fails, nothing is left behind.
+    What is written is loaded again, and its logits must equal those of the original under hooks. If anything
+    fails, nothing is left behind.
+
+    Args:
+        model_name: a model or a PEFT adapter, by its name on the Hub or its folder. An adapter is merged.
+        shift: a HeadShift, an Addition, or a sum of them.
+        folder: where the Hugging Face model goes.
     """
     from transformers import AutoConfig, AutoTokenizer
 
     parts, target = _constants(shift), check_unused(folder)
     source = _source(model_name)
-    with _loading(source):
-        original = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        config = biases.baked_config(original, parts)
-        # TransformerLens rewires a model and makes its tokenizer add a BOS, so both are loaded afresh.
-        tokenizer, plain = AutoTokenizer.from_pretrained(source), _load(source, torch.float32)
-    shift.check(biases.outline(plain))
+    with sources.reading(source):
+        original, base = sources.describe(source)
+        if base is None:
+            original = original or AutoConfig.from_pretrained(source, trust_remote_code=False)  # says why not
+            config = biases.baked_config(original, parts)
+        check_fits(original, torch.float32, "cpu")
+        # TransformerLens rewires a model and changes its tokenizer, so both are loaded afresh.
+        load = partial(sources.read_model, source, base=base)
+        plain, tokenizer = load(torch.float32), sources.read_tokenizer(source, base)
+    if base is not None:  # an adapter may have added tokens, or untied the embeddings
+        config = biases.baked_config(plain.config, parts)
+    shift.check(_for_checking(plain, tokenizer, parts))
     text = read_text("prose")[0]
     length = min(CHECKED_TOKENS, getattr(config, "max_position_embeddings", CHECKED_TOKENS))
     tokens = tokenizer(text, return_tensors="pt").input_ids[:, :length]
-    if not tokens.numel():
-        raise ValueError(f"The model {source!r} has no tokenizer; save its tokenizer into its folder.")
     expected = _logits(plain, tokens, parts)
 
     with _appearing(target) as staged:
@@ -54,13 +66,17 @@ def bake(model_name: str | Path, shift: Intervention, folder: str | Path) -> Pat
         del plain  # only one copy of the weights is in memory at a time
         if AutoTokenizer.from_pretrained(staged)(text).input_ids != tokenizer(text).input_ids:
             raise ValueError("The saved tokenizer gives other ids than the original, so nothing was written.")
-        gap = _check_logits(source, staged, tokens, parts, expected)
+        gap = _check_logits(load, staged, tokens, parts, expected)
         store.write_text(staged / "README.md", model_card(source, parts, original, config, gap))
     return Path(folder).expanduser()
 
 
 def check_unused(folder: str | Path) -> Path:
-    """Refuse a folder that holds anything. It needs no model, so a command can ask first."""
+    """Refuse a folder that holds anything. It needs no model, so a command can ask first.
+
+    Args:
+        folder: where a model is to be written.
+    """
     target = Path(folder).expanduser().resolve()
     if any(path.is_file() for path in (target, *target.parents)):
         raise ValueError(f"{folder} is a file or lies under one; give a new or empty folder.")
@@ -90,35 +106,20 @@ def _constants(shift: Intervention) -> list[Constant]:
 def _source(model_name: str | Path) -> str:
     if not isinstance(model_name, str | Path):
         raise ValueError(
-            f"Baking starts from the model's files, not from a {type(model_name).__name__}; "
-            "give its name on the Hub or its folder."
+            f"Baking starts from the model's files, not from a {type(model_name).__name__}; give its name on "
+            "the Hub or its folder. Write a fine-tune in memory, and its tokenizer, with save_pretrained."
         )
-    local = Path(model_name).expanduser()
-    if local.is_dir():
-        return str(local.absolute())
-    if isinstance(model_name, Path) or model_name.startswith((".", "/", "~")):
-        raise FileNotFoundError(
-            f"There is no folder {model_name}; give a model's folder or its name on the Hub."
-        )
-    return model_name
+    return sources.resolved(
+        model_name.expanduser().absolute() if isinstance(model_name, Path) else model_name
+    )
 
 
-@contextmanager
-def _loading(source: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ValueError(
-            f"The model {source!r} could not be loaded ({str(error).splitlines()[0]}); "
-            "check its name, your connection and your access to it."
-        ) from error
-
-
-def _load(source: str | Path, dtype: torch.dtype) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    # Only eager attention applies Gemma-2's soft cap.
-    return AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation="eager").eval()
+def _for_checking(plain: Any, tokenizer: Any, parts: Sequence[Constant]) -> Any:
+    """A TransformerLens model shows every kind of matrix. Without one, the attention outputs must do."""
+    if any("model_sketches" in part.provenance for part in parts):
+        with suppress(ValueError):
+            return loading.load(plain, tokenizer)
+    return biases.outline(plain)
 
 
 @torch.no_grad()
@@ -167,14 +168,18 @@ def _save(plain: Any, config: Any, stored_as: torch.dtype | None, folder: Path) 
 
 
 def _check_logits(
-    source: str, baked: Path, tokens: Int[Tensor, "1 pos"], parts: Sequence[Constant], expected: Tensor
+    load: Callable[[torch.dtype], Any],
+    baked: Path,
+    tokens: Int[Tensor, "1 pos"],
+    parts: Sequence[Constant],
+    expected: Tensor,
 ) -> str:
     """The largest difference between the reloaded model's logits and the original's under hooks, in words."""
-    gap = (_logits(_load(baked, torch.float32), tokens) - expected).abs().max().item()
+    gap = (_logits(sources.read_model(str(baked), torch.float32), tokens) - expected).abs().max().item()
     dtype = "float32"
     if TOLERANCE < gap < ROUNDING:
-        expected, dtype = _logits(_load(source, torch.float64), tokens, parts), "float64"
-        gap = (_logits(_load(baked, torch.float64), tokens) - expected).abs().max().item()
+        expected, dtype = _logits(load(torch.float64), tokens, parts), "float64"
+        gap = (_logits(sources.read_model(str(baked), torch.float64), tokens) - expected).abs().max().item()
     if not gap <= TOLERANCE:  # NaN too
         raise ValueError(
             f"This cannot be baked exactly: once reloaded, the logits differ from the hooks' by {gap:.3g}, "

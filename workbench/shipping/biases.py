@@ -17,6 +17,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from workbench.hooks import Addition, HeadShift
+from workbench.model.sources import skeleton
 
 Constant = HeadShift | Addition
 
@@ -29,6 +30,11 @@ LLAMA_IN_ALL_BUT_NAME = {"qwen2", "mistral"}  # they have no bias flags, but Lla
 
 
 def blocks(plain: Any) -> nn.ModuleList:
+    """The model's stack of transformer blocks.
+
+    Args:
+        plain: a Hugging Face model.
+    """
     layers = plain.config.get_text_config().num_hidden_layers
     for module in plain.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == layers:
@@ -37,6 +43,13 @@ def blocks(plain: Any) -> nn.ModuleList:
 
 
 def output_projection(plain: Any, layer: int, sublayer: str) -> Any:
+    """The linear layer through which a sublayer writes to the residual stream.
+
+    Args:
+        plain: a Hugging Face model.
+        layer: the block, counted from 0.
+        sublayer: "attention" or "MLP".
+    """
     for name, module in blocks(plain)[layer].named_modules():
         if OUTPUTS[sublayer].fullmatch(name):
             return module
@@ -44,12 +57,20 @@ def output_projection(plain: Any, layer: int, sublayer: str) -> Any:
 
 
 def matrix(projection: Any) -> Float[Tensor, "input output"]:
-    """GPT-2's Conv1D stores its weight this way round, and nn.Linear the other."""
+    """GPT-2's Conv1D stores its weight this way round, and nn.Linear the other.
+
+    Args:
+        projection: a linear layer of either kind.
+    """
     return projection.weight.T if isinstance(projection, nn.Linear) else projection.weight
 
 
 def outline(plain: Any) -> Any:
-    """As much of a TransformerLens model as `Intervention.check` reads: its sizes, and each W_O."""
+    """As much of a TransformerLens model as `Intervention.check` needs: its sizes, and each W_O.
+
+    Args:
+        plain: a Hugging Face model.
+    """
     config = plain.config.get_text_config()
     heads, layers = config.num_attention_heads, config.num_hidden_layers
     w_o = [matrix(output_projection(plain, n, "attention")).unflatten(0, (heads, -1)) for n in range(layers)]
@@ -59,16 +80,13 @@ def outline(plain: Any) -> Any:
     )
 
 
-def skeleton(config: Any) -> Any:
-    """The model's modules, with no weights behind them."""
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
-
-
 def baked_config(config: Any, parts: Sequence[Constant]) -> Any:
-    """A config under which transformers loads every bias that `parts` need. It reads no weights."""
+    """A config under which transformers loads every bias that `parts` need. It reads no weights.
+
+    Args:
+        config: the original model's Hugging Face config.
+        parts: the shifts and additions.
+    """
     if getattr(config, "quantization_config", None):
         raise _cannot(config, "its weights are quantised, so the bias would not be exact")
     original = skeleton(config)
@@ -118,7 +136,13 @@ def _as_llama(config: Any) -> Any:
 
 @torch.no_grad()
 def write_biases(plain: Any, config: Any, parts: Sequence[Constant]) -> None:
-    """Change `plain` in place into the weights of a model with `config`, from `baked_config`."""
+    """Change a model's weights in place, so that they hold the interventions.
+
+    Args:
+        plain: a Hugging Face model.
+        config: from `baked_config`.
+        parts: the shifts and additions.
+    """
     for name, module in skeleton(config).named_modules():
         if isinstance(module, nn.Linear) and module.bias is not None:
             own = plain.get_submodule(name)
@@ -138,7 +162,12 @@ def write_biases(plain: Any, config: Any, parts: Sequence[Constant]) -> None:
 
 @contextmanager
 def hooked(plain: Any, parts: Sequence[Constant]) -> Iterator[None]:
-    """The same interventions as torch hooks on the activations, which a baked model is checked against."""
+    """The same interventions as torch hooks on the activations, which a baked model is checked against.
+
+    Args:
+        plain: a Hugging Face model.
+        parts: the shifts and additions.
+    """
 
     def add(vector: Tensor, module: Any, inputs: tuple) -> tuple:
         return (inputs[0] + vector.to(inputs[0]), *inputs[1:])

@@ -15,7 +15,15 @@ LONGEST_VALUE = 500
 
 
 def model_card(source: str, parts: Sequence[Intervention], original: Any, baked: Any, gap: str) -> str:
-    """`original` and `baked` are the two configs, and `gap` is the largest logit difference found."""
+    """The card, in Markdown.
+
+    Args:
+        source: the base model's name on the Hub, or its folder.
+        parts: the interventions that were baked.
+        original: the base model's config.
+        baked: the baked model's config.
+        gap: the largest logit difference that was found, in words.
+    """
     local = Path(source).is_dir()
     name = _plain(Path(source).resolve().name if local else source).translate(MARKDOWN)
     base_model = "" if local else f"base_model: {json.dumps(source)}\n"

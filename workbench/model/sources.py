@@ -1,0 +1,230 @@
+"""A plain Hugging Face language model from what a user has: a name, a folder, an adapter or an object."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+CHECKED_TOKENS = 16
+TEXT_ALONE = {"gemma3"}  # multimodal families whose language model is an ordinary one
+
+
+def resolved(name: str | Path) -> str:
+    """A name on the Hub as it is, or a folder's absolute path.
+
+    Args:
+        name: either of them.
+    """
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return str(folder.absolute())
+    if str(name).startswith((".", "/", "~")):
+        raise FileNotFoundError(f"There is no folder {name}; give a model's folder or its name on the Hub.")
+    return str(name)
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn a failure to read a model's files into a short ValueError that keeps the error's link.
+
+    Args:
+        name: the model's name or folder.
+    """
+    try:
+        yield
+    except OSError as error:
+        first, *others = str(error).splitlines() or [type(error).__name__]
+        reason = " ".join([first, *[line for line in others if "://" in line][:1]])
+        raise ValueError(
+            f"The model {name!r} could not be loaded ({reason}); "
+            "check its name, your connection and your access to it."
+        ) from error
+
+
+def describe(name: str) -> tuple[Any, str | None]:
+    """The config, or None if it cannot be read; and for an adapter, the name of its base. No weight is read.
+
+    Args:
+        name: a model's or an adapter's name on the Hub, or its folder.
+    """
+    from transformers import AutoConfig
+    from transformers.utils import find_adapter_config_file
+
+    def config_of(source: str) -> Any:
+        with suppress(OSError, ValueError):
+            return AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+    if not (Path(name) / "adapter_config.json").is_file() and (config := config_of(name)) is not None:
+        return config, None
+    with suppress(OSError, ValueError):
+        if file := find_adapter_config_file(name):
+            base = json.loads(Path(file).read_text("utf-8")).get("base_model_name_or_path") or ""
+            return (base and config_of(base)) or None, base
+    return None, None
+
+
+def read_model(name: str, dtype: torch.dtype, base: str | None = None, **options: Any) -> Any:
+    """The Hugging Face model in a folder or on the Hub. An adapter is merged into its base.
+
+    Args:
+        name: the name or the folder.
+        dtype: of the weights.
+        base: if `name` is an adapter, its base model, as `describe` gives it.
+        **options: for `from_pretrained`.
+    """
+    from transformers import AutoModelForCausalLM
+
+    # Only eager attention applies Gemma-2's soft cap.
+    options = {"dtype": dtype, "attn_implementation": "eager", **options}
+    if base is None:
+        return AutoModelForCausalLM.from_pretrained(name, **options).eval()
+    if not base or describe(base)[0] is None:
+        raise ValueError(
+            f"The adapter's base model ({base!r}) cannot be read; correct base_model_name_or_path in its "
+            "adapter_config.json, or give wb.load a PeftModel."
+        )
+    try:
+        from peft import AutoPeftModelForCausalLM
+    except ImportError:
+        raise ValueError(f"{name} is a PEFT adapter; to load it, run: pip install peft") from None
+    plain = merged(AutoPeftModelForCausalLM.from_pretrained(name, **options).eval())
+    plain.name_or_path = name
+    return plain
+
+
+def read_tokenizer(*names: str | None) -> Any:
+    """The first tokenizer that is found.
+
+    Args:
+        *names: names on the Hub or folders, such as an adapter's and then its base's.
+    """
+    from transformers import AutoTokenizer
+
+    for name in filter(None, names):
+        with suppress(OSError, TypeError, ValueError):
+            tokenizer = AutoTokenizer.from_pretrained(name)
+            if len(tokenizer) > len(tokenizer.added_tokens_decoder):  # with no files, it is made empty
+                return tokenizer
+    raise ValueError(
+        "No tokenizer was found for this model; save one in its folder, or give wb.load tokenizer=."
+    )
+
+
+def borrowed(model: Any) -> Any:
+    """A model that may be rewired, frozen and moved, and that shares the user's weights but not its modules.
+
+    Args:
+        model: a Hugging Face or PEFT model, which stays as it is.
+    """
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+        raise ValueError(
+            f"A {type(model).__name__} is not a Hugging Face language model; give a name, a folder, or a "
+            "model from AutoModelForCausalLM or PEFT. A TransformerLens model needs no loading."
+        )
+    if any(type(each).__module__.startswith("transformer_lens") for each in model.modules()):
+        raise ValueError("TransformerLens has already rewired this model; use its bridge, with no loading.")
+    # Merging an adapter writes into its layers, and nothing can be trained against an inference tensor.
+    adapted = {id(each) for layer in _adapted(model).values() for each in layer.parameters()}
+    shared: dict[int, Any] = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor) in (Tensor, nn.Parameter):
+            own = tensor.detach().clone() if id(tensor) in adapted or tensor.is_inference() else tensor.data
+            shared[id(tensor)] = nn.Parameter(own, False) if isinstance(tensor, nn.Parameter) else own
+        elif id(tensor) not in adapted:  # quantised
+            shared[id(tensor)] = tensor
+    for module in model.modules():
+        if (offloaded := getattr(getattr(module, "_hf_hook", None), "weights_map", None)) is not None:
+            shared[id(offloaded)] = offloaded
+    return merged(copy.deepcopy(model, shared).eval())
+
+
+def _adapted(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if "base_layer" in module._modules}
+
+
+def merged(model: Any) -> Any:
+    """The plain model, with any adapter added into its weights: a bridge would not see all of it otherwise.
+
+    Args:
+        model: a Hugging Face or PEFT model, which is changed.
+    """
+    if not hasattr(model, "peft_config") and not _adapted(model):
+        return model
+    unmergeable = ValueError(
+        "This adapter cannot be merged into the weights without changing what the model computes; "
+        "use one that can, such as a LoRA on a base that is not quantised, and leave it enabled."
+    )
+    expected = sample_logits(model)
+    try:
+        if hasattr(model, "get_base_model"):
+            model = model.merge_and_unload()
+        for name, layer in _adapted(model).items():  # put there by transformers' own load_adapter
+            layer.merge()
+            model.set_submodule(name, layer.get_base_layer())
+    except (AttributeError, NotImplementedError) as error:
+        raise unmergeable from error
+    model._hf_peft_config_loaded = False  # or save_pretrained would look for the adapter
+    if not agree(sample_logits(model), expected, model.dtype):
+        raise unmergeable
+    return model
+
+
+def text_model(plain: Any) -> Any:
+    """The language model inside a multimodal Gemma-3, which shares its weights. Any other model as it is.
+
+    Args:
+        plain: a Hugging Face model.
+    """
+    if plain.config.model_type not in TEXT_ALONE:
+        return plain
+    text = skeleton(plain.config.get_text_config())
+    text.model, text.lm_head = plain.get_decoder(), plain.get_output_embeddings()
+    text.config, text.generation_config = text.model.config, plain.generation_config
+    text.name_or_path = plain.name_or_path
+    if hasattr(plain.config, "quantization_config"):
+        text.config.quantization_config = plain.config.quantization_config
+    if placed := getattr(plain, "hf_device_map", None):
+        text.hf_device_map = {name.replace(".language_model", ""): to for name, to in placed.items()}
+    return text.eval()
+
+
+def skeleton(config: Any) -> Any:
+    """A model's modules, with no weights behind them.
+
+    Args:
+        config: a Hugging Face config.
+    """
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
+
+
+@torch.no_grad()
+def sample_logits(model: Any) -> Float[Tensor, "1 pos vocab"]:
+    """The logits for a few fixed tokens, to check that a conversion changed nothing.
+
+    Args:
+        model: a Hugging Face, PEFT or TransformerLens model.
+    """
+    device = next((each.device for each in model.parameters() if not each.is_meta), "cpu")
+    output = model(torch.arange(CHECKED_TOKENS, device=device)[None])
+    return getattr(output, "logits", output)[:, -CHECKED_TOKENS:].float().cpu()
+
+
+def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two models' logits differ by no more than rounding.
+
+    Args:
+        found: one model's `sample_logits`.
+        expected: the other's.
+        dtype: the narrower of the two models' dtypes.
+    """
+    return not (found - expected).norm() > max(1e-3, 8 * torch.finfo(dtype).eps) * expected.norm()
