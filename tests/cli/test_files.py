@@ -7,6 +7,7 @@ import torch
 from command_line import run
 
 import workbench as wb
+from workbench.shipping.saving import FORMAT_VERSION
 from workbench.storage import store
 
 RECORD = {
@@ -47,7 +48,13 @@ def test_check_takes_the_users_columns_and_labels(tmp_path):
 
 def test_show_prints_what_made_a_file_but_no_sketch(tmp_path):
     lines = shown(wb.HeadShift(torch.ones(2, 3, 4), provenance=RECORD), tmp_path).splitlines()
-    expected = ["kind: HeadShift", "format version: 1", "model: org/small", "data: pets.csv", "  alpha: 7.5"]
+    expected = [
+        "kind: HeadShift",
+        f"format version: {FORMAT_VERSION}",
+        "model: org/small",
+        "data: pets.csv",
+        "  alpha: 7.5",
+    ]
     assert {*expected, "start: last", "summary: 6 of 6 heads, norm 4.9"} <= set(lines)
     assert not any("sketch" in line or "0.12" in line for line in lines)
 

@@ -448,9 +448,10 @@ def studies(w):
         **dict(k=40, alpha=[0.0, 0.5], tau=1, rho=2, probe="logistic"),
     )
     yield "sweep", [table, table.attrs["gain"], [each.vector for each in table.attrs["shifts"]]]
+    # These methods ignored some settings, which their tables showed as tried.
     for method in ("caa", "random", "truth_forest_mean"):
         table = wb.sweep(w.model, w.toy.questions.sample(48), method=method, kl=0.05, text=w.text)
-        yield f"sweep of {method}", outline(table.drop(columns=["k", "tau", "rho", "probe"]))
+        yield f"sweep of {method}", outline(table.drop(columns=["k", "tau", "rho", "probe"], errors="ignore"))
     w.test[:8].to_frame().to_csv("other.csv", index=False)
     found = wb.audit(
         model=w.model,

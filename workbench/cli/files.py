@@ -32,7 +32,7 @@ def show(file: Annotated[Path, Argument(help="A file written by wb.save or by a 
     from workbench.storage import store
 
     thing = saving.restore(file)
-    header, _ = store.read(file)
+    header = store.read_header(file)
     lines = [
         f"kind: {type(thing).__name__}",
         f"format version: {header['format_version']}",

@@ -1,41 +1,88 @@
 """Tensors plus JSON on disk, written atomically. Nothing here knows a class of ours."""
 
+import errno
 import json
+import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import SafetensorError, safe_open
+
 if TYPE_CHECKING:
     from torch import Tensor
 
 HEADER_KEY = "workbench"
 PARTIAL = ".partial-"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    """Turn a failed write into an OSError that names the file and the fix.
+
+    Args:
+        path: the file or folder that the block writes, as the user knows it.
+    """
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        reported = re.search(r"os error (\d+)", str(error))  # safetensors gives the number only as text
+        number = int(reported[1]) if reported else getattr(error, "errno", None)
+        if number is None or (isinstance(error, OSError) and number not in NO_ROOM):
+            raise
+        fix = "free some space, or write elsewhere" if number in NO_ROOM else "write elsewhere"
+        raise OSError(number, f"{path} could not be written ({os.strerror(number)}); {fix}.") from error
 
 
 @contextmanager
 def atomic(path: str | Path) -> Iterator[Path]:
-    """Yield a temporary file that takes the place of `path` only if the block succeeds."""
+    """Yield the name of a temporary file that takes the place of `path` only if the block succeeds.
+
+    Args:
+        path: the file to make or replace. It gets the permissions of any new file of the user's.
+    """
     path = Path(path)
     if path.is_dir():
         raise ValueError(f"{path} is a folder; give the name of a file.")
-    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
-    try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The umask cannot be read without changing it for every thread, but a new file shows it.
+        temporary.touch()
+        mode = temporary.stat().st_mode
+        temporary.unlink()
+        try:
+            yield temporary
+            if temporary.stat().st_mode != mode:
+                temporary.chmod(mode)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def write_text(path: str | Path, text: str) -> None:
+    """Write a text file in UTF-8.
+
+    Args:
+        path: the file to make or replace.
+        text: its contents, whose line ends are kept.
+    """
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
 
 
 def write(path: str | Path, header: dict[str, Any], tensors: "dict[str, Tensor]") -> None:
-    """Write one safetensors file, with `header` as JSON in its metadata."""
+    """Write one safetensors file.
+
+    Args:
+        path: the file to make or replace.
+        header: JSON values, which go in its metadata.
+        tensors: contiguous tensors, by name.
+    """
     from safetensors.torch import save_file
 
     with atomic(path) as temporary:
@@ -43,17 +90,38 @@ def write(path: str | Path, header: dict[str, Any], tensors: "dict[str, Tensor]"
 
 
 def read(path: str | Path) -> "tuple[dict[str, Any], dict[str, Tensor]]":
-    """The header and tensors that `write` stored."""
-    from safetensors import SafetensorError, safe_open
+    """The header and tensors that `write` stored. Nothing that later happens to the file changes them.
 
+    Args:
+        path: the file.
+    """
+    with _opened(path) as file:
+        names = file.keys()
+        # safetensors gives views of the mapped file, so they are copied.
+        return json.loads(file.metadata()[HEADER_KEY]), {
+            name: file.get_tensor(name).clone() for name in names
+        }
+
+
+def read_header(path: str | Path) -> dict[str, Any]:
+    """The header that `write` stored, without reading the tensors.
+
+    Args:
+        path: the file.
+    """
+    with _opened(path) as file:
+        return json.loads(file.metadata()[HEADER_KEY])
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Any]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file {path}; check the path.")
     try:
         with safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            if HEADER_KEY not in metadata:
+            if HEADER_KEY not in (file.metadata() or {}):
                 raise ValueError(f"{path} was not written by workbench; give a file made by wb.save.")
-            return json.loads(metadata[HEADER_KEY]), {name: file.get_tensor(name) for name in names}
+            yield file
     except (SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a workbench file ({error}); copy or save it again."
