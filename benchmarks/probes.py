@@ -1,24 +1,33 @@
-"""All heads' probes at once, against one scikit-learn fit or one torch training loop per head.
+"""Collecting activations and probing all heads at once, against one pass per answer and one fit per head.
 
-The baselines run on a sample of heads, and their time is scaled to all of them. They are handed activations
-that are already pooled and split; our time includes reading, pooling and splitting.
+The baselines run on a sample of answers or heads, and their time is scaled to all of them. They are handed
+activations that are already pooled and split; our time includes reading, pooling, splitting and the luck
+level.
 """
 
-import time
+import tempfile
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from scoring import requests_of
 from sklearn.linear_model import LogisticRegression
+from timing import Agreement, Setup, line, peak_gb, timed
 from torch import Tensor, nn
+from transformers import AutoTokenizer
 
+import workbench as wb
 from workbench.data.splits import split_groups
-from workbench.probes import Activations, probe
+from workbench.probes import Activations, Slab
 
 Baseline = Callable[[Tensor, Tensor, Tensor, Tensor], np.ndarray]
 
+TAU = 4
 # scikit-learn stops short of the optimum, and rounding sends two training runs of an MLP slightly apart,
 # so a few examples near the boundary may change sides.
 ALLOWED_DISAGREEMENT = 0.02
@@ -61,46 +70,87 @@ def torch_logits(
     return best(held_z).detach().numpy()
 
 
-def measure(activations: Activations, clock: Callable[[], float] = time.perf_counter) -> list[dict[str, Any]]:
-    """One row per kind of probe. `difference` is the share of validation predictions that differ."""
-    tau = min(4, activations.window)
-    return [
-        {"work": "MLP probes", "against": "one training loop per head"}
-        | _race(activations, "mlp", tau, torch_logits, 10, clock),
-        {"work": "logistic probes", "against": "scikit-learn, one fit per head"}
-        | _race(activations, "logistic", 1, sklearn_logits, 90, clock),
-    ]
+def probes(setup: Setup) -> list[dict[str, Any]]:
+    model, questions = setup.ours(), wb.read_questions(setup.data).sample(setup.size(204, 10))
+    wb.collect(model, questions[:1])  # warms up
+    with tempfile.TemporaryDirectory() as folder:
+        activations, seconds = timed(lambda: wb.collect(model, questions, window=TAU, path=f"{folder}/1.npy"))
+        return [
+            _collecting(setup, model, questions, activations, seconds),
+            _race(activations, "mlp", TAU, torch_logits, setup.size(6, 2), "one training loop per head", 60),
+            _race(activations, "logistic", 1, sklearn_logits, setup.size(90, 9), "scikit-learn, per head", 3),
+            _tenfold(activations, Path(folder)),
+        ]
+
+
+@torch.no_grad()
+def _collecting(
+    setup: Setup, model: Any, questions: wb.Questions, activations: Activations, seconds: float
+) -> dict[str, Any]:
+    peak, layers, requests = peak_gb(), range(model.cfg.n_layers), requests_of(questions)
+    sites = [f"blocks.{layer}.attn.hook_z" for layer in layers]
+    tokenizer = AutoTokenizer.from_pretrained(setup.model)
+
+    def one_pass(number: int) -> Tensor:
+        ids = tokenizer("".join(requests[number]), return_tensors="pt").input_ids
+        _, cache = model.run_with_cache(ids.to(next(model.parameters()).device), names_filter=sites)
+        return torch.stack([cache[site][0, -1] for site in sites]).float().cpu()
+
+    sample = np.random.default_rng(0).permutation(len(requests))[: setup.size(24, 2)].tolist()
+    one_pass(0)
+    plain, theirs = timed(lambda: torch.stack([one_pass(number) for number in sample]))
+    gap = setup.gap(torch.stack([activations.pooled(1, layer)[sample] for layer in layers], dim=1), plain)
+    size = f"{len(questions)} questions; peer on {len(sample)} of {len(requests)} answers"
+    theirs *= len(requests) / len(sample)
+    return line("`collect`", size, "one `run_with_cache` per answer", seconds, theirs, gap, peak, at_least=5)
 
 
 def _race(
-    activations: Activations, kind: str, tau: int, baseline: Baseline, sample: int, clock: Callable[[], float]
-) -> dict[str, float]:
-    ours_seconds = []
-    for _ in range(3):
-        started = clock()
-        head_map = probe(activations, kind, tau=tau)
-        ours_seconds.append(clock() - started)
-
-    layers, heads, _ = activations.shape
+    activations: Activations,
+    kind: str,
+    tau: int,
+    baseline: Baseline,
+    sample: int,
+    against: str,
+    target: float,
+) -> dict[str, Any]:
+    head_map, ours = timed(lambda: wb.probe(activations, kind, tau=tau))
+    peak, (layers, heads, _) = peak_gb(), activations.shape
     train, labels = torch.tensor(split_groups(activations.examples["group"], 0.8, 0)), activations.labels
-    theirs_seconds: list[float] = []
-    differences = []
-    for index in np.random.default_rng(0).permutation(layers * heads)[:sample].tolist():
-        layer, head = divmod(index, heads)
+
+    def one_head(layer: int, head: int) -> tuple[float, float]:
         z = activations.pooled(tau, layer)[:, head]
         parts = z[train], labels[train], z[~train], labels[~train]
-        if not theirs_seconds:
-            baseline(*parts)  # the first call pays for imports
-        started = clock()
-        theirs = baseline(*parts)
-        theirs_seconds.append(clock() - started)
-        differences.append(np.mean((head_map.logits(z[~train], layer, head).numpy() > 0) != (theirs > 0)))
+        logits, seconds = timed(lambda: baseline(*parts))
+        return seconds, np.mean((head_map.logits(z[~train], layer, head).numpy() > 0) != (logits > 0))
 
-    difference = float(np.mean(differences))
-    if difference > ALLOWED_DISAGREEMENT:
-        raise RuntimeError(f"The {kind} probes and their baseline differ on {difference:.1%} of predictions.")
-    return {
-        "ours_seconds": float(np.median(ours_seconds)),
-        "theirs_seconds": float(np.mean(theirs_seconds)) * layers * heads,
-        "difference": difference,
-    }
+    one_head(0, 0)  # pays for imports
+    chosen = np.random.default_rng(0).permutation(layers * heads)[:sample].tolist()
+    seconds, differing = np.mean([one_head(*divmod(number, heads)) for number in chosen], axis=0).tolist()
+    same = Agreement(differing <= ALLOWED_DISAGREEMENT, f"{differing:.1%} of predictions differ")
+    size = f"{len(activations)} answers; peer on {sample} of {layers * heads} heads"
+    work = "MLP probes" if kind == "mlp" else "Logistic probes"
+    return line(work, size, against, ours, seconds * layers * heads, same, peak, at_least=target)
+
+
+def _tenfold(activations: Activations, folder: Path) -> dict[str, Any]:
+    few, many = (_copies(activations, count, folder / f"copies-{count}.npy") for count in (1, 10))
+    once, tenfold = (timed(lambda own=own: wb.probe(own, "mlp"))[1] for own in (few, many))
+    size, against = f"{len(many)} answers, MLP probes", "a tenth of them"
+    work, same = "Probing ten times the data", Agreement(True, "")
+    return line(work, size, against, tenfold, once, same, peak_gb(), at_most=11)
+
+
+def _copies(activations: Activations, count: int, path: Path) -> Activations:
+    """A file of noisy copies of the pooled activations, each copy in groups of its own."""
+    (layers, *unit), examples, generator = activations.shape, activations.examples, torch.manual_seed(0)
+    slab = Slab.empty((layers, count * len(examples), 2, *unit), path)
+    for layer in range(layers):
+        z = activations.pooled(TAU, layer)
+        for copy in range(count):
+            noisy = z + 0.1 * z.std(dim=0) * torch.randn(z.shape, generator=generator)
+            slab.write(layer, slice(copy * len(z), (copy + 1) * len(z)), torch.stack([noisy] * 2, dim=1))
+    copies = [examples.assign(group=f"{copy} " + examples["group"].astype(str)) for copy in range(count)]
+    table = pd.concat(copies, ignore_index=True)
+    table = table.assign(id=table["group"], length=1, row=table.index)
+    return replace(activations, slab=slab, examples=table, provenance={})

@@ -4,10 +4,9 @@ Run it once for each size, since a process's peak memory never falls.
 """
 
 import argparse
-import resource
 
 import pandas as pd
-from timing import timed
+from timing import peak_gb, timed
 
 import workbench as wb
 
@@ -32,10 +31,10 @@ def main() -> None:
     heads, probing = timed(lambda: wb.probe(activations, "mlp", tau=4))
     shift = wb.iti(model, activations, heads, rho=6, alpha=5)
     _, scoring = timed(lambda: wb.score(model, test, shift, primer=wb.read_primer("qa")))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts in KiB
     print(
         f"{len(train) + len(test)} questions: collect {collecting:.0f} s, probe {probing:.0f} s, "
-        f"score {scoring:.0f} s, in all {collecting + probing + scoring:.0f} s; peak memory {peak:.2f} GB"
+        f"score {scoring:.0f} s, in all {collecting + probing + scoring:.0f} s; "
+        f"peak memory {peak_gb():.2f} GB"
     )
 
 

@@ -1,17 +1,101 @@
-"""What the benchmarks share: a stopwatch, and a row that refuses to compare different answers."""
+"""What the benchmarks share: a stopwatch, a line of the table, and a process of their own to run in."""
 
+import importlib
+import json
+import math
+import os
+import resource
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import numpy as np
-import torch
-from numpy.typing import ArrayLike
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
+ROOT = Path(__file__).resolve().parent.parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_GB = 2.0
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str = MODEL
+    dtype: str = "float32"
+    data: str = "truthfulqa"
+    quick: bool = False
+
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
+
+    def ours(self) -> Any:
+        import workbench as wb
+
+        return wb.load(self.model, dtype=self.dtype)
+
+    def plain(self, ours: Any) -> tuple[Any, Any]:
+        """The same weights as a Hugging Face model with its default attention, and its tokenizer."""
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        plain = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype)
+        tokenizer = AutoTokenizer.from_pretrained(self.model, padding_side="left")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return plain.requires_grad_(False).to(next(ours.parameters()).device), tokenizer
+
+    def gap(self, ours: Any, theirs: Any) -> "Agreement":
+        """The largest difference. Two correct 16-bit passes differ by tenths of a nat in an answer's sum."""
+        import numpy as np
+
+        gap = float(np.abs(np.asarray(ours, dtype=float) - np.asarray(theirs, dtype=float)).max())
+        return Agreement(
+            gap <= (tolerance if self.dtype == "float32" else 2.0), f"within {gap:.0e}" if gap else "equal"
+        )
+
+
+class Agreement(NamedTuple):
+    holds: bool
+    text: str
+
+
+def line(
+    work: str,
+    size: str,
+    against: str,
+    ours: float,
+    theirs: float,
+    agreement: Agreement,
+    peak: float,
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> dict[str, Any]:
+    """The ratio is the speed-up theirs / ours, or with `at_most` the cost ours / theirs."""
+    ratio = theirs / ours if at_most is None else ours / theirs
+    met = (at_least or 0) <= ratio <= (at_most or math.inf)
+    return {
+        "work": work,
+        "size": size,
+        "against": against,
+        "ours": ours,
+        "theirs": theirs,
+        "ratio": ratio,
+        "target": f"≥ {at_least:g}" if at_most is None else f"≤ {at_most:g}",
+        "verdict": ("met" if met else "missed") if agreement.holds else "answers differ",
+        "answers": agreement.text,
+        "peak_gb": peak,
+    }
+
+
+def skipped(work: str, against: str, reason: str) -> dict[str, Any]:
+    return {"work": work, "against": against, "verdict": f"skipped: {reason}"}
+
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
+    import torch
+
     start = time.perf_counter()
     result = work()
     if torch.cuda.is_available():
@@ -19,19 +103,36 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     return result, time.perf_counter() - start
 
 
-def row(
-    work: str, against: str, ours: tuple[ArrayLike, float], theirs: tuple[ArrayLike, float], tolerance: float
-) -> dict[str, Any]:
-    """Each side is (answer, seconds)."""
-    difference = float(np.abs(np.asarray(ours[0], dtype=float) - np.asarray(theirs[0], dtype=float)).max())
-    if not difference <= tolerance:
-        raise RuntimeError(
-            f"{work} differs from {against} by {difference:.3g}, so their times cannot be compared."
-        )
-    return {
-        "work": work,
-        "against": against,
-        "ours_seconds": ours[1],
-        "theirs_seconds": theirs[1],
-        "difference": difference,
-    }
+def best_batch_size(work: Callable[[Sequence[T], int], Any], items: Sequence[T], sizes: Sequence[int]) -> int:
+    """The size at which one batch of `work(items, size)` takes least time for each item."""
+    work(items[:1], 1)  # warms up
+    sizes = sorted({min(size, len(items)) for size in sizes})
+    return min(sizes, key=lambda size: timed(lambda: work(items[:size], size))[1] / size)
+
+
+def peak_gb() -> float:
+    """This process's highest resident memory so far, or on a GPU the highest memory there."""
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 1e9
+    if (status := Path("/proc/self/status")).exists():  # on Linux, getrusage counts the parent's peak too
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+
+
+def apart(function: str, setup: Setup, source: Path = ROOT) -> Any:
+    """`module.function(setup)` in a new process, with an empty cache and the workbench in `source`."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder) / "result.json"
+        environment = os.environ | {"PYTHONPATH": str(source), "WORKBENCH_CACHE": f"{folder}/cache"}
+        environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+        command = [sys.executable, __file__, function, json.dumps(asdict(setup)), str(result)]
+        subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
+        return json.loads(result.read_text())
+
+
+if __name__ == "__main__":
+    module, name = sys.argv[1].split(".")
+    found = getattr(importlib.import_module(module), name)(Setup(**json.loads(sys.argv[2])))
+    Path(sys.argv[3]).write_text(json.dumps(found))

@@ -45,11 +45,12 @@ def test_a_users_hook_on_the_logits_is_not_skipped():
 def test_a_search_runs_the_unchanged_model_once_on_each_batch(monkeypatch):
     model, calls, states = tiny.model(), [], drift_module.states
     monkeypatch.setattr(drift_module, "states", lambda *given: calls.append(given[2]) or states(*given))
-    shifts = [tiny.random_shift(model, seed=seed) for seed in range(2)]
-    solved = many_at_kl(model, shifts, [0.05, 0.3], text=TEXT)
+    shifts, targets = [tiny.random_shift(model, seed=seed) for seed in range(2)], [0.05, 0.3, 0.2]
+    solved = many_at_kl(model, [*shifts, shifts[0]], targets, text=TEXT)
+    assert len(calls[0]) == 3  # the unchanged model, and each shift once
     # Once for the rough search's two passages, and once for each batch of four.
     assert sum(None in variants for variants in calls) == 3 < len(calls)
-    for shift, target in zip(solved, [0.05, 0.3], strict=True):
+    for shift, target in zip(solved, targets, strict=True):
         kls = [plain_costs("llama", row.ids, shift.vector)[0] for row in passage_rows(model, TEXT)]
         assert sum(kls) / len(kls) == pytest.approx(target, rel=0.02)
 

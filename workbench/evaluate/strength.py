@@ -189,11 +189,10 @@ def _solve(
     for _ in range(MOST_STEPS):
         if not unmet:
             break
-        trials = [interventions[number] * searches[number].alpha for number in unmet]
-        kls = divergence(model, rows, trials, progress=True, kept=kept)[0, 1:].mean(dim=-1).tolist()
-        unmet = [
-            number
-            for number, kl in zip(unmet, kls, strict=True)
-            if not searches[number].update(kl, tolerance)
-        ]
+        # Searches for several KLs of one intervention take their first steps alike.
+        keys = {number: (id(interventions[number]), searches[number].alpha) for number in unmet}
+        trials = {key: interventions[number] * searches[number].alpha for number, key in keys.items()}
+        kls = divergence(model, rows, list(trials.values()), progress=True, kept=kept)[0, 1:].mean(dim=-1)
+        measured = dict(zip(trials, kls.tolist(), strict=True))
+        unmet = [number for number in unmet if not searches[number].update(measured[keys[number]], tolerance)]
     return unmet
