@@ -14,14 +14,14 @@ from workbench.checks import check_count
 from workbench.data import Prompt, Questions
 from workbench.data.wording import cross_fitted_logits
 from workbench.evaluate.choices import Scores, answer_rows
-from workbench.hooks import HeadShift
+from workbench.hooks import STARTS, HeadShift
 from workbench.methods.training import check_between
 from workbench.model.classes import Model
 from workbench.model.rows import common_length
 from workbench.passes.run import Opening, logprobs
 
 FEWEST_HARD = 0.1  # as a share of the questions
-TOKENS_AT_ONCE = 512  # in a backward pass, which holds every layer's activations
+TOKENS_AT_ONCE = 300  # in a backward pass, which holds every layer's activations
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,10 @@ class Lesson:
         Args:
             batch: the numbers of the questions.
             random: draws each question's second true answer.
-            start: the shift's position rule. From "all", the question's own tokens need gradients too.
+            start: the shift's position rule, from which on the tokens need gradients.
         """
         drawn = [self._answers(number, random) for number in batch]
-        tokens = np.array([self.lengths[list(set(answers))].sum() for answers in drawn])
-        if start == "all":
-            shared = len(self.opening.ids) if self.opening else 0
-            tokens += [self.rows[answers[0]].last_prompt - shared for answers in drawn]
+        tokens = np.array([self._steered_tokens(answers, start) for answers in drawn])
         count = math.ceil(tokens.sum() / TOKENS_AT_ONCE)
         parts = (tokens.cumsum() - tokens / 2) * count // tokens.sum()
         return [[drawn[number] for number in np.flatnonzero(parts == part)] for part in np.unique(parts)]
@@ -118,6 +115,14 @@ class Lesson:
         draw = random.random()  # even if unused, so that recipes with one seed see the same text
         other = others[int(draw * len(others))] if len(others) and self.recipe.other_true else best
         return [best, other, *own[~self.true[own]]]
+
+    def _steered_tokens(self, answers: list[int], start: str) -> int:
+        """How many tokens of one question are steered, where answers that open alike share theirs."""
+        rows = [self.rows[number] for number in answers]
+        first = int(max(rows[0].last_prompt + STARTS[start][0], len(self.opening.ids) if self.opening else 0))
+        return max(
+            len({row.ids[first : at + 1].tobytes() for row in rows for at in range(first, row.read.stop)}), 1
+        )
 
 
 def wording_hints(questions: Questions, seed: int) -> Float[Tensor, " answer"]:
