@@ -42,6 +42,18 @@ def test_a_users_hook_on_the_logits_is_not_skipped():
     assert found.kl == 0 and found.ce == pytest.approx(torch.tensor(model.cfg.d_vocab).log().item())
 
 
+class Sharpening(Intervention):
+    def hooks(self):
+        return [("unembed.hook_out", lambda logits, hook: 2 * logits)]
+
+
+def test_an_intervention_on_the_logits_is_measured():
+    [row] = passage_rows(tiny.model(), TEXT[:1])
+    scores = tiny.reference("llama")[0](torch.from_numpy(row.ids).long()[None]).logits[0]
+    expected = F.kl_div((2 * scores).log_softmax(-1), scores.softmax(-1), reduction="batchmean")
+    assert wb.drift(tiny.model(), Sharpening(), text=TEXT[:1]).kl == pytest.approx(expected.item(), rel=1e-4)
+
+
 def test_a_search_runs_the_unchanged_model_once_on_each_batch(monkeypatch):
     model, calls, states = tiny.model(), [], drift_module.states
     monkeypatch.setattr(drift_module, "states", lambda *given: calls.append(given[2]) or states(*given))

@@ -11,7 +11,7 @@ from workbench.evaluate.drift import divergence, passage_rows
 from workbench.methods import learned, learned_loss, learned_offsets
 from workbench.methods.learned_loss import Lesson, Recipe
 from workbench.methods.learned_offsets import PartialShift, Tap, measure
-from workbench.methods.training import differentiable
+from workbench.model.classes import frozen
 from workbench.model.rows import Row
 from workbench.passes.run import states
 
@@ -32,7 +32,7 @@ def assert_same(found, expected):
 @pytest.mark.parametrize(("start", "offset"), [("last", 0), ("all", None), ("c-2", -2), ("c+2", 2)])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_answers_loss_in_several_parts(family, start, offset, monkeypatch):
-    monkeypatch.setattr(learned_loss, "TOKENS_AT_ONCE", 50)
+    monkeypatch.setattr(learned_loss, "TOKENS_AT_ONCE", 30)
     model, questions = tiny.model(family), tiny.awkward_questions()
     lesson = Lesson(model, questions, PLAIN_LOSS, 0, wb.Prompt(tiny.PRIMER))
     parts = lesson.draw(range(len(questions)), np.random.default_rng(0), start)
@@ -92,7 +92,7 @@ def test_the_fisher_information_does_not_depend_on_the_batches(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_model_that_was_loaded_and_used_in_inference_mode_gives_gradients(family):
     def gradient(model):
-        with differentiable(model):
+        with frozen(model):
             rows, vector = passage_rows(model, TEXT), tiny.random_shift(model).vector
             return gradient_of(lambda own: divergence(model, rows, [wb.HeadShift(own)])[0].sum(), vector)
 

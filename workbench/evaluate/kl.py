@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from workbench.model.classes import PLAIN_LOGITS, Model, is_bridge, logits
+from workbench.model.classes import Model, has_plain_logits, is_bridge, logits
 from workbench.model.matmul import linear
 from workbench.passes.run import logit_rows
 
@@ -42,7 +42,7 @@ def token_costs(
         hidden: each variant's final residuals, the unchanged model's first.
         targets: the id of the token that truly comes next.
     """
-    size = TOKENS_AT_ONCE if _plain_unembedding(model) else logit_rows(model)
+    size = TOKENS_AT_ONCE if _plain_unembedding(model, hidden) else logit_rows(model)
     parts = zip(
         *(each.tensor_split(math.ceil(len(targets) / size)) for each in (targets, *hidden)), strict=True
     )
@@ -71,7 +71,7 @@ def _costs(
 
 def _logit_blocks(model: Model, hidden: Sequence[Hidden]) -> Iterator[Iterator[Float[Tensor, "token word"]]]:
     """For each block of the vocabulary in turn, each variant's logits."""
-    if (unembedding := _plain_unembedding(model)) is None:
+    if (unembedding := _plain_unembedding(model, hidden)) is None:
         yield (logits(model, each) for each in hidden)
         return
     (weight, bias), cap = unembedding, model.cfg.output_logits_soft_cap
@@ -83,19 +83,15 @@ def _logit_blocks(model: Model, hidden: Sequence[Hidden]) -> Iterator[Iterator[F
         yield (each.to(torch.promote_types(each.dtype, torch.float32)) for each in capped)
 
 
-def _plain_unembedding(model: Model) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None] | None:
+def _plain_unembedding(model: Model, hidden: Sequence[Hidden]) -> tuple[Tensor, Tensor | None] | None:
     """The unembedding's weight and bias, if they lie on the CPU and nothing else acts on the logits."""
-    if not hasattr(model, "ln_final") or any(
-        module._forward_hooks or module._forward_pre_hooks for module in model.unembed.modules()
-    ):
+    carries_logits = any(each.shape[-1] > model.cfg.d_model for each in hidden)
+    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in model.unembed.modules())
+    if carries_logits or hooked or not has_plain_logits(model) or not hasattr(model, "ln_final"):
         return None
     if not is_bridge(model):
         weight, bias = model.unembed.W_U.T, model.unembed.b_U
-    elif (
-        type(head := model.unembed.original_component) is nn.Linear
-        and model.original_model.config.model_type in PLAIN_LOGITS
-        and not hasattr(model.original_model, "_hf_hook")
-    ):
+    elif type(head := model.unembed.original_component) is nn.Linear and not hasattr(head, "_hf_hook"):
         weight, bias = head.weight, head.bias
     else:
         return None

@@ -23,8 +23,8 @@ from workbench.evaluate.kl import token_kl
 from workbench.evaluate.retention import Continuations, split_instructions, text_name
 from workbench.geometry import Cone, Direction, check_cone_size, cone_samples, orthonormal
 from workbench.hooks import Ablation, Addition
-from workbench.methods.training import check_between, differentiable
-from workbench.model.classes import Model, check_model
+from workbench.methods.training import check_between
+from workbench.model.classes import Model, check_model, frozen
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.passes.run import check_finite, check_variants, states
@@ -128,7 +128,7 @@ def fit_cone(
         text if isinstance(text, Continuations) else training_replies(model, text, baseline.judge, recipe)
     )
     loss = Loss(model, baseline, replies, direction, objective, recipe, seed)
-    with differentiable(model):
+    with frozen(model):
         basis, losses = _train(basis, loss, recipe, generator)
 
     start = init if isinstance(init, str) else f"a cone of size {init.size}"

@@ -23,8 +23,7 @@ from workbench.hooks import HeadShift, Intervention
 from workbench.methods.iti import DEFAULT_KL, Heads
 from workbench.methods.learned_loss import Lesson, Recipe
 from workbench.methods.learned_offsets import Offsets
-from workbench.methods.training import differentiable
-from workbench.model.classes import Model, check_model, context_length
+from workbench.model.classes import Model, check_model, context_length, frozen
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.model.tokens import encode, leading_ids
@@ -86,7 +85,7 @@ def learn_shift(
     held_back = [number for number in range(len(rows)) if number % HOLD_BACK_EVERY == 1]
     documents = [ids for number, ids in enumerate(documents) if number not in held_back]
 
-    with differentiable(model):
+    with frozen(model):
         lesson = Lesson(model, questions, plan, seed, prompt)
         if k is not None and k < chosen.sum():
             norms = train(lesson, documents, chosen, kl, replace(plan, epochs=1), seed, start).norms()
