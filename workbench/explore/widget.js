@@ -185,7 +185,7 @@ function changes({ tokens, kl }) {
 
 function attention({ attention: weights, attention_tokens: tokens }) {
   const look = (query) => spans.forEach((span, key) => {
-    span.style.cssText = tint(true, weights[query][key]);
+    span.style.cssText = tint(true, weights[query][key] / (Math.max(...weights[query]) || 1));
     span.title = percent(weights[query][key]);
     span.classList.toggle("query", key === query);
   });

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from workbench.locate.explanation import Explanation
 
 SHOWN_TEXTS = 5
-TOKEN = "white-space: pre-wrap; border-radius: 3px; margin-right: 3px; padding: 0 2px"
+TOKEN = "white-space: pre; border-radius: 3px; margin-right: 3px; padding: 0 2px"
 LEFT = 'style="text-align: left"'
 BLUE, ORANGE = "0, 114, 178", "213, 94, 0"
 
@@ -38,8 +38,9 @@ def as_html(found: "Explanation") -> str:
             parts.append(f"<p><b>Texts that project {title}</b></p>{_texts(texts)}")
     if found.attention is not None:
         weights = found.attention[-1].tolist()
+        most = max(weights) or 1
         looked_at = zip(found.attention_tokens, weights, strict=True)
-        shown = "".join(_token(token, BLUE, weight, f"{weight:.0%}") for token, weight in looked_at)
+        shown = "".join(_token(token, BLUE, weight / most, f"{weight:.0%}") for token, weight in looked_at)
         parts.append(f"<p><b>Attention from the last token</b></p><p>{shown}</p>")
     # Without these classes, notebooks typeset users' dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -54,11 +54,11 @@ def greyed(values: NDArray[np.float64], luck: float) -> dict[str, Any]:
     return {"colorscale": [(0, PALEST_GREY), (turn, LUCK_GREY), *blues], "zmin": low, "zmax": high}
 
 
-def luck_ticks(scale: dict[str, Any], luck: float, room: float) -> dict[str, Any]:
+def luck_ticks(scale: dict[str, Any], luck: float, room: float, upright: bool) -> dict[str, Any]:
     """Colour-bar ticks at the luck level, and at each end that is more than `room` of the bar from it."""
     low, high = scale["zmin"], scale["zmax"]
     ends = {end: f"{end:.0%}" for end in (low, high) if abs(end - luck) > room * (high - low)}
-    ticks = dict(sorted((ends | {luck: f"Luck<br>{luck:.0%}"}).items()))
+    ticks = dict(sorted((ends | {luck: f"Luck{'<br>' if upright else ' '}{luck:.0%}"}).items()))
     return {"tickvals": list(ticks), "ticktext": list(ticks.values())}
 
 

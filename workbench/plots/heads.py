@@ -300,8 +300,7 @@ def _draw(row: list[Panel]) -> go.Figure:
     marked = _add_marks(figure, row, size=5 if max(layers, widest) > 16 else 8)
 
     figure.update_yaxes(range=[-0.5, layers - 0.5], dtick=_tick_step(layers, most=12), **look)
-    bar_room = BAR_ROOM + LINE_HEIGHT * any(panel.luck is not None for panel in row)
-    below = axis_room + bar_room * (len(row) > 1)
+    below = axis_room + BAR_ROOM * (len(row) > 1)
     return figure.update_layout(
         yaxis_title_text="Layer",
         margin={"l": 48, "b": below + LEGEND_ROOM * marked},
@@ -324,7 +323,7 @@ def _add_colour_bars(figure: go.Figure, row: list[Panel], top: float) -> None:
         if first.luck is None:
             bar |= centred_ticks(first.scale, 1 if narrow else 2)
         else:
-            bar |= luck_ticks(first.scale, first.luck, room=0.25 if narrow else 0.15)
+            bar |= luck_ticks(first.scale, first.luck, room=0.3 if narrow else 0.15, upright=len(row) == 1)
         if len(row) > 1:
             left = figure.get_subplot(1, sharing[0] + 1).xaxis.domain[0]
             right = figure.get_subplot(1, sharing[-1] + 1).xaxis.domain[1]
