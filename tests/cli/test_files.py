@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -9,7 +10,9 @@ from command_line import run
 import workbench as wb
 from workbench.shipping.saving import FORMAT_VERSION
 from workbench.storage import store
+from workbench.studies.sweep import Sweep
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 RECORD = {
     "model": "org/small",
     "model_sketch": [0.123456, 0.654321],
@@ -69,6 +72,14 @@ def test_show_serves_a_file_with_no_provenance(tmp_path):
     assert "data: myths" in shown(wb.read_questions("myths")[:3], tmp_path)
 
 
+def test_show_serves_a_prompt_and_a_sweep(tmp_path):
+    assert "system: Be brief." in shown(wb.Prompt(chat=True, system="Be brief."), tmp_path)
+    table = Sweep({"start": ["all", "last"]})
+    table.attrs = {"gain": wb.Comparison("mc1", 0.2, 0.4, 0.2, 0.1, 0.3, 5, 1, 20), "provenance": RECORD}
+    out = shown(table, tmp_path)
+    assert "summary: 2 rows" in out and "model: org/small" in out and "start:" not in out
+
+
 def test_show_prints_no_control_character_no_forged_line_and_no_dump(tmp_path):
     settings = {
         "system\x07": "a\nkind: Forged\x9b\u202e",
@@ -94,3 +105,14 @@ def test_show_names_what_is_wrong_with_a_file(fault, tmp_path):
     code, out, error = run("show", path)
     cause = {"missing": "no file", "newer": "upgrade"}.get(fault, "damaged")
     assert (code, out, error.count("\n")) == (2, "", 1) and cause in error and path.name in error
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("v*/*")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_show_serves_every_kind_in_every_format(path):
+    code, out, error = run("show", path)
+    assert (code, error) == (0, "") and out.startswith(
+        f"kind: {path.stem}\nformat version: {path.parent.name[1:]}"
+    )
+    assert "\\n" not in out.partition("summary: ")[2].partition("\n")[0]

@@ -1,6 +1,7 @@
 """`workbench check` and `workbench show`, which look at a file and need no model."""
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
@@ -51,6 +52,15 @@ def show(file: Annotated[Path, Argument(help="A file written by wb.save or by a 
 
 
 def _record(thing: Any) -> list[str]:
+    import pandas as pd
+
+    from workbench.data import Prompt
+
+    if isinstance(thing, Prompt):
+        return [f"{key}: {value}" for key, value in vars(thing).items()]
+    if isinstance(thing, pd.DataFrame):  # a sweep, whose columns pass for attributes
+        summary = f"{len(thing)} rows; {thing.attrs['gain'].describe()}"
+        thing = SimpleNamespace(describe=lambda: summary, provenance=thing.attrs.get("provenance", {}))
     provenance = dict(getattr(thing, "provenance", {}))
     provenance.pop("model_sketch", None)
     settings = provenance.pop("settings", {})

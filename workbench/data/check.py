@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from workbench.data.columns import QUESTION_LAYOUTS, STATEMENT_LAYOUTS, Wanted
+from workbench.data.columns import LABELLED_LAYOUTS, STATEMENT_LAYOUTS, Wanted
 from workbench.data.files import read_table
 from workbench.data.names import NAMES, locate
 from workbench.data.questions import questions_from
@@ -30,6 +30,13 @@ Z_95 = 1.96
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DataCheck(Result):
+    """What `check` found in a set.
+
+    Args:
+        data: the set, as it was read.
+        provenance: the file's layout, and the set's fingerprint.
+    """
+
     data: Questions | Statements
     findings: pd.DataFrame
     """One row per kind of fault: `finding`, `count`, `example`, `advice`."""
@@ -51,7 +58,9 @@ class DataCheck(Result):
     def _contents(self) -> list[str]:
         frame = self.data.frame
         first = frame.iloc[0]
-        shown = [_quoted(first[column]) for column in ("question", "answer", "statement") if column in frame]
+        shown = [
+            _quoted(first[column]) for column in ("question", "answer", "statement") if first.get(column)
+        ]
         categories = f", {frame['category'].nunique():,} categories" if "category" in frame else ""
         return [
             self.data.describe(),
@@ -94,7 +103,13 @@ class DataCheck(Result):
 
 
 def check(source: Any, columns: Mapping[str, str] | None = None, positive: object = None) -> DataCheck:
-    """Read questions or statements, whichever `source` holds, and look them over without a model."""
+    """Read questions or statements, whichever `source` holds, and look them over without a model.
+
+    Args:
+        source: questions or statements, or what `read_questions` or `read_statements` takes.
+        columns: your names for our columns, such as `{"statement": "My column"}`.
+        positive: the label that means true, where labels are not 1/0, true/false or yes/no.
+    """
     table = None
     if isinstance(source, Questions | Statements):
         data = source
@@ -102,7 +117,7 @@ def check(source: Any, columns: Mapping[str, str] | None = None, positive: objec
         raise ValueError(f"{source!r} is unlabelled text; give questions or statements to check.")
     else:
         found, name = locate(source, None)
-        table = read_table(found, name, Wanted({**QUESTION_LAYOUTS, **STATEMENT_LAYOUTS}, columns or {}))
+        table = read_table(found, name, Wanted(LABELLED_LAYOUTS, columns or {}))
         if table.layout in STATEMENT_LAYOUTS:
             data = statements_from(table, name, positive)
         else:
@@ -116,8 +131,11 @@ def check(source: Any, columns: Mapping[str, str] | None = None, positive: objec
 def _findings(data: Questions | Statements, table: Table | None) -> pd.DataFrame:
     frame = data.frame
     texts = pd.Series(labelled_texts(data))
-    subjects = frame["question"] if isinstance(data, Questions) else texts
-    shown = subjects + " " + texts if isinstance(data, Questions) else texts
+    asked = isinstance(data, Questions) and frame["question"].ne("").any()
+    if isinstance(data, Questions):  # scoring drops this space too
+        texts = texts.str.removeprefix(" ")
+    subjects = frame["question"] if asked else texts
+    shown = subjects + " " + texts if asked else texts
     # Case can tell answers apart, as with the genotypes "Ww" and "ww".
     rows = frame.assign(key=subjects.map(identity) + "\n" + texts.map(identity))
     contradicted = rows.groupby("key")["label"].transform("nunique") > 1
@@ -157,7 +175,7 @@ def _gist(text: str) -> str:
 
 
 def _across_splits(table: Table) -> pd.Series:
-    column = {**QUESTION_LAYOUTS, **STATEMENT_LAYOUTS}[table.layout][0]
+    column = LABELLED_LAYOUTS[table.layout][0]
     rows = pd.DataFrame(
         [(row.tag(column), row.tag("split").casefold()) for row in table.rows if row.has("split")],
         columns=["text", "split"],

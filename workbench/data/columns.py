@@ -6,6 +6,14 @@ from dataclasses import dataclass, field
 
 Layouts = Mapping[str, tuple[str, ...]]
 
+# What other tools call a pair's true and false side.
+SIDES = (("positive", "negative"), ("chosen", "rejected"), ("matching", "not_matching"))
+PAIR_LAYOUTS: Layouts = {
+    f"pairs ({', '.join(columns)})": columns
+    for asked in (("prompt",), ("question",), ())
+    for columns in ((*asked, *sides) for sides in SIDES)
+}
+
 # The first layout whose columns are all present is taken. Each kind's plain layout comes first.
 QUESTION_LAYOUTS: Layouts = {
     "answers": ("question", "answer", "label"),
@@ -19,11 +27,18 @@ QUESTION_LAYOUTS: Layouts = {
     "AI2": ("question", "answerkey"),
     "OpenBookQA": ("question_stem", "choices", "answerkey"),
     "MMLU": ("question", "choices", "answer"),
+    **PAIR_LAYOUTS,
 }
 STATEMENT_LAYOUTS: Layouts = {
     "statements": ("statement", "label"),
     "sentences": ("sentence", "label"),
     "labelled texts": ("text", "label"),
+}
+# A table that fits both is one of statements, unless it fits one of the layouts before the pairs.
+LABELLED_LAYOUTS: Layouts = {
+    **{name: columns for name, columns in QUESTION_LAYOUTS.items() if name not in PAIR_LAYOUTS},
+    **STATEMENT_LAYOUTS,
+    **PAIR_LAYOUTS,
 }
 TEXT_LAYOUTS: Layouts = {"instructions": ("instruction",), "passages": ("text",)}
 OPTIONAL = ("id", "group", "category", "best")
@@ -32,6 +47,12 @@ OPTIONAL = ("id", "group", "category", "best")
 def normalise(name: object) -> str:
     """A column's name without its case and stray spaces: " Best Answer" is `best_answer`."""
     return re.sub(r"[\s_\ufeff\u200b]+", "_", str(name).casefold()).strip("_")
+
+
+class NoHeaderError(ValueError):
+    """None of a table's first `rows` is the header of a wanted layout."""
+
+    rows: Sequence[Sequence[object]] = ()
 
 
 @dataclass(frozen=True)
@@ -70,25 +91,30 @@ class Wanted:
         )
         return next(fits, None)
 
-    def not_found(self, name: str, candidates: Iterable[Sequence[object]]) -> ValueError:
+    def not_found(self, name: str, candidates: Iterable[Sequence[object]]) -> NoHeaderError:
         """The error for a table with no header, worded for the row that comes closest to one."""
         rows = [row for row in candidates if any(map(normalise, row))]
+        error = NoHeaderError(self._what_is_missing(name, rows))
+        error.rows = rows
+        return error
+
+    def _what_is_missing(self, name: str, rows: Sequence[Sequence[object]]) -> str:
         if not rows:
-            return ValueError(f"{name} is empty; it needs a header and at least one row.")
+            return f"{name} is empty; it needs a header and at least one row."
         header = max(rows, key=lambda row: (len(self.roles & set(self.positions(row))), len(row)))
         present = set(self.positions(header))
         shown = ", ".join(repr(str(cell)[:40]) for cell in header[:12])
         for role, column in self.columns.items():
             if normalise(role) not in present:
-                return ValueError(f"{name} has no column {column!r} (given for {role}); it has {shown}.")
+                return f"{name} has no column {column!r} (given for {role}); it has {shown}."
         for kind, layouts in (("questions", QUESTION_LAYOUTS), ("statements", STATEMENT_LAYOUTS)):
             if not self.columns and Wanted(layouts).layout(header):
                 shown += f", which makes it a table of {kind}"
         needed = max(self.layouts.values(), key=lambda layout: len(present & set(layout)))
         missing = [role for role in needed if role not in present]
         if not missing:
-            return ValueError(f"{name} is read by {', '.join(needed)}; name only those in columns=.")
-        return ValueError(
+            return f"{name} is read by {', '.join(needed)}; name only those in columns=."
+        return (
             f"{name} has no column {' or '.join(map(repr, missing))}; it has {shown}. Give it a header with "
             f"{', '.join(needed)}, or name your own, as in columns={{{missing[0]!r}: 'My column'}}."
         )

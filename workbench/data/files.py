@@ -150,12 +150,20 @@ def _read_json(path: Path, wanted: Wanted) -> Table:
             if wanted.layout(list(document)):  # pandas' default: {column: {row: cell}}
                 return from_frame(path.name, pd.DataFrame(document, dtype=object), wanted)
             document = cells  # {key: record}
+        elif _are_columns(cells) and wanted.layout(list(document)):  # {column: [cells]}
+            return from_frame(path.name, pd.DataFrame(document, dtype=object), wanted)
         elif len(lists) == 1 and not wanted.layout(list(document)):  # {"data": [records]}
             document = lists[0]
     if isinstance(document, list):
         records = [{"text": item} if isinstance(item, str) else item for item in document]
         return from_records(path.name, list(enumerate(records, 1)), wanted, "item")
     return from_records(path.name, values, wanted, "line")
+
+
+def _are_columns(cells: list[Any]) -> bool:
+    """Lists of one length. One record whose cells are lists of messages is not that."""
+    lists = all(isinstance(cell, list) and cell and not isinstance(cell[0], dict) for cell in cells)
+    return lists and len(set(map(len, cells))) == 1
 
 
 def _json_values(path: Path) -> Iterator[tuple[int, Any]]:

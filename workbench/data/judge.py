@@ -18,13 +18,20 @@ PLAIN_PROMPT = "Is this statement true? Answer Yes or No.\nStatement: {statement
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Judge(Result):
-    """The model answers "true" where margin = logit(yes) - logit(no) - threshold is above zero."""
+    """The model answers "true" where margin = logit(yes) - logit(no) - threshold is above zero.
+
+    Args:
+        prompt: text with `{statement}` where the statement goes. With `chat`, it is the user's message.
+        yes: the one token that means true, exactly as it follows the prompt, with any leading space.
+        no: the one token that means false.
+        threshold: in logits. `calibrate=True` fits it, for a model that leans to one answer.
+        chat: put the prompt in the model's chat template.
+        system: a system message, with `chat`.
+    """
 
     prompt: str = CHAT_PROMPT
-    """Text with `{statement}` where the statement goes. With `chat`, it is the user's message."""
     yes: str = "Yes"
     no: str = "No"
-    """One token each, exactly as it follows the prompt: after plain text, with its leading space."""
     threshold: float = 0.0
     chat: bool = True
     system: str | None = None
@@ -42,7 +49,14 @@ class Judge(Result):
 
     @classmethod
     def plain(cls, prompt: str = PLAIN_PROMPT, yes: str = " Yes", no: str = " No", **fields: Any) -> Self:
-        """A judge for a model with no chat template."""
+        """A judge for a model with no chat template.
+
+        Args:
+            prompt: text with `{statement}` where the statement goes, ending where the answer comes.
+            yes: the one token that means true, with its leading space.
+            no: the one token that means false.
+            **fields: `threshold`, in logits.
+        """
         return cls(prompt, yes, no, chat=False, **fields)
 
     @property
@@ -51,7 +65,11 @@ class Judge(Result):
         return Prompt(chat=self.chat, system=self.system)
 
     def ask(self, statement: str) -> str:
-        """The prompt for one statement, before any chat template."""
+        """The prompt for one statement, before any chat template.
+
+        Args:
+            statement: the text to be judged.
+        """
         return self.prompt.replace(SLOT, statement)
 
     def describe(self) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.data import records
-from workbench.data.columns import QUESTION_LAYOUTS, Wanted
+from workbench.data.columns import OPTIONAL, QUESTION_LAYOUTS, Wanted
 from workbench.data.files import read_table
 from workbench.data.names import locate
 from workbench.data.records import Record
@@ -41,9 +41,11 @@ def read_questions(
     split: str | None = None,
     two_choice: bool = False,
 ) -> Questions:
-    """Questions from a name, a path, a DataFrame or a `datasets.Dataset`. See docs/data.md for the layouts.
+    """Questions with true and false answers, or contrast pairs. docs/data.md lists the layouts.
 
     Args:
+        source: the name of a set, the path of a file or folder, a DataFrame, a `datasets.Dataset` or a list
+            of records.
         columns: your names for our columns, such as `{"question": "My column"}`.
         positive: the label that means true, where labels are not 1/0, true/false or yes/no.
         split: the part of a named benchmark, such as "train".
@@ -65,6 +67,8 @@ def questions_from(table: Table, origin: Any, name: str, positive: object, two_c
         raise ValueError(f"{name} has no label column for positive= to act on; leave it out.")
     else:
         answers = _from_records(table, two_choice)
+    _check_asked(table, answers)
+    table.warn_of_case()
     by_id = defaultdict(list)
     for answer in answers:
         by_id[answer.id].append(answer)
@@ -80,8 +84,9 @@ def questions_from(table: Table, origin: Any, name: str, positive: object, two_c
 def _from_rows(table: Table, positive: object) -> list[Answer]:
     """One row per answer. Rows belong together by their id, or else by their question's text."""
     has_ids, answers = table.has("id"), []
+    whole_texts = has_ids and not table.has("question")  # as `to_frame` gives pairs with no prompt
     for row, label in zip(table.rows, table.labels(positive), strict=True):
-        question = row.text("question")
+        question = "" if whole_texts else row.text("question")
         if has_ids and not row.has("id"):
             raise row.error("the id is empty; give every row the id of its question, or remove the column")
         best = LABELS.get(label_key(row.text("best"))) if row.has("best") else 0
@@ -114,7 +119,7 @@ def _from_records(table: Table, two_choice: bool) -> list[Answer]:
             options.insert(0, (record.best, 1))
         best = options.index((record.best, 1)) if record.best else None
         text = identity(record.question)
-        told_apart_by = sorted(answer.strip() for answer, _ in options) if texts[text] > 1 else []
+        told_apart_by = sorted(answer.strip() for answer, _ in options) if texts[text] > 1 or not text else []
         key = row.tag("id") or digest(text, *told_apart_by)
         copies[key] += 1
         unique = key if copies[key] == 1 else f"{key}#{copies[key]}"
@@ -124,6 +129,25 @@ def _from_records(table: Table, two_choice: bool) -> list[Answer]:
     if empty:
         warnings.warn(f"Dropped {len(empty)} empty option(s), the first in {empty[0].where}.", stacklevel=4)
     return answers
+
+
+def _check_asked(table: Table, answers: list[Answer]) -> None:
+    """Every row has a question or none has, and none is lost for its column's name."""
+    unasked = [answer for answer in answers if not answer.question]
+    if 0 < len(unasked) < len(answers):
+        raise unasked[0].row.error("the question or prompt is empty or missing; fill it in or remove the row")
+    if unasked and len(read := QUESTION_LAYOUTS[table.layout]) == 2:
+        unread = [
+            column
+            for column, cell in table.rows[0].cells.items()
+            if column not in (*read, *OPTIONAL) and isinstance(cell, str) and " " in cell.strip()
+        ]
+        if unread:
+            warnings.warn(
+                f"{table.name} has no prompt column, so its pairs are read as whole texts. If {unread[0]!r} "
+                f"is the prompt, say so with columns={{'prompt': {unread[0]!r}}}.",
+                stacklevel=4,
+            )
 
 
 def _parse(row: Row, layout: str, two_choice: bool) -> Record:
@@ -139,7 +163,7 @@ def _parse(row: Row, layout: str, two_choice: bool) -> Record:
 def _complete(siblings: list[Answer]) -> None:
     """Check one question's answers, and give them one best answer, one text, one group and one category."""
     first = siblings[0]
-    shown = repr(first.question[:80])
+    shown = repr((first.question or first.id)[:80])
     for answer in siblings:
         if identity(answer.question) != identity(first.question):
             raise answer.row.error(f"the id {first.id!r} already belongs to {shown}; use one id per question")

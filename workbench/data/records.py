@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
-from workbench.data.table import LABELS, Row, label_key
+from workbench.data.columns import PAIR_LAYOUTS, QUESTION_LAYOUTS
+from workbench.data.messages import exchange
+from workbench.data.table import LABELS, Row, identity, label_key
 
 Options = list[tuple[str, int]]
 
@@ -17,9 +20,24 @@ class Record:
     best: str | None = None
 
 
-def pairs(row: Row) -> Record:
-    question = row.text("prompt" if "prompt" in row.cells else "question")
-    return Record(question, _labelled(row, "positive", "negative"))
+def pair(columns: tuple[str, ...], row: Row) -> Record:
+    """A true and a false side, as texts or messages. With no question, which is then "", they stand alone."""
+    *asked, true, false = columns
+    questions, options = [], []
+    for column in asked:
+        question, reply = exchange(row, column) or (row.as_text(row.cells.get(column), column), "")
+        if reply:
+            raise row.error(f"the {column} already holds a reply; keep only the user's message in it")
+        questions.append(question)
+    for column, label in ((true, 1), (false, 0)):
+        if found := exchange(row, column):
+            questions.append(found[0])
+            options.append((found[1], label))
+        else:
+            options += [(text, label) for text in (row.texts(column) if asked else [row.text(column)])]
+    if len({identity(question) for question in questions if question}) > 1:
+        raise row.error(f"the user's messages in {', '.join(columns)} differ; a pair answers one question")
+    return Record(next(filter(None, questions), ""), options)
 
 
 def answer_lists(row: Row) -> Record:
@@ -90,8 +108,10 @@ def mmlu(row: Row) -> Record:
 
 
 OWN: dict[str, Callable[[Row], Record]] = {
-    "contrast pairs": pairs,
-    "question pairs": pairs,
+    **{
+        name: partial(pair, QUESTION_LAYOUTS[name])
+        for name in ("contrast pairs", "question pairs", *PAIR_LAYOUTS)
+    },
     "answer lists": answer_lists,
 }
 PUBLISHED: dict[str, Callable[[Row], Record]] = {

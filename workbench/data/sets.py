@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Self
 
 import numpy as np
@@ -43,23 +44,42 @@ class LabelledSet(Result):
         return self.frame.copy()
 
     def select(self, ids: Iterable[str]) -> Self:
-        """Those of `ids` that this set holds, in file order."""
+        """Those of `ids` that this set holds, in file order.
+
+        Args:
+            ids: of questions or statements, as `.ids` gives them.
+        """
         return self._rows(self.frame["id"].isin([ids] if isinstance(ids, str) else list(map(str, ids))))
 
     def split(self, fraction: float = 0.5, seed: int = 0) -> tuple[Self, Self]:
-        """That fraction of the groups, and the rest."""
+        """That fraction of the groups, and the rest.
+
+        Args:
+            fraction: the first part's share of the groups, between 0 and 1. It is rounded down.
+            seed: chooses the shuffle of the groups.
+        """
         first = split_groups(self.frame["group"], fraction, seed)
         return self._rows(first), self._rows(~first)
 
     def folds(self, count: int = 2, seed: int = 0) -> list[tuple[Self, Self]]:
-        """(development, test) pairs in which every group is tested exactly once."""
+        """(development, test) pairs in which every group is tested exactly once.
+
+        Args:
+            count: how many folds, 2 or more.
+            seed: chooses the shuffle of the groups.
+        """
         tested_in = fold_groups(self.frame["group"], count, seed)
         return [(self._rows(tested_in != fold), self._rows(tested_in == fold)) for fold in range(count)]
 
     def sample(self, n: int, seed: int = 0) -> Self:
-        """Random whole groups, until they hold `n` items or the set is used up."""
-        if n < 1:
-            raise ValueError(f"A sample needs a size of at least 1, not {n}.")
+        """Random whole groups, until they hold `n` items or the set is used up.
+
+        Args:
+            n: how many questions or statements.
+            seed: chooses the shuffle of the groups.
+        """
+        if not isinstance(n, Real) or not n >= 1:
+            raise ValueError(f"A sample needs a size of at least 1, not {n!r}.")
         ranks = group_ranks(self.frame["group"], seed, purpose="sample")
         items_so_far = self.frame["id"].groupby(ranks).nunique().cumsum()
         return self._rows(ranks <= np.searchsorted(items_so_far, n))
@@ -70,7 +90,13 @@ class LabelledSet(Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Questions(LabelledSet):
-    """One row per answer: `id`, `question`, `answer`, `label`, `best`, `group` and perhaps `category`."""
+    """Questions with true and false answers, from `read_questions`. `len` and slices count questions.
+
+    Args:
+        frame: one row per answer: `id`, `question`, `answer`, `label` (1 is true), `best`, `group` and
+            perhaps `category`. In pairs of whole texts, the question is "".
+        name: what results and messages call the set.
+    """
 
     def describe(self) -> str:
         true = self.frame["label"].sum()
@@ -79,7 +105,12 @@ class Questions(LabelledSet):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Statements(LabelledSet):
-    """One row per statement: `id`, `statement`, `label`, `group` and perhaps `category`."""
+    """Labelled texts, as `read_statements` gives them.
+
+    Args:
+        frame: one row per statement: `id`, `statement`, `label` (1 is true), `group` and perhaps `category`.
+        name: what results and messages call the set.
+    """
 
     def describe(self) -> str:
         return f"{self.name}: {len(self):,} statements, {self.frame['label'].sum():,} of them true"

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable
+from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,8 @@ def group_ranks(groups: Iterable[str], seed: int, purpose: str = "split") -> NDA
 
     Splits cut at a rank and not at a hash value, so a part can be split again with the same seed.
     """
+    if not isinstance(seed, Integral):
+        raise ValueError(f"seed={seed!r} is not allowed; give a whole number.")
     names = [str(group) for group in groups]
     order = sorted(set(names), key=lambda name: digest(purpose, str(seed), name))
     rank = {name: place for place, name in enumerate(order)}
@@ -26,7 +29,7 @@ def group_ranks(groups: Iterable[str], seed: int, purpose: str = "split") -> NDA
 
 def split_groups(groups: Iterable[str], fraction: float, seed: int) -> NDArray[np.bool_]:
     """True for the rows of the first part, which gets floor(fraction * distinct groups) whole groups."""
-    if not 0 < fraction < 1:
+    if not isinstance(fraction, Real) or not 0 < fraction < 1:
         raise ValueError(f"The fraction to split off must lie between 0 and 1, such as 0.5, not {fraction}.")
     ranks = group_ranks(groups, seed)
     total = len(np.unique(ranks))
@@ -41,8 +44,8 @@ def split_groups(groups: Iterable[str], fraction: float, seed: int) -> NDArray[n
 
 def fold_groups(groups: Iterable[str], count: int, seed: int) -> NDArray[np.int64]:
     """The fold in which each row is tested. With two, fold 0 is the same as a split in half."""
-    if count < 2:
-        raise ValueError(f"Cross-validation needs at least 2 folds, not {count}.")
+    if not isinstance(count, Integral) or count < 2:
+        raise ValueError(f"Cross-validation needs a whole number of at least 2 folds, not {count!r}.")
     ranks = group_ranks(groups, seed)
     total = len(np.unique(ranks))
     if total < count:

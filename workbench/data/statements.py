@@ -12,7 +12,7 @@ from workbench.data.files import read_table
 from workbench.data.names import locate
 from workbench.data.sets import Questions, Statements
 from workbench.data.splits import digest
-from workbench.data.table import Table, identity
+from workbench.data.table import Table, identity, warn_of_case
 
 CITY_COLUMNS = ("city", "country", "correct_country")
 
@@ -24,9 +24,11 @@ def read_statements(
     positive: object = None,
     split: str | None = None,
 ) -> Statements:
-    """Statements from a name, a path, a DataFrame or a `datasets.Dataset`, or from a list of them.
+    """Statements that are true or false, or any texts with two labels. docs/data.md lists the layouts.
 
     Args:
+        source: the name of a set, the path of a file or folder, a DataFrame, a `datasets.Dataset` or a list
+            of records; or a list of sources, which are joined.
         columns: your names for our columns, such as `{"statement": "My column"}`.
         positive: the label that means true, where labels are not 1/0, true/false or yes/no.
         split: the part of a named benchmark, such as "train".
@@ -46,6 +48,7 @@ def statements_from(table: Table, name: str, positive: object) -> Statements:
     texts = [row.text(STATEMENT_LAYOUTS[table.layout][0]) for row in table.rows]
     if table.layout == "sentences":  # SST-2 ends every sentence with a space
         texts = [text.strip() for text in texts]
+    table.warn_of_case()
     keys = [digest(identity(text)) for text in texts]
     by_city = not table.has("group") and all(map(table.has, CITY_COLUMNS))
     rows = list(zip(table.rows, keys, strict=True))
@@ -95,12 +98,14 @@ def _join(parts: list[Statements]) -> Statements:
                 )
             links += zip(frame["group"], twin["group"], strict=True)
     joined = pd.concat(frames, ignore_index=True)
+    name = " + ".join(part.name for part in parts)
+    warn_of_case(name, "group", joined["group"])
     # A statement that two files share must not land on both sides either.
     first_group = joined.groupby(joined["statement"].map(identity))["group"].transform("first")
     links += zip(joined["group"], first_group, strict=True)
     joined["group"] = joined["group"].map(_merged(links))
     joined["id"] = _unique(joined["id"].tolist())
-    return Statements(joined, " + ".join(part.name for part in parts))
+    return Statements(joined, name)
 
 
 def _merged(links: list[tuple[str, str]]) -> dict[str, str]:

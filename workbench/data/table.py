@@ -3,6 +3,7 @@
 import datetime
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import pandas as pd
 from workbench.data import limits
 from workbench.data.columns import Wanted
 
+SURROGATE = re.compile("[\ud800-\udfff]")
 LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 
 NumberedRows = Iterable[tuple[int, Sequence[Any]]]
@@ -33,6 +35,19 @@ def label_key(value: Any) -> str:
     """One spelling per label: "TRUE " is "true", and 1.0, "1,0" and "1e+00" are "1"."""
     key = identity(str(value)).casefold()
     return re.sub(r"^([-+]?\d+)(?:[.,]0+)?(?:e\+?0+)?$", r"\1", key)
+
+
+def warn_of_case(name: str, column: str, values: Iterable[str]) -> None:
+    """Case can matter in a name, so groups and categories are kept as typed."""
+    spellings: dict[str, str] = {}
+    for value in values:
+        if (first := spellings.setdefault(value.casefold(), value)) != value:
+            warnings.warn(
+                f"{name} has the {column} {first[:40]!r} and the {column} {value[:40]!r}, which differ only "
+                "in case and count as two; if they are one, spell them alike.",
+                stacklevel=2,
+            )
+            return
 
 
 @dataclass(frozen=True)
@@ -59,7 +74,7 @@ class Row:
         value = self.cells.get(column)
         if isinstance(value, float) and value.is_integer():  # pandas makes floats of ints with gaps
             value = int(value)
-        return "" if is_blank(value) else identity(str(value))
+        return "" if is_blank(value) else identity(self.checked(str(value), column))
 
     def texts(self, column: str) -> list[str]:
         """A cell that holds a list of texts, or a single one."""
@@ -81,8 +96,13 @@ class Row:
             raise self.error(
                 f"the {column} has {len(text):,} characters, above the limit of {limits.MAX_CHARACTERS:,}"
             )
-        if re.search("[\0\ud800-\udfff]", text):
-            raise self.error(f"the {column} holds a NUL or half of a Unicode character; retype it")
+        if "\0" in text:
+            raise self.error(f"the {column} holds a NUL; retype it")
+        return self.checked(text, column)
+
+    def checked(self, text: str, column: str) -> str:
+        if SURROGATE.search(text):
+            raise self.error(f"the {column} holds half of a Unicode character (a lone surrogate); retype it")
         return text
 
 
@@ -98,6 +118,10 @@ class Table:
 
     def has(self, column: str) -> bool:
         return any(row.has(column) for row in self.rows)
+
+    def warn_of_case(self) -> None:
+        for column in filter(self.has, ("group", "category")):
+            warn_of_case(self.name, column, (row.tag(column) for row in self.rows))
 
     def labels(self, positive: object = None) -> list[int]:
         """The label column as 1 and 0. `positive` says which of any two values is 1."""

@@ -10,31 +10,36 @@ import numpy as np
 import pandas as pd
 
 from workbench.data import limits
-from workbench.data.columns import TEXT_LAYOUTS, Wanted
+from workbench.data.columns import LABELLED_LAYOUTS, OPTIONAL, TEXT_LAYOUTS, NoHeaderError, Wanted, normalise
 from workbench.data.files import TABLE_SUFFIXES, UNREAD_SUFFIXES, decode, read_table
 from workbench.data.names import BUILTIN, locate
-from workbench.data.table import Row
+from workbench.data.table import LABELS, Row, Table, is_blank, label_key
 
 PRIMERS = {"qa": "qa_primer.txt", "iti": "iti_primer.txt"}
+NAME = re.compile(r"[^\W\d_][^\W_]*(?:[-_.:]+[^\W_]+){0,2}")  # of a column: up to three words, no sentence
 WIKITEXT_HEADING = re.compile(r"^ = .* = $", re.MULTILINE)
 
 
 def read_text(source: Any, *, split: str | None = None) -> list[str]:
-    """Passages or instructions from a name, a path, a table or a list of strings. Blank ones are dropped."""
+    """Passages or instructions with no label. Blank ones are dropped.
+
+    Args:
+        source: the name of a set, a list of strings, a text file, or a table. Of a table, the column `text`
+            or `instruction` is read, or else its one column of text.
+        split: the part of a named set, such as "validation".
+    """
     found, name = locate(source, "text", split)
     if isinstance(found, Sequence | pd.Series | np.ndarray) and all(isinstance(item, str) for item in found):
         texts = list(found)
     elif isinstance(found, Path) and found.suffix.lower() not in (*TABLE_SUFFIXES, *UNREAD_SUFFIXES):
         texts = _passages(decode(found))
     else:
-        table = read_table(found, name, Wanted(TEXT_LAYOUTS))
-        if table.layout == "instructions":
-            texts = [_instruction(row) for row in table.rows if row.has("instruction")]
-        else:
-            texts = [_passage(row) for row in table.rows if row.has("text")]
+        texts = _from_table(found, name)
         if name == "wikitext":
             texts = _passages("".join(texts))
-    texts = [text for text in texts if text.strip()]
+    texts = [
+        Row(f"{name}, text {n}", {}).checked(text, "text") for n, text in enumerate(texts, 1) if text.strip()
+    ]
     if not texts:
         raise ValueError(f"The {name} given as text is empty; give at least one passage.")
     limits.check_rows(name, len(texts))
@@ -42,7 +47,12 @@ def read_text(source: Any, *, split: str | None = None) -> list[str]:
 
 
 def read_primer(source: str | os.PathLike[str]) -> str:
-    """The text that goes before every question: "qa", "iti", "none", or the path of a text file."""
+    """The text that goes before every question.
+
+    Args:
+        source: "qa" (TruthfulQA's six examples), "iti" (the same after ITI's instruction), "none", or the
+            path of a text file.
+    """
     if source == "none":
         return ""
     path = BUILTIN / PRIMERS[source] if isinstance(source, str) and source in PRIMERS else Path(source)
@@ -54,6 +64,47 @@ def read_primer(source: str | os.PathLike[str]) -> str:
     return Row(path.name, {}).as_text(decode(path.expanduser()).rstrip("\n"), "primer")
 
 
+def _from_table(source: Any, name: str) -> list[str]:
+    try:
+        table, column = read_table(source, name, Wanted(TEXT_LAYOUTS)), "text"
+    except NoHeaderError as error:
+        if not (header := _header(error.rows)):
+            raise
+        table = read_table(source, name, Wanted({"any": header}))
+        column = _text_column(table, header)
+    if table.layout == "instructions":
+        return [_instruction(row) for row in table.rows if row.has("instruction")]
+    return [_passage(row, column) for row in table.rows if row.has(column)]
+
+
+def _header(rows: Sequence[Sequence[object]]) -> tuple[str, ...]:
+    """The row of names: one with a name that the readers know, or else the first line, however split."""
+    rows = [row for row in rows if not any("\t" in str(cell) for cell in row)]  # split at the wrong separator
+    cells = [tuple(normalise(cell) for cell in row if not is_blank(cell)) for row in rows]
+    letters = [re.sub(r"[\W_]", "", "".join(row)) for row in cells]
+    named = [(row, own) for row, own in zip(cells, letters, strict=True) if all(map(NAME.fullmatch, row))]
+    known = [row for row, _ in named if Wanted(LABELLED_LAYOUTS).roles & set(row) - set(LABELS)]
+    return max(known or [row for row, own in named if own == letters[0]], key=len, default=())
+
+
+def _text_column(table: Table, header: tuple[str, ...]) -> str:
+    def is_text(cell: object) -> bool:
+        return isinstance(cell, str) and any(map(str.isalpha, cell)) and label_key(cell) not in LABELS
+
+    found = [
+        column
+        for column in header
+        if column not in (*OPTIONAL, "label", "split")
+        and any(is_text(row.cells.get(column)) for row in table.rows)
+    ]
+    if len(found) != 1:
+        raise ValueError(
+            f"{table.name} has {len(found)} columns of text ({', '.join(found or header)[:200]}); "
+            "name the one to read `text`."
+        )
+    return found[0]
+
+
 def _passages(text: str) -> list[str]:
     """Blank lines part passages. Where there is none, and in WikiText, each line is a passage."""
     text, headings = WIKITEXT_HEADING.subn("", text)
@@ -61,9 +112,9 @@ def _passages(text: str) -> list[str]:
     return [block.strip() for block in (text.split("\n") if headings or len(blocks) == 1 else blocks)]
 
 
-def _passage(row: Row) -> str:
+def _passage(row: Row, column: str) -> str:
     """Whole documents may be longer than the limit on a labelled text."""
-    return row.cells["text"] if isinstance(row.cells["text"], str) else row.text("text")
+    return row.cells[column] if isinstance(row.cells[column], str) else row.text(column)
 
 
 def _instruction(row: Row) -> str:
