@@ -50,9 +50,8 @@ class Setup:
         import numpy as np
 
         gap = float(np.abs(np.asarray(ours, dtype=float) - np.asarray(theirs, dtype=float)).max())
-        return Agreement(
-            gap <= (tolerance if self.dtype == "float32" else 2.0), f"within {gap:.0e}" if gap else "equal"
-        )
+        tolerance = 2e-3 if self.dtype == "float32" else 2.0
+        return Agreement(gap <= tolerance, f"within {gap:.0e}" if gap else "equal")
 
 
 class Agreement(NamedTuple):
