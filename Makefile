@@ -1,23 +1,27 @@
 PYTHON ?= python3
 TORCH = 2.13.0
 BIN = .venv/bin
+# Tiny models gain nothing from threads, so test files run side by side, on one thread each.
+WORKERS = -n auto --maxprocesses 4 --dist loadfile
+test test-slow test-hooked: export OMP_NUM_THREADS = 1
 # The tests that run a model, and so must pass on both TransformerLens classes.
 MODEL_TESTS = tests/model tests/evaluate tests/methods tests/studies tests/cones tests/explore tests/cli \
 	tests/test_hooks.py tests/test_composition.py tests/test_notebooks.py
 
+.DEFAULT_GOAL := run
 .PHONY: run test test-slow test-hooked test-gpu lint figures bench
 
 run: .venv/.core
 	$(BIN)/workbench iti --out runs/iti
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(WORKERS) -m slow
 
 test-hooked: .venv-hooked/.dev
-	.venv-hooked/bin/pytest $(MODEL_TESTS)
+	.venv-hooked/bin/pytest $(WORKERS) $(MODEL_TESTS)
 
 test-gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a CUDA GPU.')"

@@ -14,7 +14,7 @@ from workbench.data import Prompt, Questions, Shorthand
 from workbench.data.prompt import Prompted
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
-from workbench.model.examples import lower
+from workbench.model.examples import scored_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.passes.run import check_variants, logprobs
@@ -174,4 +174,4 @@ def answer_rows(model: Model, questions: Questions, prompt: Prompt) -> list[Row]
             f"Answers are scored for Questions, not for a {type(questions).__name__}; "
             "use wb.read_questions, or wb.switching for statements."
         )
-    return lower(model, questions, prompt)[1]
+    return scored_rows(model, questions, prompt)

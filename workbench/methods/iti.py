@@ -22,6 +22,7 @@ from workbench.locate.causal import causal_map
 from workbench.methods.contract import DEFAULT_KL, check_strength, reading_prompt, scales_last, with_strength
 from workbench.model.classes import Model, check_model
 from workbench.model.examples import lower, own_tokens
+from workbench.origin import same_model
 from workbench.passes.capture import WINDOW, Values, check_activations, collect, stream
 from workbench.probes import Activations, CausalMap, HeadMap, Tokens, check_k
 from workbench.probes.directions import Heads, every_head, mean_difference, unit_shift
@@ -213,8 +214,7 @@ def choose_heads(activations: Activations, heads: HeadMap | CausalMap | Heads, k
             "The map is of another site or model than these activations; probe these activations."
         )
     made_from = heads.provenance.get("examples", activations.fingerprint)
-    sketches = [each.provenance.get("model_sketch") for each in (heads, activations)]
-    if made_from != activations.fingerprint or (all(sketches) and sketches[0] != sketches[1]):
+    if made_from != activations.fingerprint or not same_model(heads.provenance, activations.provenance):
         raise ValueError(
             "The head map was made from other data or another model than these activations; "
             "probe these activations, or pass heads.top(k) to reuse the heads on purpose."

@@ -107,7 +107,10 @@ def sweep(
         "folds": folds,
     }
     folders.claim(folder, lab.identity(questions) | run)
-    return _tuned_and_tested(study, name, cells, kl_ceiling)
+    try:
+        return _tuned_and_tested(study, name, cells, kl_ceiling)
+    finally:
+        folders.release(folder)
 
 
 def _tuned_and_tested(study: Folds, name: str, cells: list[Setting], kl_ceiling: float) -> Sweep:
