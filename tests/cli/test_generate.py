@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -74,3 +75,13 @@ def test_a_shift_for_another_model_is_refused_and_its_name_is_printed_safely(tmp
     wb.save(wb.Addition(torch.ones(32), 1, provenance=record), tmp_path / "other.safetensors")
     code, _, error = run("generate", tmp_path / "other.safetensors", "Hi", "--model", tiny.folder("gpt2"))
     assert code == 2 and r"another model (other\x1b[2J)" in error
+
+
+def test_a_thought_is_shown_when_asked_for_and_a_stop_cuts_the_reply(saved, tmp_path):
+    folder = shutil.copytree(tiny.folder("llama"), tmp_path / "thinker")
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE + "<think>")
+    command = ["generate", saved, "Why?", "--model", folder, "--chat", "--max-new-tokens", 3]
+    assert "Thought:" in run(*command, "--thinking")[1]
+    [reply] = wb.generate(wb.load(folder), "Why?", chat=True, max_new_tokens=3)
+    whole, cut = run(*command)[1], run(*command, "--stop", reply)[1]
+    assert "Thought:" not in whole and "(nothing)" not in whole and "(nothing)" in cut

@@ -188,3 +188,15 @@ def test_an_answer_never_follows_two_spaces(prompt, text):
     typed, bare = lower(model, pair("Where?", " Paris", "Paris"), prompt)[1]
     assert typed.ids.tolist() == bare.ids.tolist() == encode(model, [text])[0].tolist()
     assert typed.read == bare.read
+
+
+@BOTH
+def test_a_shift_is_trained_on_whole_texts_and_steers_them_from_the_first_token(family):
+    model, texts = tiny.model(family), ["The sea can wait.", "The sea wants it now."]
+    pairs = pair("", *texts)
+    shift = wb.learn_shift(model, pairs, text=["The road is long, and the town is far."] * 4)
+    base, found = (wb.score(model, pairs, each).answers.logprob for each in (None, shift))
+    with tiny.shifted(tiny.reference(family)[0], shift.vector):
+        expected = [plain_logprob(family, "<|bos|>" * (family == "llama"), text) for text in texts]
+    np.testing.assert_allclose(found, expected, atol=3e-4)
+    assert found[0] - found[1] > base[0] - base[1]

@@ -9,7 +9,7 @@ from workbench.cli.files import printable, saved_intervention
 
 SavedIntervention = Annotated[Path, Argument(help="A saved intervention.")]
 ItsModel = Annotated[
-    str | None, Option("--model", help="A name on the Hub or a folder. Default: the one that the file names.")
+    str | None, Option("--model", help="A model or adapter, by Hub name or folder. Default: the file's own.")
 ]
 
 

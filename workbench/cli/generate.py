@@ -4,7 +4,7 @@ import shutil
 import textwrap
 from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -28,6 +28,8 @@ def generate(
     model: ItsModel = None,
     chat: options.Chat = False,
     system: options.System = None,
+    thinking: Annotated[bool, Option("--thinking", help="Let a thinking model think, and show it.")] = False,
+    stop: Annotated[list[str] | None, Option(help="A reply ends before this text. Repeatable.")] = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest continuation.")] = 48,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
     seed: Annotated[int, Option(min=0, help="Seeds the sampling; all strengths get the same draws.")] = 0,
@@ -41,7 +43,7 @@ def generate(
     from workbench.model import loading
     from workbench.passes import generation
 
-    Prompt(chat=chat, system=system)
+    form = Prompt(chat=chat, system=system, thinking=thinking)
     if not (texts := [*(prompt or []), *(read_text(prompts) if prompts else [])]):
         raise ValueError("There is no prompt; give one after the file, or a file of them with --prompts.")
     intervention, name = saved_intervention(file, model)
@@ -52,18 +54,14 @@ def generate(
     }
     loaded = loading.load(name, dtype=dtype, device=device, device_map=device_map)
     intervention.check(loaded)
+    variants = {"base": None, **steered}
+    settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    replies = generation.generate_many(
+        loaded, texts, list(variants.values()), prompt=form, stop=stop, **settings
+    )
     columns = {
-        heading: generation.generate(
-            loaded,
-            texts,
-            variant,
-            max_new_tokens=max_new_tokens,
-            chat=chat,
-            system=system,
-            temperature=temperature,
-            seed=seed,
-        )
-        for heading, variant in {"base": None, **steered}.items()
+        heading: [f"Thought: {each.thought}\n\n{each}" if each.thought else each for each in own]
+        for heading, own in zip(variants, replies, strict=True)
     }
     width = shutil.get_terminal_size().columns
     for number, text in enumerate(texts):

@@ -8,7 +8,8 @@ from typer import Option
 ModelName = Annotated[
     str | None,
     Option(
-        "--model", help="A name on the Hub or a folder. Default: SmolLM2-135M-Instruct, or GPT-2 if hooked."
+        "--model",
+        help="A model or adapter, by Hub name or folder. Default: SmolLM2-135M-Instruct, or GPT-2 if hooked.",
     ),
 ]
 Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.")]
