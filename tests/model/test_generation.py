@@ -58,7 +58,7 @@ def test_no_token_is_computed_twice_or_after_a_stop_and_slots_are_refilled(monke
     embed, step = Stack.embed, slots.Slots.step
     monkeypatch.setattr(Stack, "embed", lambda *given: seen.append(given[1].numel()) or embed(*given))
     monkeypatch.setattr(slots.Slots, "step", lambda self: sizes.append(len(self.drafts)) or step(self))
-    texts = wb.generate(model, prompts, primer=tiny.PRIMER, max_new_tokens=8, stop=stop, batch_tokens=16)
+    texts = wb.generate(model, prompts, primer=tiny.PRIMER, max_new_tokens=8, stop=stop, batch_tokens=20)
     rows = encode(model, [wb.Prompt(tiny.PRIMER).frame(text) for text in prompts])
     assert sum(seen) - sum(sizes) == len({ids[:end].tobytes() for ids in rows for end in range(1, len(ids))})
     assert texts[0] == "" and sum(sizes) <= 8 * len(prompts) - 6

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 LIBRARIES_OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.generalized_components.")
 OWN_LEVEL = 1000  # HookedTransformer removes every hook of a block's nesting level, whoever left it there
+BLOCK_WORDS = 1024
 
 # Families whose logits are the unembedding of the final norm, with at most a soft cap after it.
 PLAIN_LOGITS = {
@@ -209,25 +210,63 @@ def logits(model: Model, hidden: Float[Tensor, "token width"]) -> Float[Tensor, 
 
     Where a hook may have changed them, a pass has put them after that output, and they are taken from there.
     """
+    if in_blocks(model, hidden) and not hidden.requires_grad:
+        return torch.cat(list(logit_blocks(model, hidden)), dim=-1)
+    return _whole_logits(model, hidden)
+
+
+def logit_blocks(model: Model, hidden: Float[Tensor, "token width"]) -> Iterator[Float[Tensor, "token word"]]:
+    """`logits`, for one part of the vocabulary after another. Unless `in_blocks`, there is only one."""
+    if not in_blocks(model, hidden):
+        yield _whole_logits(model, hidden)
+        return
+    normed, (weight, bias) = model.ln_final(hidden[None])[0], _unembedding(model)
+    for first in range(0, len(weight), BLOCK_WORDS):
+        words = slice(first, first + BLOCK_WORDS)
+        yield _finished(model, linear(normed, weight[words], None if bias is None else bias[words]))
+
+
+def in_blocks(model: Model, hidden: Float[Tensor, "token width"]) -> bool:
+    """Whether these logits are a bare product on the CPU, where blocks that fit its cache are faster."""
+    if hidden.shape[-1] > model.cfg.d_model or not (has_plain_logits(model) and hasattr(model, "ln_final")):
+        return False
+    if any(module._forward_hooks or module._forward_pre_hooks for module in model.unembed.modules()):
+        return False
+    if is_bridge(model) and (
+        type(model.unembed.original_component) is not nn.Linear or hasattr(model.original_model, "_hf_hook")
+    ):
+        return False
+    return hidden.is_cpu and _unembedding(model)[0].is_cpu
+
+
+def _unembedding(model: Model) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None]:
+    if is_bridge(model):
+        return model.unembed.original_component.weight, model.unembed.original_component.bias
+    return model.unembed.W_U.T, model.unembed.b_U
+
+
+def _whole_logits(model: Model, hidden: Float[Tensor, "token width"]) -> Float[Tensor, "token vocab"]:
     if hidden.shape[-1] > model.cfg.d_model:
         return hidden[:, model.cfg.d_model :]
     with fast_matmuls(model):
-        normed = model.ln_final(hidden[None]) if hasattr(model, "ln_final") else hidden[None]
-        if not has_plain_logits(model):
-            normed = model.project_out(normed) if hasattr(model, "project_out") else normed  # OPT-350m
-            # Some families rescale their logits, so let the model finish the job on a dummy token.
-            dummy = torch.zeros(1, 1, dtype=torch.long, device=device_of(model))
-            values = with_hooks(model, [("unembed.hook_in", lambda _, hook: normed)], lambda: model(dummy))
-        else:
-            values = _unembed(model, normed)
-            if (cap := model.cfg.output_logits_soft_cap) and cap > 0:
-                values = cap * torch.tanh(values / cap)
-    return values[0].to(torch.promote_types(values.dtype, torch.float32))
+        normed, unembed = (
+            model.ln_final(hidden[None]) if hasattr(model, "ln_final") else hidden[None],
+            model.unembed,
+        )
+        if not is_bridge(model):  # HookedTransformer's own forward copies the whole matrix at every call
+            return _finished(
+                model, unembed.hook_out(linear(unembed.hook_in(normed), *_unembedding(model)))[0]
+            )
+        if has_plain_logits(model):
+            return _finished(model, unembed(normed)[0])
+        normed = model.project_out(normed) if hasattr(model, "project_out") else normed  # OPT-350m
+        # Some families rescale their logits, so let the model finish the job on a dummy token.
+        dummy = torch.zeros(1, 1, dtype=torch.long, device=device_of(model))
+        values = with_hooks(model, [("unembed.hook_in", lambda _, hook: normed)], lambda: model(dummy))[0]
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def _unembed(model: Model, normed: Float[Tensor, "1 token d_model"]) -> Float[Tensor, "1 token vocab"]:
-    unembed = model.unembed
-    if is_bridge(model):
-        return unembed(normed)
-    # HookedTransformer's own forward copies the whole matrix at every call.
-    return unembed.hook_out(linear(unembed.hook_in(normed), unembed.W_U.T, unembed.b_U))
+def _finished(model: Model, values: Tensor) -> Tensor:
+    if (cap := model.cfg.output_logits_soft_cap) and cap > 0:
+        values = cap * torch.tanh(values / cap)
+    return values.to(torch.promote_types(values.dtype, torch.float32))

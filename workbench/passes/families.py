@@ -120,10 +120,9 @@ def _parts(bridge: Any, own_split: bool = False) -> dict[str, Any]:
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, from_one: bool) -> Tensor:
-    wide = x.float() if x.element_size() < 4 else x
-    mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / wide.shape[-1]
-    unit = wide * torch.rsqrt(mean_square + eps)
-    return (unit * (1 + weight.to(unit))).to(x.dtype) if from_one else unit.to(x.dtype) * weight
+    if from_one:  # Gemma, which also rounds only once
+        return F.rms_norm(x.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype)
+    return F.rms_norm(x, weight.shape, eps=eps) * weight
 
 
 def _from_hooked(model: Model, points: Points, longest: int) -> Stack:

@@ -49,7 +49,7 @@ def generate(
         repetition_penalty: above 1, the factor by which a logit is lowered if the text already has its token.
         seed: of the sampling. It gives the same samples whatever the batch size.
         stop: one string or several. A reply ends at the first that it writes, and is cut before it.
-        batch_tokens: tokens in a batch; eight times as many are kept as keys and values. The default suits
+        batch_tokens: tokens in a batch; ten times as many are kept as keys and values. The default suits
             the device.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """

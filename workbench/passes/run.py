@@ -6,13 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from workbench.checks import check_count
 from workbench.hooks import Intervention
-from workbench.model.classes import Model, check_model, device_of, logits
+from workbench.model.classes import Model, check_model, device_of, in_blocks, logit_blocks, logits
 from workbench.model.rows import Row
 from workbench.passes import cached_pass, plain_pass, tree_pass
 from workbench.passes.edits import Points
@@ -156,19 +156,33 @@ def logprobs(
         np.concatenate([row.ids[row.read.start + 1 : row.read.stop + 1] for row in rows])
     )
     row_of_read = torch.repeat_interleave(torch.tensor([len(row.read) for row in rows]))
-    chunk = logit_rows(model)
 
     def work(budget: int) -> Tensor:
         per_token = torch.zeros(len(variants), len(targets), dtype=torch.float64)
         for readout in read(model, rows, variants, budget, opening=opening, progress=progress):
-            for number, hidden in enumerate(readout.final.split(chunk)):
+            final = readout.final
+            chunk = len(final) if in_blocks(model, final) else logit_rows(model)
+            for number, hidden in enumerate(final.split(chunk)):
                 here = readout.tokens // chunk == number
                 reads, tokens = readout.reads[here], readout.tokens[here] % chunk
-                chosen = logits(model, hidden).log_softmax(dim=-1)[tokens, targets[reads].long()]
+                chosen = _logprobs_of(model, hidden, tokens, targets[reads].long())
                 per_token[readout.variant, reads] = chosen.cpu().double()
         return torch.zeros(len(variants), len(rows), dtype=torch.float64).index_add(1, row_of_read, per_token)
 
     return check_finite(halving(model, work, batch_tokens))
+
+
+def _logprobs_of(
+    model: Model, hidden: Tensor, tokens: Int[Tensor, " read"], targets: Int[Tensor, " read"]
+) -> Float[Tensor, " read"]:
+    """The log-probability of each target after its token of `hidden`."""
+    totals, chosen = [], []
+    for block in logit_blocks(model, hidden):
+        tokens, targets, words = tokens.to(block.device), targets.to(block.device), block.shape[-1]
+        totals.append(block.logsumexp(dim=-1))
+        chosen.append(torch.where(targets // words == 0, block[tokens, targets % words], 0))
+        targets = targets - words
+    return torch.stack(chosen).sum(dim=0) - torch.stack(totals).logsumexp(dim=0)[tokens]
 
 
 def check_finite(values: Tensor) -> Tensor:

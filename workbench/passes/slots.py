@@ -4,22 +4,23 @@ The opening that all prompts share has its keys and values once, and all rows at
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.model.rows import common_length
 from workbench.passes import tree_pass
-from workbench.passes.cached_pass import CACHED_PER_NEW_TOKEN
 from workbench.passes.edits import Edits
-from workbench.passes.schedule import LEVELS, Draft, Schedule, Steps, rows_alike
+from workbench.passes.schedule import LEVELS, Draft, Schedule, Steps
 from workbench.passes.stack import Stack
 
-BUDGET_PER_SLOT = 4  # every slot has a row of logits, so there are fewer slots than a batch has tokens
+KEPT_PER_BUDGET = 10  # the slots hold the keys and values of this many times a batch's tokens
+BUDGET_PER_SLOT = 5  # every slot has a row of logits, so there are fewer slots than a batch has tokens
 LEAST_PREFILL = 128  # tokens; smaller products are slow
 
 
@@ -36,10 +37,10 @@ def decode(stack: Stack, drafts: Sequence[Sequence[Draft]], new_tokens: int, bud
     prefill_budget = max(budget // copies, min(budget, LEAST_PREFILL))
     for rows in _alike_in_width(widths):
         width = int(widths[rows].max())
-        most = min(CACHED_PER_NEW_TOKEN * budget // width, budget // BUDGET_PER_SLOT)
+        most = min(KEPT_PER_BUDGET * budget // width, budget // BUDGET_PER_SLOT)
         slots = Slots(stack, schedule, max(1, min(most, len(rows) * len(variants))), shared, width)
         found = tree_pass.prefill(stack, [codes[row] for row in rows], variants, shared, prefill_budget)
-        waiting = ((drafts[number][rows[row]], *past) for row, number, *past in found)
+        waiting = ((drafts[number][rows[row]], opening, past) for row, number, opening, past in found)
         while slots.refill(waiting):
             yield slots.drafts, slots.step()
         del slots  # before the next ones take their memory
@@ -54,78 +55,95 @@ def _alike_in_width(widths: np.ndarray) -> Iterator[np.ndarray]:
         left = left[~wide]
 
 
+@dataclass(frozen=True)
+class Grouping:
+    """Brings together the query heads that attend to one key head of one opening."""
+
+    gather: Int[Tensor, " opening_kv_head_most"]
+    back: Int[Tensor, " draft_kv_head"]
+
+    @classmethod
+    def of(cls, owners: Sequence[int], openings: int, kv_heads: int, device: torch.device) -> "Grouping":
+        """`owners` has each draft's opening. Smaller groups are padded to the size of the largest."""
+        owner, member = torch.tensor(owners), torch.nn.functional.one_hot(torch.tensor(owners), openings)
+        rank, most = (member.cumsum(dim=0) * member).sum(dim=1) - 1, int(member.sum(dim=0).max())
+        back = ((owner[:, None] * kv_heads + torch.arange(kv_heads)) * most + rank[:, None]).flatten()
+        gather = back.new_zeros(openings * kv_heads * most).index_copy(0, back, torch.arange(len(back)))
+        return cls(gather.to(device), back.to(device))
+
+    def product(
+        self, x: Float[Tensor, "draft_kv_head group n"], matrices: Float[Tensor, "opening_kv_head n m"]
+    ) -> Float[Tensor, "draft_kv_head group m"]:
+        """Each row of `x` times its own opening's matrix, in one call that copies no matrix."""
+        found = torch.bmm(x.index_select(0, self.gather).view(len(matrices), -1, x.shape[-1]), matrices)
+        return found.view(len(self.gather), x.shape[1], -1).index_select(0, self.back)
+
+
 class Slots:
     """Keys and values for `count` drafts: `shared` tokens of opening, and up to `width` of their own."""
 
     def __init__(self, stack: Stack, schedule: Schedule, count: int, shared: int, width: int) -> None:
         self.stack, self.schedule, self.shared = stack, schedule, shared
         self.own = stack.like.new_zeros(len(stack.blocks), 2, count, stack.kv_heads, width, stack.d_head)
+        self.openings = stack.like.new_zeros(len(stack.blocks), 2, 0, shared, stack.d_head)
+        self.known: dict[Tensor, int] = {}  # each opening's number; tensors are looked up by identity
         self.drafts: list[Draft] = []
-        self.openings: list[Float[Tensor, "layer 2 key kv_head d_head"]] = []
+        self.owners: list[int] = []
 
-    def refill(self, waiting: Iterator[tuple]) -> bool:
+    def refill(self, waiting: Iterator[tuple[Draft, Tensor, Tensor]]) -> bool:
         """Give the slots of finished drafts to waiting ones, and close the gaps. False once none is open."""
         free = [slot for slot, draft in enumerate(self.drafts) if draft.done]
         free += range(len(self.drafts), self.own.shape[2])
         for draft, opening, past in islice(waiting, len(free)):
+            if opening not in self.known:
+                self.known[opening] = len(self.known)
+                self.openings = torch.cat([self.openings, opening.transpose(2, 3)], dim=2)
             slot = free.pop(0)
-            self.drafts[slot : slot + 1], self.openings[slot : slot + 1] = [draft], [opening]
+            self.drafts[slot : slot + 1], self.owners[slot : slot + 1] = [draft], [self.known[opening]]
             self.own[:, :, slot, :, : past.shape[2]] = past.transpose(2, 3)
         for slot in reversed([slot for slot in free if slot < len(self.drafts)]):
-            draft, opening = self.drafts.pop(), self.openings.pop()
+            draft, owner = self.drafts.pop(), self.owners.pop()
             if slot < len(self.drafts):
-                self.drafts[slot], self.openings[slot] = draft, opening
+                self.drafts[slot], self.owners[slot] = draft, owner
                 self.own[:, :, slot] = self.own[:, :, len(self.drafts)]
         return bool(self.drafts)
 
     def step(self) -> Float[Tensor, "draft d_model"]:
         """Run every draft's last token."""
-        stack, drafts, device = self.stack, self.drafts, self.stack.like.device
+        stack, drafts = self.stack, self.drafts
         steps = np.array([[len(draft.written)] for draft in drafts])
-        positions = torch.from_numpy(steps + [[len(draft.row.ids) - 1] for draft in drafts])
+        positions = torch.from_numpy(steps + np.array([[len(draft.row.ids) - 1] for draft in drafts]))
         x, rotary = stack.embed(torch.tensor([[draft.last] for draft in drafts]), positions)
-        edit = Edits(
-            stack.points, self.schedule.draft_hooks(drafts, torch.from_numpy(self.schedule.levels(steps)))
-        )
-        back = (positions - torch.arange(int(positions.max()) + 1))[:, None, None]
+        hooks = self.schedule.draft_hooks(drafts, torch.from_numpy(self.schedule.levels(steps)))
+        edit = Edits(stack.points, hooks)
+
+        at = positions.repeat_interleave(stack.kv_heads)  # from here on, a row is one key head of one draft
+        behind = (at[:, None] - torch.arange(int(at.max()) + 1))[:, None]
         biases = {
-            window: torch.where((back >= 0) & (back < (window or back.shape[-1])), 0.0, -torch.inf).to(x)
+            window: torch.where((behind >= 0) & (behind < (window or behind.shape[-1])), 0.0, -torch.inf).to(
+                x
+            )
             for window in {block.window for block in stack.blocks}
         }
-        groups = [
-            (
-                torch.tensor(rows, device=device) if len(rows) < len(drafts) else slice(None),
-                self.openings[rows[0]],
-            )
-            for rows in (rows_alike(self.openings) if self.shared else [])
-        ]
-        places = torch.arange(len(drafts), device=device), (positions[:, 0] - self.shared).to(device)
+        places = (torch.arange(len(at)) * self.own.shape[4] + at - self.shared).to(x.device)
+        grouping = Grouping.of(self.owners, len(self.known), stack.kv_heads, x.device)
         for layer, block in enumerate(stack.blocks):
             x = stack.block(
-                layer, x, rotary, partial(self._attend, places, groups, biases[block.window]), edit
+                layer, x, rotary, partial(self._attend, places, grouping, biases[block.window]), edit
             )
         return x[:, 0]
 
     def _attend(
-        self,
-        places: tuple[Tensor, Tensor],
-        groups: list,
-        bias: Tensor,
-        layer: int,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        self, places: Tensor, grouping: Grouping, bias: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
-        block, (slot, at), shared = self.stack.blocks[layer], places, self.shared
-        keys, values = self.own[layer, :, : len(q), :, : bias.shape[-1] - shared]
-        keys[slot, :, at], values[slot, :, at] = k[:, 0], v[:, 0]
-        q = (q[:, 0] * block.scale).unflatten(1, (self.stack.kv_heads, -1))  # [batch, kv_head, group, d_head]
-        scores = q.new_empty(*q.shape[:-1], bias.shape[-1])
-        scores[..., shared:] = q @ keys.mT
-        for rows, opening in groups:
-            scores[rows, :, :, :shared] = torch.einsum("bhgd,khd->bhgk", q[rows], opening[layer, 0])
-        pattern = block.pattern(scores, bias)
-        z = pattern[..., shared:] @ values
-        for rows, opening in groups:
-            z[rows] += torch.einsum("bhgk,khd->bhgd", pattern[rows, :, :, :shared], opening[layer, 1])
-        return z.flatten(1, 2)[:, None]
+        block, own, rows, d_head = self.stack.blocks[layer], self.own[layer], len(places), q.shape[-1]
+        own.view(2, -1, d_head).index_copy_(1, places, torch.stack([k, v]).view(2, rows, d_head))
+        keys, values = own.flatten(1, 2)[:, :rows, : bias.shape[-1] - self.shared].unbind()
+        queries = (q * block.scale).reshape(rows, -1, d_head)
+        scores = torch.bmm(queries, keys.mT)
+        if not self.shared:
+            return torch.bmm(block.pattern(scores, bias), values).view(q.shape)
+        opening_keys, opening_values = self.openings[layer].unbind()
+        pattern = block.pattern(torch.cat([grouping.product(queries, opening_keys.mT), scores], dim=-1), bias)
+        to_opening, to_own = pattern.tensor_split([self.shared], dim=-1)
+        return torch.baddbmm(grouping.product(to_opening, opening_values), to_own, values).view(q.shape)
