@@ -1,0 +1,315 @@
+"""A probe that is used on new text: fitted on labelled sets, with its layer chosen on held-out ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workbench.checks import check_count, check_seed, checked_heads, checked_layer
+from workbench.data import Prompt, Shorthand
+from workbench.data.prompt import Prompted
+from workbench.geometry import Direction
+from workbench.hooks import HeadShift
+from workbench.locate.monitor import Monitor, TokenScores, fit_monitor
+from workbench.model.classes import Model, check_model
+from workbench.model.examples import text_rows
+from workbench.model.identity import provenance
+from workbench.model.rows import Row
+from workbench.model.tokens import token_texts
+from workbench.origin import check_origin
+from workbench.passes.capture import capture, site_shape
+from workbench.probes import linear, topics
+from workbench.probes.linear import Features
+
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
+
+TOKENS = 2  # a statement's last word and its full stop
+SEARCH_C = 0.01  # at which layers are compared
+C_GRID = (0.001, 0.01, 0.1, 1.0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detector(Prompted):
+    """A linear probe at one layer or head, which scores any text by itself. `fit_detector` makes one."""
+
+    weight: Float[Tensor, " width"]
+    """A text's score is `weight @ x + bias`, where x is its mean activation over its last `window` tokens."""
+    bias: float
+    """In logits."""
+    layer: int
+    """The block that is read, counted from 0."""
+    head: int | None
+    """The head in that block, or None at the other sites."""
+    site: str
+    """"resid", "heads", "attn" or "mlp"."""
+    kind: str
+    """"logistic", "mass-mean" or "ttpd"."""
+    window: int
+    """How many last tokens are averaged."""
+    shape: list[int]
+    """The site's layers, units in a layer, and their width."""
+    separation: float
+    """How far apart the training classes' means lie along `weight`, in the activations' units."""
+    candidates: pd.DataFrame
+    """Each `layer` and `head` that was tried, with its validation `accuracy`, `auc` and `loss`."""
+    validation: pd.DataFrame
+    """Each `set`'s `accuracy` and `auc` when held out. These rows chose the layer, so they flatter it."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """The model, the data and the settings that made it."""
+
+    def score(self, model: Model, texts: Any) -> NDArray[np.float64]:
+        """One logit for each text; above 0 means label 1. It does not depend on the other texts.
+
+        Args:
+            model: the model that the detector was fitted on.
+            texts: a string, a conversation (its last message is scored), a list of either, or a labelled
+                set (each statement or answer is scored).
+        """
+        rows = last_tokens(self._rows(model, texts), self.window)
+        return np.array([logits.mean().item() for logits in self._logits(model, rows)])
+
+    def tokens(self, model: Model, texts: Any) -> TokenScores:
+        """A score at every token: that of the text if it ended there. A notebook shows it as coloured text.
+
+        Args:
+            model: the model that the detector was fitted on.
+            texts: as for `score`.
+        """
+        rows = self._rows(model, texts)
+        tables = [
+            pd.DataFrame({"text": number, "token": token_texts(model, row), "score": logits.numpy()})
+            for number, (row, logits) in enumerate(zip(rows, self._logits(model, rows), strict=True))
+        ]
+        tables = [own.assign(score=own["score"].rolling(self.window, min_periods=1).mean()) for own in tables]
+        return TokenScores(pd.concat(tables, ignore_index=True))
+
+    def monitor(
+        self,
+        model: Model,
+        test: topics.Sets | None = None,
+        *,
+        text: Any = "prose",
+        false_positive_rate: float = 0.01,
+        label: int = 1,
+    ) -> Monitor:
+        """Set a threshold on ordinary text, and measure the recall at it.
+
+        Args:
+            model: the model that the detector was fitted on.
+            test: labelled sets that the detector was not fitted on. Without them there is no recall.
+            text: ordinary text, as a list of strings, a path, or a name such as "prose". A named set's
+                passages are cut into sentences.
+            false_positive_rate: the share of ordinary texts that may be flagged, between 0 and 1.
+            label: the class to flag. For a truth detector, 0 flags false statements.
+        """
+        return fit_monitor(self, model, test, text, false_positive_rate, label)
+
+    @property
+    def accuracy(self) -> float:
+        """The mean validation accuracy over the sets."""
+        return float(self.validation["accuracy"].mean())
+
+    @property
+    def direction(self) -> Direction | HeadShift:
+        """The weight, at the length that carries one class's mean to the other's (Marks and Tegmark).
+
+        A `Direction`, which has `.addition()` and `.ablation()`; at a head, a `HeadShift` of that head.
+        """
+        vector = self.separation * F.normalize(self.weight, dim=0)
+        if self.head is not None:
+            shift = torch.zeros(self.shape)
+            shift[self.layer, self.head] = vector
+            return HeadShift(shift, provenance=self.provenance)
+        enters = self.layer + (self.site != "resid")  # what a block writes is first read by the next one
+        return Direction(vector, enters if enters < self.shape[0] else None, provenance=self.provenance)
+
+    def figure(self) -> "go.Figure":
+        """Validation accuracy by layer, with the chosen one marked."""
+        from workbench.plots.detection import validation_by_layer
+
+        return validation_by_layer(self.candidates, self.layer)
+
+    def describe(self) -> str:
+        held = self.provenance.get("settings", {}).get("held_out", "groups")
+        where = f"layer {self.layer}" + (f" ({self.site})" if self.head is None else f", head {self.head}")
+        return f"{self.kind} at {where}, validation accuracy {self.accuracy:.1%} on held-out {held}"
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.validation.copy()
+
+    def _rows(self, model: Model, texts: Any) -> list[Row]:
+        check_model(model)
+        if list(site_shape(model, self.site)) != list(self.shape):
+            raise ValueError("This detector comes from another model, of another shape; fit it again.")
+        check_origin(self.provenance, model, "This detector")
+        return text_rows(model, texts, self.prompt or Prompt())
+
+    def _logits(self, model: Model, rows: Sequence[Row]) -> list[Float[Tensor, " token"]]:
+        def project(values: Tensor) -> Tensor:
+            return values[:, 0, self.head or 0].double() @ self.weight.double() + self.bias
+
+        return capture(model, rows, self.site, [self.layer], project)
+
+
+def fit_detector(
+    model: Model,
+    data: topics.Sets,
+    kind: str = "logistic",
+    *,
+    site: str = "resid",
+    layer: int | None = None,
+    head: int | None = None,
+    tokens: int = TOKENS,
+    c: float | None = None,
+    prompt: Prompt | None = None,
+    seed: int = 0,
+    **shorthand: Unpack[Shorthand],
+) -> Detector:
+    """Fit a detector on all the data, at the layer that does best on data that was held out.
+
+    With several sets, each topic is held out in turn; a set and its negations are one topic. With one
+    topic, each of five folds of groups is.
+
+    Args:
+        model: a TransformerLens model.
+        data: statements or questions: one set, a list of them, or a dictionary of them by name.
+        kind: "logistic", "mass-mean", or "ttpd", which needs English statements with and without negation.
+        site: "resid" (a block's input), "heads", "attn" or "mlp".
+        layer: the block to read, from the end if negative. By default it is chosen.
+        head: the head to read, with `site="heads"`. By default it is chosen.
+        tokens: a text is the mean of its activations at this many last tokens.
+        c: the inverse strength of the penalty on standardised weights, as scikit-learn's C, from 1e-6 to
+            1e6. By default layers are compared at 0.01, and it is then chosen from 0.001, 0.01, 0.1 and 1.
+        prompt: the format of the texts, which the detector remembers. By default a statement is bare.
+        seed: shuffles the groups into folds.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
+    """
+    check_model(model)
+    kind, prompt, shape = checked_kind(kind, c), Prompt.of(prompt, **shorthand), site_shape(model, site)
+    check_count("tokens", tokens)
+    check_seed(seed)
+    layers = range(shape[0]) if layer is None else [checked_layer(layer, shape[0])]
+    if head is not None and site != "heads":
+        raise ValueError(f"The site {site!r} has no heads; leave head= out, or pass site='heads'.")
+    if head is not None:
+        check_count("head", head, least=0)
+        checked_heads([(0, head)], *shape[:2])
+    sets = topics.named_sets(data)
+    examples = topics.examples_of(sets)
+    parts = topics.held_out(examples, seed)
+    topics.check_parts(examples, parts, kind, "the data")
+
+    rows = [row for each in sets.values() for row in text_rows(model, each, prompt)]
+    x = pooled_activations(model, rows, site, layers, tokens)
+    units = pd.DataFrame([(at, unit) for at in layers for unit in range(shape[1])], columns=["layer", "head"])
+    if head is not None:
+        x, units = x[head :: shape[1]], units[head :: shape[1]].reset_index(drop=True)
+    best, c, candidates, validation = choose(kind, x, examples, parts, c)
+    weight, bias = linear.fit(kind, x[best, None], examples, c)
+    true = linear.marks(examples)[0]
+    settings = {"kind": kind, "site": site, "tokens": int(tokens), "c": c, "seed": seed, **prompt.record()}
+    held_out = "topics" if examples["topic"].nunique() > 1 else "groups"
+    return Detector(
+        weight[0],
+        bias.item(),
+        layer=int(units["layer"][best]),
+        head=int(units["head"][best]) if site == "heads" else None,
+        site=site,
+        kind=kind,
+        window=int(tokens),
+        shape=list(shape),
+        separation=float((x[best, true].mean(0) - x[best, ~true].mean(0)) @ F.normalize(weight)[0]),
+        candidates=(units if site == "heads" else units[["layer"]]).join(candidates),
+        validation=validation,
+        provenance=provenance(model, **settings, held_out=held_out) | topics.record_of(sets),
+    )
+
+
+def choose(
+    kind: str, x: Features, examples: pd.DataFrame, parts: topics.Parts, c: float | None = None
+) -> tuple[int, float, pd.DataFrame, pd.DataFrame]:
+    """The best unit, its penalty, every unit's validation figures, and the best one's on each set.
+
+    The best has the highest mean accuracy over the sets; a tie goes to the lower loss.
+
+    Args:
+        kind: the kind of detector.
+        x: the activations of the units to choose from.
+        examples: from `topics.examples_of`.
+        parts: the rows to fit on and to validate on.
+        c: the inverse strength of the penalty, or None to choose it too.
+    """
+    candidates = _mean_over_sets(linear.cross_scores(kind, x, examples, c or SEARCH_C, parts), examples)
+    best = _best(candidates)
+    grid = C_GRID if c is None and kind == "logistic" else [c or SEARCH_C]
+    scores = torch.cat([linear.cross_scores(kind, x[best, None], examples, each, parts) for each in grid])
+    chosen = _best(_mean_over_sets(scores, examples))
+    validation = _by_set(scores[chosen, None], examples).drop(columns="loss").reset_index(drop=True)
+    return best, float(grid[chosen]), candidates, validation
+
+
+def pooled_activations(
+    model: Model, rows: Sequence[Row], site: str, layers: Sequence[int], tokens: int
+) -> Features:
+    """Each row's mean activation over its last tokens, for every unit of these layers, from one pass.
+
+    Args:
+        model: a TransformerLens model.
+        rows: from `text_rows`.
+        site: "resid", "heads", "attn" or "mlp".
+        layers: the blocks to read.
+        tokens: how many last tokens to average.
+    """
+    found = capture(model, last_tokens(rows, tokens), site, layers, lambda values: values.float().mean(dim=0))
+    return rearrange(torch.stack(found, dim=2), "layer unit example width -> (layer unit) example width")
+
+
+def last_tokens(rows: Sequence[Row], count: int) -> list[Row]:
+    """The rows, reading only their ends.
+
+    Args:
+        rows: from `text_rows`.
+        count: the most tokens to read of each.
+    """
+    return [replace(row, read=row.read[-count:]) for row in rows]
+
+
+def checked_kind(kind: Any, c: Any = None) -> str:
+    """The kind's own spelling. An unknown kind, or a penalty out of range, is refused.
+
+    Args:
+        kind: as the user wrote it.
+        c: the inverse strength of the penalty, if one was given.
+    """
+    if (name := str(kind).lower().replace("_", "-")) not in linear.KINDS:
+        raise ValueError(f"kind={kind!r} is unknown; use one of {list(linear.KINDS)}.")
+    if c is not None and not (isinstance(c, Real) and 1e-6 <= float(c) <= 1e6):
+        raise ValueError(f"c={c!r} is not allowed; give a number from 1e-6 to 1e6, such as 0.01.")
+    return name
+
+
+def _by_set(scores: Float[Tensor, "unit example"], examples: pd.DataFrame) -> pd.DataFrame:
+    tables = []
+    for name, at in examples.groupby("set", sort=False).indices.items():
+        own, labels = scores[:, at], examples["label"].to_numpy(int)[at]
+        loss = F.softplus(own * torch.tensor(1 - 2 * labels)).mean(dim=1).numpy()
+        tables.append(pd.DataFrame({"set": name, **linear.measures(own, labels), "loss": loss}))
+    return pd.concat(tables)
+
+
+def _mean_over_sets(scores: Float[Tensor, "unit example"], examples: pd.DataFrame) -> pd.DataFrame:
+    return _by_set(scores, examples).groupby(level=0)[["accuracy", "auc", "loss"]].mean()
+
+
+def _best(figures: pd.DataFrame) -> int:
+    return int(figures.round(9).sort_values(["accuracy", "loss"], ascending=[False, True]).index[0])
