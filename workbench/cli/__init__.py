@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from workbench.cli import bake, cache, cones, files, generate, studies
+from workbench.cli import bake, cache, cones, detect, files, generate, studies
 
 app = typer.Typer(
     help="Find where a concept lives in a language model, steer it, and see whether the effect is real.",
@@ -20,6 +20,7 @@ COMMANDS: list[Callable[..., None]] = [
     studies.iti,
     studies.paper,
     cones.cones,
+    detect.detect,
     files.check,
     generate.generate,
     bake.bake,

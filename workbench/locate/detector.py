@@ -24,7 +24,7 @@ from workbench.model.classes import Model, check_model
 from workbench.model.examples import text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
-from workbench.model.tokens import token_texts
+from workbench.model.tokens import tokenizer_of
 from workbench.origin import check_origin
 from workbench.passes.capture import capture, site_shape
 from workbench.probes import linear, topics
@@ -51,9 +51,9 @@ class Detector(Prompted):
     head: int | None
     """The head in that block, or None at the other sites."""
     site: str
-    """"resid", "heads", "attn" or "mlp"."""
+    """One of "resid", "heads", "attn" and "mlp"."""
     kind: str
-    """"logistic", "mass-mean" or "ttpd"."""
+    """One of "logistic", "mass-mean" and "ttpd"."""
     window: int
     """How many last tokens are averaged."""
     shape: list[int]
@@ -87,7 +87,7 @@ class Detector(Prompted):
         """
         rows = self._rows(model, texts)
         tables = [
-            pd.DataFrame({"text": number, "token": token_texts(model, row), "score": logits.numpy()})
+            pd.DataFrame({"text": number, "token": _pieces(model, row), "score": logits.numpy()})
             for number, (row, logits) in enumerate(zip(rows, self._logits(model, rows), strict=True))
         ]
         tables = [own.assign(score=own["score"].rolling(self.window, min_periods=1).mean()) for own in tables]
@@ -296,6 +296,19 @@ def checked_kind(kind: Any, c: Any = None) -> str:
     if c is not None and not (isinstance(c, Real) and 1e-6 <= float(c) <= 1e6):
         raise ValueError(f"c={c!r} is not allowed; give a number from 1e-6 to 1e6, such as 0.01.")
     return name
+
+
+def _pieces(model: Model, row: Row) -> list[str]:
+    """What each read token adds to the text. A character of several tokens goes to the last of them."""
+    decode, ids = tokenizer_of(model).decode, row.ids[row.read.start :].tolist()
+    pieces, before, pending = [], list[int](), list[int]()
+    for token in ids:
+        pending.append(token)
+        piece = decode(before + pending)[len(decode(before)) :]  # alone, a token may lose its space
+        unfinished = piece.endswith("\ufffd") and len(pending) < 4
+        pieces.append("" if unfinished else piece)
+        before, pending = (before, pending) if unfinished else (pending, [])
+    return pieces
 
 
 def _by_set(scores: Float[Tensor, "unit example"], examples: pd.DataFrame) -> pd.DataFrame:

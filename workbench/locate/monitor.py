@@ -103,7 +103,7 @@ def fit_monitor(
         label: the class to flag, 1 or 0.
     """
     check_alarm(rate, label)
-    sets, texts = {} if test is None else topics.named_sets(test), ordinary_texts(text)
+    sets, texts = {} if test is None else topics.named_sets(test, to_fit=False), ordinary_texts(text)
     # A new ordinary text passes the k-th highest of n with a chance of k / (n + 1).
     rank = min(math.floor(rate * (len(texts) + 1) + 1e-9), len(texts))
     if not rank:

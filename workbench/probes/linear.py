@@ -66,10 +66,10 @@ def cross_scores(
     """
     scores = x.new_zeros(x.shape[:2])
     for train, test in parts:
-        fitted, scored, rows = torch.tensor(train.nonzero()[0]), torch.tensor(test), examples[train]
+        (fitted, scored), rows = (torch.tensor(mask.nonzero()[0]) for mask in (train, test)), examples[train]
         count = max(1, VALUES_AT_ONCE // (len(fitted) * x.shape[2]))
         for units, own in zip(x.split(count), scores.split(count), strict=True):
-            own[:, scored] = fit(kind, units.index_select(1, fitted), rows, c)(units)[:, scored]
+            own[:, scored] = fit(kind, units.index_select(1, fitted), rows, c)(units.index_select(1, scored))
     return scores
 
 
@@ -149,12 +149,22 @@ def truth_and_polarity(
         negated: which examples are negations.
         sets: the number of each example's set.
     """
-    tau, pi, files = 2.0 * true - 1, 1 - 2.0 * negated, 2 * sets + negated
-    centred = x.clone()
-    for file in files.unique():
-        centred[:, files == file] -= x[:, files == file].mean(dim=1, keepdim=True)
-    solved = torch.linalg.pinv(torch.stack([tau, tau * pi], dim=1).to(x)) @ centred
+    tau, pi = 2.0 * true - 1, 1 - 2.0 * negated
+    solved = torch.linalg.pinv(torch.stack([tau, tau * pi], dim=1).to(x)) @ centred(x, 2 * sets + negated)
     return solved[:, 0], solved[:, 1]
+
+
+def centred(x: Features, files: Int[Tensor, " example"]) -> Features:
+    """The activations, less the mean of each one's own file.
+
+    Args:
+        x: the activations.
+        files: the number of each example's file.
+    """
+    x = x.clone()
+    for file in files.unique():
+        x[:, files == file] -= x[:, files == file].mean(dim=1, keepdim=True)
+    return x
 
 
 def _on_directions(x: Features, true: Flags, directions: list[Tensor]) -> Linear:

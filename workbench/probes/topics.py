@@ -26,11 +26,12 @@ FOLDS = 5
 FEWEST, FEW = 4, 15  # examples of each label in a set: an error below the first, a warning below the second
 
 
-def named_sets(data: Sets) -> dict[str, Labelled]:
+def named_sets(data: Sets, *, to_fit: bool = True) -> dict[str, Labelled]:
     """The sets by name. One that is too small, or has only one label, is refused.
 
     Args:
         data: one set, a list of them, or a dictionary of them by name.
+        to_fit: False for sets that are only scored, which may have any size and labels.
     """
     given: list[Any] = (
         list(data.values()) if isinstance(data, Mapping) else [*data] if isinstance(data, list | tuple) else [data]
@@ -40,7 +41,7 @@ def named_sets(data: Sets) -> dict[str, Labelled]:
     names = list(map(str, data)) if isinstance(data, Mapping) else [each.name for each in given]
     if len(set(names)) < len(names):
         raise ValueError("Two sets have the same name; name them in a dictionary, as {'cities': cities}.")
-    for name, each in zip(names, given, strict=True):
+    for name, each in zip(names, given, strict=True) if to_fit else ():
         true, false = (int((each.frame["label"] == label).sum()) for label in (1, 0))
         counts = f"{name!r} has {true} examples with label 1 and {false} with label 0"
         if not true or not false:
@@ -128,6 +129,41 @@ def held_out(examples: pd.DataFrame, seed: int) -> Parts:
     part = examples["topic"].to_numpy() if examples["topic"].nunique() > 1 else folds_of(examples, seed)
     tested = [part == each for each in pd.unique(part)]
     return [(~examples["group"].isin(examples["group"][test]).to_numpy(), test) for test in tested]
+
+
+def train_and_test(sets: Mapping[str, Labelled], seed: int) -> tuple[dict[str, Labelled], dict[str, Labelled]]:
+    """Every set less one fold of its groups, and that fold. Twins stay together, across sets too.
+
+    Args:
+        sets: by name.
+        seed: shuffles the groups.
+    """
+    examples = examples_of(sets)
+    tested = pd.Series(folds_of(examples, seed) == 0).groupby(examples["set"])
+    train, test = (
+        {
+            name: replace(each, frame=each.frame[tested.get_group(name).to_numpy() == side].reset_index(drop=True))
+            for name, each in sets.items()
+        }
+        for side in (False, True)
+    )
+    return train, {name: each for name, each in test.items() if len(each)}
+
+
+def each_set_against_all(examples: pd.DataFrame, seed: int, kind: str) -> dict[str, Parts]:
+    """For each set and fold, the set's rows outside the fold against every set's rows in it.
+
+    Args:
+        examples: from `examples_of`.
+        seed: shuffles the groups.
+        kind: the kind of detector, which must be able to fit on every part.
+    """
+    fold, parts = folds_of(examples, seed), {}
+    for name in examples["set"].unique():
+        own = (examples["set"] == name).to_numpy()
+        parts[name] = [(own & (fold != number), fold == number) for number in np.unique(fold)]
+        check_parts(examples, parts[name], kind, repr(name))
+    return parts
 
 
 def check_parts(examples: pd.DataFrame, parts: Parts, kind: str, name: str) -> None:

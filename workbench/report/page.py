@@ -10,6 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from workbench.plots.detection import coloured_text
 from workbench.plots.files import BROWSER_CONFIG
 from workbench.plots.tables import is_missing, with_named_index
 from workbench.plots.theme import natural_width
@@ -23,24 +24,48 @@ LONG_TEXT = 40
 
 
 class Page:
-    """Blocks appear in the order in which they are added, and each call returns the page."""
+    """Blocks appear in the order in which they are added, and each call returns the page.
+
+    Args:
+        title: the main heading, and the name of the browser's tab.
+        subtitle: a line under it.
+    """
 
     def __init__(self, title: str, subtitle: str = "") -> None:
         self.title, self.subtitle = title, subtitle
         self._blocks: list[dict[str, Any]] = []
 
     def heading(self, text: str) -> Self:
+        """Start a section.
+
+        Args:
+            text: its heading.
+        """
         return self._add("heading", text=text)
 
     def paragraph(self, text: str) -> Self:
+        """Add running text.
+
+        Args:
+            text: its line breaks are kept.
+        """
         return self._add("paragraph", text=text)
 
     def verdict(self, text: str) -> Self:
-        """The finding in plain words, made to stand out."""
+        """The finding in plain words, made to stand out.
+
+        Args:
+            text: its line breaks are kept.
+        """
         return self._add("verdict", text=text)
 
     def table(self, frame: pd.DataFrame, caption: str = "") -> Self:
-        """Cells are shown as given, so round numbers first. A missing value is an empty cell."""
+        """Cells are shown as given, so round numbers first. A missing value is an empty cell.
+
+        Args:
+            frame: the table.
+            caption: a note under it.
+        """
         frame = with_named_index(frame)
         columns = [
             ["" if is_missing(cell) else str(cell) for cell in column.array] for _, column in frame.items()
@@ -54,13 +79,33 @@ class Page:
         )
 
     def figure(self, fig: go.Figure, caption: str = "") -> Self:
+        """Add an interactive figure.
+
+        Args:
+            fig: any plotly figure.
+            caption: a note under it.
+        """
         return self._add("figure", plot=json.loads(fig.to_json()), width=natural_width(fig), caption=caption)
 
+    def tokens(self, frame: pd.DataFrame, caption: str = "") -> Self:
+        """Add texts whose tokens are coloured by their scores.
+
+        Args:
+            frame: with the columns text (its number), token and score.
+            caption: a note under them.
+        """
+        return self._add("tokens", markup=coloured_text(frame), caption=caption)
+
     def settings(self, settings: Mapping[str, Any]) -> Self:
-        """What made the results, as names and values."""
+        """What made the results, as names and values.
+
+        Args:
+            settings: each value by its name.
+        """
         return self._add("settings", pairs=list(settings.items()))
 
     def html(self) -> str:
+        """The whole page, with plotly inside it if it has a figure."""
         has_figures = any(block["kind"] == "figure" for block in self._blocks)
         return TEMPLATES.get_template("page.html").render(
             title=self.title,

@@ -1,0 +1,178 @@
+"""Where a probe transfers and where it fails, and a detector's scores as coloured text."""
+
+import html
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from workbench.plots.colour import PALE_LEVELS, colour_bar
+from workbench.plots.text import escape
+from workbench.plots.theme import BLUE, FONT_SIZE, GREY, INK, ORANGE, VERMILION, canvas, require, series_style
+
+MEASURES = {"auc": "AUC", "accuracy": "Accuracy"}
+PLANES = {
+    "truth": {"truth": "General truth direction", "polarity": "Polarity-sensitive direction"},
+    "pca": {"pc1": "First principal component", "pc2": "Second principal component"},
+}
+LOGPROB_ROW = "Log-probability"
+
+
+def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
+    """Each probe on each set, with the wording model in brackets and the log-probability's AUC below.
+
+    Args:
+        cells: one layer's rows of `Transfer.to_frame()`.
+        measure: "auc" or "accuracy". A log-probability has no threshold, so its row is an AUC in both.
+    """
+    label, wording = _named(measure), f"wording_{measure}"
+    require(cells, "train", "test", "layer", measure, wording, "logprob_auc")
+    names = cells["train"].unique().tolist()
+    values, words, logprob = (
+        cells.pivot(index="train", columns="test", values=column).loc[names, names].to_numpy(float)
+        for column in (measure, wording, "logprob_auc")
+    )
+    printed = [
+        [f"<b>{100 * value:.0f}</b><br>({100 * word:.0f})" for value, word in zip(*row, strict=True)]
+        for row in zip(values, words, strict=True)
+    ]
+    hover = [[f"Fitted on {escape(train)}, tested on {escape(test)}" for test in names] for train in names]
+    ticks = [escape(name, 18) for name in names]
+    longest = min(max(map(len, names)), 18)
+    upright = longest * len(names) > 28
+
+    figure = canvas(110 + 42 * max(len(names) + 1, 4) + 6 * longest * upright, wide=len(names) > 6)
+    figure.add_heatmap(
+        z=np.vstack([values, logprob[:1]]),
+        text=[*printed, [f"{100 * value:.0f}" for value in logprob[0]]],
+        texttemplate="%{text}",
+        textfont={"size": FONT_SIZE - 1, "color": INK},
+        customdata=[*hover, [f"AUC of the log-probability on {escape(test)}" for test in names]],
+        hovertemplate="%{customdata}: %{z:.1%}<extra></extra>",
+        colorscale=PALE_LEVELS,
+        zmin=0,
+        zmax=1,
+        xgap=1,
+        ygap=1,
+        colorbar=colour_bar(f"{label} at layer {cells['layer'].iloc[0]}", percent=True),
+    )
+    figure.add_hline(len(names) - 0.5, line={"color": INK, "width": 1.5})
+    figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=-90 if upright else 0)
+    figure.update_xaxes(title_text="Tested on<br>(in brackets: the wording model)")
+    figure.update_yaxes(tickvals=list(range(len(names) + 1)), ticktext=[*ticks, f"<i>{LOGPROB_ROW}</i>"])
+    figure.update_yaxes(title_text="Fitted on", range=[len(names) + 0.5, -0.5], showgrid=False)
+    return figure.update_layout(showlegend=False)
+
+
+def transfer_by_layer(table: pd.DataFrame, train: str | None = None, measure: str = "auc") -> go.Figure:
+    """One set's probe on every set, layer by layer.
+
+    Args:
+        table: a row for each train, test and layer.
+        train: the name of the set that the probe was fitted on. By default the first.
+        measure: "auc" or "accuracy".
+    """
+    label = _named(measure)
+    require(table, "train", "test", "layer", measure)
+    names = table["train"].unique().tolist()
+    if (train := names[0] if train is None else train) not in names:
+        raise ValueError(f"No probe was fitted on {train!r}; choose from {names}.")
+    figure = canvas(320 + 20 * -(-len(names) // 2))
+    for number, (test, rows) in enumerate(table[table["train"] == train].groupby("test", sort=False)):
+        style = series_style(number)
+        figure.add_scatter(
+            x=rows["layer"],
+            y=rows[measure],
+            name=escape(test, 24),
+            line=style.line() | ({"width": 3} if test == train else {}),
+            marker=style.marker(5),
+            mode="lines+markers",
+        )
+    return _by_layer(figure, f"{label} of the probe fitted on<br>{escape(train, 30)}", table["layer"])
+
+
+def validation_by_layer(candidates: pd.DataFrame, chosen: int) -> go.Figure:
+    """A detector's validation figures at each layer; at the heads, those of the layer's best head.
+
+    Args:
+        candidates: with the columns layer, accuracy and auc.
+        chosen: the layer to mark.
+    """
+    require(candidates, "layer", *MEASURES)
+    best = candidates.loc[candidates.groupby("layer")["accuracy"].idxmax()]
+    figure = canvas(330)
+    for number, (measure, name) in enumerate(MEASURES.items()):
+        style = series_style(number)
+        figure.add_scatter(
+            x=best["layer"], y=best[measure], name=name, line=style.line(), marker=style.marker(5), mode="lines+markers"
+        )
+    figure.add_vline(chosen, line={"color": GREY, "width": 1})
+    figure.add_annotation(x=chosen, y=0.08, text="chosen", showarrow=False, bgcolor="white")
+    return _by_layer(figure, "On held-out data", best["layer"])
+
+
+def plane(points: pd.DataFrame, kind: str | None = None) -> go.Figure:
+    """Examples in two dimensions. Colour gives the label, and an open marker a negation.
+
+    Args:
+        points: `Transfer.points`.
+        kind: "pca" or "truth". By default "truth", if the points have that plane.
+    """
+    kind = ("truth" if "truth" in points else "pca") if kind is None else kind
+    if kind not in PLANES:
+        raise ValueError(f"kind={kind!r} is unknown; use one of {list(PLANES)}.")
+    if kind == "truth" and kind not in points:
+        raise ValueError("The truth-polarity plane needs statements with and without negation; use 'pca'.")
+    (x, x_title), (y, y_title) = PLANES[kind].items()
+    require(points, "set", "text", "label", "negated", x, y)
+    figure = canvas(450)
+    for (negated, label), rows in points.groupby(["negated", "label"]):
+        symbol = ("circle" if label else "diamond") + ("-open" if negated else "")
+        figure.add_scatter(
+            x=rows[x],
+            y=rows[y],
+            mode="markers",
+            name=f"Label {label}" + (", negated" if negated else ""),
+            marker={"color": BLUE if label else VERMILION, "symbol": symbol, "size": 6, "opacity": 0.75},
+            text=[f"{escape(text, 50)}<br><i>{escape(name)}</i>" for text, name in rows[["text", "set"]].values],
+            hovertemplate="%{text}<extra></extra>",
+        )
+    return figure.update_xaxes(title_text=x_title).update_yaxes(title_text=y_title)
+
+
+def coloured_text(tokens: pd.DataFrame) -> str:
+    """HTML with a line for each text: blue where a token's score is above 0, and amber where it is below.
+
+    Args:
+        tokens: with the columns text (its number), token and score.
+    """
+    require(tokens, "text", "token", "score")
+    # A text's first token often has a huge activation, which must not wash out the others.
+    later = tokens["score"][tokens["text"].duplicated()]
+    reach = float((tokens["score"] if later.empty else later).abs().quantile(0.9)) or 1.0
+
+    def span(token: str, score: float) -> str:
+        colour = f"{BLUE if score > 0 else ORANGE}{round(140 * min(abs(score) / reach, 1)):02x}"
+        return f'<span style="background:{colour}" title="{score:+.2f}">{html.escape(token)}</span>'
+
+    lines = [
+        f'<div style="margin:0.3em 0">{"".join(map(span, rows["token"], rows["score"]))}'
+        f'<small style="color:{GREY}">  {rows["score"].iloc[-1]:+.2f}</small></div>'
+        for _, rows in tokens.groupby("text")
+    ]
+    key = f"<small>{span(f' label 0: {-reach:.2g} ', -reach)} {span(f' label 1: +{reach:.2g} ', reach)}</small>"
+    style = f"white-space:pre-wrap;overflow-wrap:anywhere;background:white;color:{INK}"
+    # Without these classes, notebooks typeset users' dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(lines)}{key}</div>'
+
+
+def _named(measure: str) -> str:
+    if measure not in MEASURES:
+        raise ValueError(f"measure={measure!r} is unknown; use one of {list(MEASURES)}.")
+    return MEASURES[measure]
+
+
+def _by_layer(figure: go.Figure, title: str, layers: pd.Series) -> go.Figure:
+    figure.add_hline(0.5, line={"color": GREY, "width": 1, "dash": "dot"})
+    figure.update_xaxes(title_text="Layer", dtick=1 if layers.nunique() < 8 else None)
+    return figure.update_yaxes(title_text=title, range=[-0.03, 1.03], tickformat=".0%")

@@ -1,0 +1,92 @@
+"""What a transfer matrix says, cell by cell and in plain sentences."""
+
+from itertools import groupby
+
+import numpy as np
+import pandas as pd
+
+GOOD_AUC, GOOD_ACCURACY, INVERTED_AUC, RIVAL_AUC = 0.8, 0.7, 0.35, 0.7
+FALSE_FINDINGS = 0.05  # about the chance that noise alone puts any cell of a table off chance
+
+
+def with_outcomes(table: pd.DataFrame, examples: pd.DataFrame) -> pd.DataFrame:
+    """The table with each cell's `outcome`: "works", "shifted", "weak", "chance" or "inverted".
+
+    A cell is off chance if a Mann-Whitney test says so, with Bonferroni's correction for the whole table.
+    A shifted probe ranks well, but its threshold is wrong. Only another set can invert a probe.
+
+    Args:
+        table: with the columns train, test, accuracy and auc.
+        examples: with the columns set and label.
+    """
+    from scipy.stats import norm
+
+    true, false = ((examples["label"] == label).groupby(examples["set"]).sum() for label in (1, 0))
+    noise = table["test"].map(np.sqrt((true + false + 1) / (12 * true * false)))
+    auc, bar = table["auc"], noise * norm.isf(FALSE_FINDINGS / 2 / len(table))
+    rules = {
+        "inverted": (auc < np.minimum(0.5 - bar, INVERTED_AUC)) & (table["train"] != table["test"]),
+        "chance": auc <= 0.5 + bar,
+        "weak": auc < GOOD_AUC,
+        "shifted": table["accuracy"] < GOOD_ACCURACY,
+    }
+    return table.assign(outcome=np.select(list(rules.values()), list(rules), "works"))
+
+
+def findings(cells: pd.DataFrame, by_layer: pd.DataFrame) -> list[str]:
+    """Sentences on the matrix that is shown, and on inversions at any layer.
+
+    Args:
+        cells: one layer's rows of the table.
+        by_layer: every layer's.
+    """
+    own, across = cells[cells["train"] == cells["test"]], cells[cells["train"] != cells["test"]]
+    where = f"layer {cells['layer'].iloc[0]}" + (f", head {cells['head'].iloc[0]}" if "head" in cells else "")
+    lines = [
+        f"On held-out rows of their own sets, probes do best at {where}: "
+        f"mean AUC {own['auc'].mean():.2f}, accuracy {own['accuracy'].mean():.0%}."
+    ]
+    if not (unread := own[own["outcome"] == "chance"]).empty:
+        lines.append(f"There, {_listed(unread, 'auc')} cannot be told from chance with this many rows.")
+    if not across.empty:
+        counts = across["outcome"].value_counts()
+        lines.append(
+            f"On other sets the mean AUC is {across['auc'].mean():.2f}, and {counts.get('works', 0)} of "
+            f"{len(across)} pairs work (AUC {GOOD_AUC} and accuracy {GOOD_ACCURACY:.0%} or more)."
+        )
+        if "shifted" in counts:
+            lines.append(f"In {counts['shifted']} more the order is right, but the threshold is off.")
+    lines += _inversions(across, by_layer[by_layer["outcome"] == "inverted"])
+    for column, rival in {"wording_auc": "The wording alone", "logprob_auc": "The text's probability"}.items():
+        if not (matched := own[own[column] >= np.maximum(own["auc"] - 0.05, RIVAL_AUC)]).empty:
+            lines.append(f"{rival} does about as well as the probe on {_listed(matched, column)}.")
+    return lines
+
+
+def _inversions(across: pd.DataFrame, inverted: pd.DataFrame) -> list[str]:
+    lines = []
+    for train, rows in across[across["outcome"] == "inverted"].groupby("train", sort=False):
+        lines.append(f"The probe fitted on {train} is inverted on {_listed(rows, 'auc')}.")
+    shown = set(across.loc[across["outcome"] == "inverted", ["train", "test"]].itertuples(index=False))
+    pairs = inverted.groupby(["train", "test"], sort=False)["layer"]
+    if others := [(pair, layers.tolist()) for pair, layers in pairs if pair not in shown]:
+        (train, test), layers = max(others, key=lambda other: len(other[1]))
+        more = f", and so are {len(others) - 1} more pairs at some layers" if len(others) > 1 else ""
+        lines.append(f"The probe fitted on {train} is inverted on {test} at {_ranges(layers)}{more}.")
+    if lines:
+        lines.append(
+            "An inverted probe ranks label 0 above label 1: it reads something that goes with the label in "
+            "one set and against it in the other. Fit on both kinds of set together."
+        )
+    return lines
+
+
+def _listed(rows: pd.DataFrame, column: str) -> str:
+    *first, last = (f"{name} (AUC {auc:.2f})" for name, auc in zip(rows["test"], rows[column], strict=True))
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _ranges(layers: list[int]) -> str:
+    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda at: at[1] - at[0])]
+    spans = ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"layers {spans}" if len(layers) > 1 else f"layer {spans}"
