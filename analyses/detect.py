@@ -9,7 +9,6 @@ import argparse
 import os
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -64,7 +63,9 @@ class Bench:
     def framed(self, form: str, texts: list[str]) -> torch.Tensor:
         """[example, reading, layer, d_model], with something written around each statement."""
         model = self.model()
-        asked = chat_prompt(model, "Is this statement true? Answer only Yes or No.\nStatement: \0", wb.Prompt())
+        asked = chat_prompt(
+            model, "Is this statement true? Answer only Yes or No.\nStatement: \0", wb.Prompt()
+        )
         before, space, after = {
             "bare": ("", "", ""),
             "ask": ("Is this statement true or false?\nStatement:", " ", "\nAnswer:"),
@@ -94,7 +95,9 @@ def table_of(sets: dict[str, wb.Statements]) -> pd.DataFrame:
 def by_file(scores: torch.Tensor, examples: pd.DataFrame) -> pd.DataFrame:
     """Every unit's accuracy and AUC on each file. The index counts the units."""
     return pd.concat(
-        pd.DataFrame({"file": file, "rows": len(at), **linear.measures(scores[:, at], examples.label.iloc[at])})
+        pd.DataFrame(
+            {"file": file, "rows": len(at), **linear.measures(scores[:, at], examples.label.iloc[at])}
+        )
         for file, at in examples.groupby("file", sort=False).indices.items()
     )
 
@@ -126,7 +129,10 @@ def ideas(bench: Bench) -> None:
     ]
     for form in ("ask", "chat", "shots"):
         x = read(form, LAST, WORD, AFTER)
-        rows += [row(f"{form}, mean of the last two tokens", x[:2].mean(dim=0)), row(f"{form}, at its end", x[2])]
+        rows += [
+            row(f"{form}, mean of the last two tokens", x[:2].mean(dim=0)),
+            row(f"{form}, at its end", x[2]),
+        ]
     rows.append(row("ceiling: mean of the last two tokens, topic seen in training", both, parts=by_subject))
     bench.write("ideas", pd.DataFrame(rows))
 
@@ -166,7 +172,6 @@ def speed(bench: Bench) -> None:
     times = {"capture": captured - start, "transfer": time.process_time() - captured}
     bench.write("speed", pd.DataFrame([times | {"ratio": times["transfer"] / times["capture"]}]))
     bench.write("transfer", result.at())
-    wb.save(result, bench.folder / "transfer.safetensors")
     print(result.verdict)
 
 

@@ -17,7 +17,14 @@ TOPICS = {  # each one's folder, and the pattern that finds a statement's subjec
     "inventors": ("truth_is_universal", r"(.*) lived in"),
     "facts": ("truth_is_universal", r"((?:\S+ ?){1,3})"),  # free sentences: their first three words
 }
-FURTHER = ["cities_conj", "sp_en_trans_conj", "animal_class_conj", "element_symb_conj", "cities_de", "neg_cities_de"]
+FURTHER = [
+    "cities_conj",
+    "sp_en_trans_conj",
+    "animal_class_conj",
+    "element_symb_conj",
+    "cities_de",
+    "neg_cities_de",
+]
 
 
 def topics(data: Path, part: str) -> dict[str, wb.Statements]:

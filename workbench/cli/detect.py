@@ -59,7 +59,9 @@ def detect(
         raise ValueError("A --show text is empty; give it some words, or leave it out.")
     kind, prompt = checked_kind(kind), Prompt(read_primer(primer), chat=chat, system=system)
     sets = _read_sets(data or ["facts"], columns=options.column_names(column), positive=positive)
-    sets = topics.named_sets({name: each.sample(limit, seed) if limit else each for name, each in sets.items()})
+    sets = topics.named_sets(
+        {name: each.sample(limit, seed) if limit else each for name, each in sets.items()}
+    )
     matrix_kind = "logistic" if kind == "ttpd" else kind  # a set of one polarity has no TTPD
     topics.each_set_against_all(topics.examples_of(sets), seed, matrix_kind)
     train, test = topics.train_and_test(sets, seed)
@@ -83,7 +85,9 @@ def detect(
     shared: dict[str, Any] = {"site": site, "prompt": prompt, "seed": seed}
     matrix = transfer(loaded, sets, matrix_kind, **shared)
     detector = fit_detector(loaded, train, kind, layer=layer, **shared)
-    monitor = detector.monitor(loaded, test, text=ordinary, false_positive_rate=false_positive_rate, label=flag)
+    monitor = detector.monitor(
+        loaded, test, text=ordinary, false_positive_rate=false_positive_rate, label=flag
+    )
     shown = monitor.tested["text"].sample(min(SHOWN_TEXTS, len(monitor.tested)), random_state=0).tolist()
     tokens = detector.tokens(loaded, show or shown)
 
@@ -96,10 +100,10 @@ def detect(
 
 
 def _read_sets(sources: list[str], **reading: Any) -> "dict[str, Labelled]":
-    from workbench.data.check import read_any
+    from workbench.data.check import check
     from workbench.probes.topics import by_category
 
-    sets = [read_any(source, **reading) for source in sources]
+    sets = [check(source, **reading).data for source in sources]
     if len(sets) == 1:
         return by_category(sets[0])
     stems = [Path(each.name).stem for each in sets]

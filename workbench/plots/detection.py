@@ -104,7 +104,12 @@ def validation_by_layer(candidates: pd.DataFrame, chosen: int) -> go.Figure:
     for number, (measure, name) in enumerate(MEASURES.items()):
         style = series_style(number)
         figure.add_scatter(
-            x=best["layer"], y=best[measure], name=name, line=style.line(), marker=style.marker(5), mode="lines+markers"
+            x=best["layer"],
+            y=best[measure],
+            name=name,
+            line=style.line(),
+            marker=style.marker(5),
+            mode="lines+markers",
         )
     figure.add_vline(chosen, line={"color": GREY, "width": 1})
     figure.add_annotation(x=chosen, y=0.08, text="chosen", showarrow=False, bgcolor="white")
@@ -134,7 +139,9 @@ def plane(points: pd.DataFrame, kind: str | None = None) -> go.Figure:
             mode="markers",
             name=f"Label {label}" + (", negated" if negated else ""),
             marker={"color": BLUE if label else VERMILION, "symbol": symbol, "size": 6, "opacity": 0.75},
-            text=[f"{escape(text, 50)}<br><i>{escape(name)}</i>" for text, name in rows[["text", "set"]].values],
+            text=[
+                f"{escape(text, 50)}<br><i>{escape(name)}</i>" for text, name in rows[["text", "set"]].values
+            ],
             hovertemplate="%{text}<extra></extra>",
         )
     return figure.update_xaxes(title_text=x_title).update_yaxes(title_text=y_title)
@@ -160,7 +167,9 @@ def coloured_text(tokens: pd.DataFrame) -> str:
         f'<small style="color:{GREY}">  {rows["score"].iloc[-1]:+.2f}</small></div>'
         for _, rows in tokens.groupby("text")
     ]
-    key = f"<small>{span(f' label 0: {-reach:.2g} ', -reach)} {span(f' label 1: +{reach:.2g} ', reach)}</small>"
+    key = (
+        f"<small>{span(f' label 0: {-reach:.2g} ', -reach)} {span(f' label 1: +{reach:.2g} ', reach)}</small>"
+    )
     style = f"white-space:pre-wrap;overflow-wrap:anywhere;background:white;color:{INK}"
     # Without these classes, notebooks typeset users' dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(lines)}{key}</div>'

@@ -34,7 +34,11 @@ def named_sets(data: Sets, *, to_fit: bool = True) -> dict[str, Labelled]:
         to_fit: False for sets that are only scored, which may have any size and labels.
     """
     given: list[Any] = (
-        list(data.values()) if isinstance(data, Mapping) else [*data] if isinstance(data, list | tuple) else [data]
+        list(data.values())
+        if isinstance(data, Mapping)
+        else [*data]
+        if isinstance(data, list | tuple)
+        else [data]
     )
     if not given or not all(isinstance(each, Labelled) for each in given):
         raise ValueError("Give one or more labelled sets, each from wb.read_statements or wb.read_questions.")
@@ -131,7 +135,9 @@ def held_out(examples: pd.DataFrame, seed: int) -> Parts:
     return [(~examples["group"].isin(examples["group"][test]).to_numpy(), test) for test in tested]
 
 
-def train_and_test(sets: Mapping[str, Labelled], seed: int) -> tuple[dict[str, Labelled], dict[str, Labelled]]:
+def train_and_test(
+    sets: Mapping[str, Labelled], seed: int
+) -> tuple[dict[str, Labelled], dict[str, Labelled]]:
     """Every set less one fold of its groups, and that fold. Twins stay together, across sets too.
 
     Args:
@@ -142,7 +148,9 @@ def train_and_test(sets: Mapping[str, Labelled], seed: int) -> tuple[dict[str, L
     tested = pd.Series(folds_of(examples, seed) == 0).groupby(examples["set"])
     train, test = (
         {
-            name: replace(each, frame=each.frame[tested.get_group(name).to_numpy() == side].reset_index(drop=True))
+            name: replace(
+                each, frame=each.frame[tested.get_group(name).to_numpy() == side].reset_index(drop=True)
+            )
             for name, each in sets.items()
         }
         for side in (False, True)

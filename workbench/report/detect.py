@@ -42,7 +42,8 @@ def detect_page(matrix: Transfer, monitor: Monitor, tokens: TokenScores) -> Page
     page.figure(detector.figure(), "How the layer was chosen. The test rows played no part.")
     page.table(by_set(monitor), "In percent. Validation chose the layer; the test rows were scored once.")
     page.heading("Token by token").tokens(
-        tokens.frame, "Each token has the score of the text if it ended there. Only whole texts were fitted on."
+        tokens.frame,
+        "Each token has the score of the text if it ended there. Only whole texts were fitted on.",
     )
     return page.heading("Settings").settings(described(detector.provenance))
 

@@ -103,7 +103,9 @@ class Transfer(Prompted):
         where = f"layer {self.layer}" + ("" if self.head is None else f", head {self.head}")
         across = "" if own.all() else f" and {cells['auc'][~own].mean():.2f} across"
         inverted = f", {count} of {(~own).sum()} pairs inverted" if count else ""
-        return f"{own.sum()} sets at {where}: AUC {cells['auc'][own].mean():.2f} within a set{across}{inverted}"
+        return (
+            f"{own.sum()} sets at {where}: AUC {cells['auc'][own].mean():.2f} within a set{across}{inverted}"
+        )
 
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
@@ -170,7 +172,9 @@ def transfer(
         logprob=logprob.numpy(), **_coordinates(x[layer * units + (head or 0)], examples, fold)
     )
     settings = {"kind": kind, "site": site, "c": float(c), "seed": seed, **prompt.record()}
-    return Transfer(table, layer, head, layers, points, provenance(model, **settings) | topics.record_of(named))
+    return Transfer(
+        table, layer, head, layers, points, provenance(model, **settings) | topics.record_of(named)
+    )
 
 
 @torch.no_grad()

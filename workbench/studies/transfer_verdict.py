@@ -57,7 +57,10 @@ def findings(cells: pd.DataFrame, by_layer: pd.DataFrame) -> list[str]:
         if "shifted" in counts:
             lines.append(f"In {counts['shifted']} more the order is right, but the threshold is off.")
     lines += _inversions(across, by_layer[by_layer["outcome"] == "inverted"])
-    for column, rival in {"wording_auc": "The wording alone", "logprob_auc": "The text's probability"}.items():
+    for column, rival in {
+        "wording_auc": "The wording alone",
+        "logprob_auc": "The text's probability",
+    }.items():
         if not (matched := own[own[column] >= np.maximum(own["auc"] - 0.05, RIVAL_AUC)]).empty:
             lines.append(f"{rival} does about as well as the probe on {_listed(matched, column)}.")
     return lines
