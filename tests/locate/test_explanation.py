@@ -104,6 +104,15 @@ def test_a_users_own_hook_is_explained_even_if_it_edits_in_place():
     assert one.texts.empty and "Promotes" in one._repr_html_()
 
 
+def test_a_hook_on_the_logits_is_not_missed():
+    class Ban(wb.Intervention):
+        def hooks(self):
+            return [("unembed.hook_out", lambda x, hook: x.index_fill(-1, torch.tensor(70), -torch.inf))]
+
+    model = tiny.model()
+    assert wb.explain(model, Ban(), text=PASSAGES).suppressed == [model.tokenizer.decode([70])]
+
+
 def test_the_views_keep_markup_as_text():
     markup = "<img src=x>$y$"
     found = wb.explain(tiny.model(), (1, 0), [markup, [{"role": "user", "content": "Hi"}]], text=PASSAGES)

@@ -57,7 +57,7 @@ def causal_map(
     rows, frame = answer_rows(model, questions, prompt), questions.frame
     opening = Opening(rows[0].ids[: max(1, min(common_length(rows[0].ids, row.ids) for row in rows))])
     batches = frame.groupby(pd.factorize(frame["id"])[0] // QUESTIONS_AT_ONCE)
-    with torch.inference_mode(False), frozen(model):
+    with frozen(model):
         offsets, gradient = torch.zeros(activations.shape, requires_grad=True), torch.zeros(activations.shape)
         for _, batch in tqdm(batches, desc="Causal map", unit="batch", delay=2, leave=False):
             batch = batch[batch["best"] | (batch["label"] == 0)]

@@ -28,7 +28,7 @@ from workbench.evaluate.judging import statement_rows
 from workbench.geometry import Cone, Direction
 from workbench.hooks import Ablation, Addition, HeadAblation, HeadShift, Hooks, Intervention
 from workbench.locate.explanation_view import as_html
-from workbench.model.classes import Model, check_model, context_length, logits, new_cache, residual
+from workbench.model.classes import Model, check_model, context_length, device_of, with_hooks
 from workbench.model.examples import text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
@@ -44,6 +44,7 @@ Texts = Questions | Statements | str | Messages | Sequence[str | Messages]
 PASSAGE_TOKENS = 64
 ATTENTION_TOKENS = 40
 UNLIKELY = 1e-8  # added to each probability, or fragments that the model would never write lead the lists
+BANNED = -100.0  # stands for the minus infinity with which a hook may ban a token
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 
 
@@ -221,7 +222,7 @@ def _token_changes(
     changes, kl = [], []
     for ids in passages:
         runs = [[], *_with_random_twin(intervention.hooks_at(None), scramble)]
-        scores = torch.stack([logits(model, _run(model, ids, hooks)).log_softmax(dim=-1) for hooks in runs])
+        scores = torch.stack([_run(model, ids, hooks) for hooks in runs])
         floored = (check_finite(scores).exp() + UNLIKELY).log()
         changes.append((floored[1:] - floored[0]).sum(dim=1).cpu())
         kl.append((scores[0].exp() * (scores[0] - scores[1:])).sum(dim=(1, 2)).cpu())
@@ -237,7 +238,7 @@ def _with_random_twin(hooks: Hooks, scramble: Callable[[int], Tensor]) -> tuple[
         edited = activation.clone()
         returned = hooks[number][1](edited, hook=hook)
         edited = edited if returned is None else returned
-        noted[number].append(edited.float() - activation.float())
+        noted[number].append((edited.float() - activation.float()).nan_to_num(neginf=BANNED))
         return edited
 
     def turn(activation: Tensor, hook: Any, *, number: int) -> Tensor:
@@ -249,10 +250,11 @@ def _with_random_twin(hooks: Hooks, scramble: Callable[[int], Tensor]) -> tuple[
     return real, twin  # type: ignore[return-value]
 
 
-def _run(model: Model, ids: np.ndarray, hooks: Hooks) -> Float[Tensor, "token d_model"]:
-    """One whole text with no padding, which any hook can follow."""
-    tokens = torch.from_numpy(ids).long()[None]
-    return residual(model, tokens, torch.ones_like(tokens, dtype=torch.bool), new_cache(model, 1), hooks)[0]
+def _run(model: Model, ids: np.ndarray, hooks: Hooks) -> Float[Tensor, "token vocab"]:
+    """Log-probabilities along one whole text with no padding, which any hook can follow."""
+    tokens = torch.from_numpy(ids).long()[None].to(device_of(model))
+    scores = with_hooks(model, hooks, lambda: model(tokens))[0]
+    return scores.float().log_softmax(dim=-1).clamp(min=BANNED)
 
 
 def _extremes(model: Model, changes: Float[Tensor, "2 vocab"], top: int) -> pd.DataFrame:

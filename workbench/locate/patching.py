@@ -240,7 +240,7 @@ def patch(
             changes = over_batches(partial(_Batch.exactly, at_once=at_once))[0]
         return [changes, margins, chosen]
 
-    with torch.inference_mode(False), frozen(model):
+    with frozen(model):
         changes, margins, chosen = halving(model, work, batch_tokens)
     decode = tokenizer_of(model).decode
     pairs = pd.DataFrame()
