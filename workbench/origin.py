@@ -203,7 +203,7 @@ def _patches(model: Any) -> Iterator[tuple[str, np.ndarray | None]]:
 
 def _bridged(component: Any, writes: bool) -> Float[Tensor, "d_model other"] | None:
     """A bridge's matrix. It `writes` to the residual stream, or else reads from it."""
-    layer = getattr(component, "original_component", None)
+    layer: Any = getattr(component, "original_component", None)
     weight: Any = getattr(layer, "weight", None)
     if not _readable(weight) or weight.ndim != 2:
         return None

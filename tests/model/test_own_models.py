@@ -8,6 +8,7 @@ import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ import workbench as wb
 from workbench.model import capacity, loading
 from workbench.model.identity import model_fingerprint, provenance
 from workbench.model.tokens import encode, end_tokens
+from workbench.origin import same_model
 
 TOKENS = torch.arange(7, 27)[None]
 QUESTIONS = tiny.awkward_questions()
@@ -311,3 +313,23 @@ def test_a_containers_memory_limit_counts(line, file, tmp_path, monkeypatch):
     monkeypatch.setattr(capacity, "OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(capacity, "GROUPS", tmp_path)
     assert capacity.host_bytes() == 12345
+
+
+def test_a_model_larger_than_the_gpu_is_refused(monkeypatch):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=16e9)
+    )
+    monkeypatch.setattr(capacity, "host_bytes", lambda: 60 * 10**9)
+    capacity.check_fits(transformers.LlamaConfig(), torch.bfloat16, "cuda")
+    with pytest.raises(ValueError, match=r"GPU's memory is 16 GB.*device_map"):
+        capacity.check_fits(transformers.LlamaConfig(), torch.float32, "cuda")
+
+
+@bridge_only
+def test_an_unmerged_lora_in_a_bridge_of_the_users_own_is_noticed():
+    from transformer_lens.model_bridge import TransformerBridge
+
+    tuned = lora("llama", target_modules=["up_proj"])
+    merged = provenance(wb.load(tuned))
+    by_hand = TransformerBridge.boot_transformers(tiny.folder("llama"), hf_model=tuned.get_base_model())
+    assert same_model(provenance(by_hand), merged) and not same_model(merged, provenance(tiny.model()))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from workbench.model.classes import Model, is_bridge
 from workbench.model.tokenizer import BOS_FLAGS, habits_of, tokenizer_of
@@ -55,7 +55,8 @@ def model_fingerprint(model: Model) -> str:
     Args:
         model: a TransformerLens model.
     """
-    inner, tokenizer, habits = getattr(model, "original_model", model), tokenizer_of(model), habits_of(model)
+    inner = model.original_model if is_bridge(model) else model
+    tokenizer, habits = tokenizer_of(model), habits_of(model)
     config = inner.config.to_dict() if is_bridge(model) else model.cfg.to_dict()
     config = {key: value for key, value in config.items() if "name" not in key and key != "device"}
     vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
@@ -70,7 +71,7 @@ def model_fingerprint(model: Model) -> str:
     return digest.hexdigest()
 
 
-def _weights(model: nn.Module) -> Iterator[Tensor]:
+def _weights(model: Any) -> Iterator[Tensor]:
     """Each parameter once, fetched if it is offloaded, and all that a quantised layer keeps elsewhere."""
     from accelerate.utils import align_module_device
 
