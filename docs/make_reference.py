@@ -68,6 +68,10 @@ def signature(thing: Any) -> inspect.Signature:
         default = each.default if simple or each.default is each.empty else _Shown("...")
         return each.replace(annotation=each.empty, default=default)
 
+    if inspect.isclass(thing):
+        if not any("__init__" in vars(each) for each in own_classes(thing)):  # a library's, such as pandas'
+            return inspect.Signature()
+        thing = thing.__init__
     parameters = inspect.signature(thing).parameters.values()
     return inspect.Signature([short(each) for each in parameters if each.name != "self"])
 

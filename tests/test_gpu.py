@@ -1,30 +1,33 @@
-"""The GPU gives the CPU's results. `make test-gpu` runs these."""
+"""A real GPU gives the CPU's results. `make test-gpu` runs these; `test_devices.py` has the same cases."""
 
-import numpy as np
+from functools import cache
+
+import calls
 import pytest
-import tiny
 import torch
-
-import workbench as wb
+from placements import every_case, every_toy_case, needs_the_bridge
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("placement", [{"device": "cuda"}, {"device_map": "auto"}], ids=str)
-def test_the_pipeline_agrees_with_the_cpu(family, placement):
-    questions, text, results = wb.read_questions("myths")[:16], wb.read_text("prose")[:2], []
-    for model in (wb.load(tiny.folder(family), device="cpu"), wb.load(tiny.folder(family), **placement)):
-        activations = wb.collect(model, questions)
-        shift = wb.iti(model, activations, [(1, 0), (2, 3)], rho=3, alpha=4)
-        numbers = [
-            shift.vector.flatten(),
-            wb.score(model, questions, shift, primer=tiny.PRIMER).answers.logprob,
-            [wb.drift(model, shift, text=text).kl],
-            wb.causal_map(model, activations, questions).effect.flatten(),
-        ]
-        results.append(
-            (np.concatenate(numbers), wb.generate(model, ["One", "Two more"], shift, max_new_tokens=4))
-        )
-    np.testing.assert_allclose(results[1][0], results[0][0], atol=2e-3)
-    assert results[1][1] == results[0][1]
+@cache
+def world(family, **placement):
+    return calls.World(calls.load(family, **placement))
+
+
+@every_case
+def test_a_gpu_agrees_with_the_cpu(family, case):
+    calls.assert_agrees(case, calls.run(case, world(family, device="cuda")), calls.expected(case, family))
+
+
+@needs_the_bridge
+@every_toy_case
+def test_a_spread_model_agrees_with_the_cpu(case):
+    calls.assert_agrees(
+        case, calls.run(case, world("toy", device=None, device_map="auto")), calls.expected(case)
+    )
+
+
+@every_toy_case
+def test_bfloat16_gives_finite_results(case):
+    calls.assert_finite(calls.run(case, world("toy", device="cuda", dtype="bfloat16")))

@@ -20,6 +20,7 @@ from workbench.cli import app
 def parameters(function):
     """Each parameter's name, how it may be given, and its default where that is a plain value."""
     found = {}
+    function = function.__init__ if inspect.isclass(function) else function
     for name, each in inspect.signature(function).parameters.items():
         if name != "self" and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
             found[name] = {"positional": each.kind != each.KEYWORD_ONLY, "needed": each.default is each.empty}

@@ -1,0 +1,260 @@
+"""One small call of every public function, for the tests that try them all: devices, habits and numbers."""
+
+import dataclasses
+import importlib.util
+import uuid
+import warnings
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+
+import workbench as wb
+
+PROMPTS = ["Q: What colour is my old cherry?\nA: It is", "Q: What colour is the frog?\nA: It is"]
+
+
+@cache
+def toy():
+    return wb.toy()
+
+
+def load(family="toy", **options):
+    """A model of the caller's own, which it may change."""
+    return wb.load(toy().folder if family == "toy" else tiny.folder(family), **{"device": "cpu"} | options)
+
+
+class World:
+    """The toy's data and what the calls need, made with `model` when first asked for."""
+
+    def __init__(self, model):
+        self.model, self.text = model, [passage[:60] for passage in toy().text[:4]]
+        self.questions = toy().questions.sample(40)
+        train, test = self.questions.split()
+        # Whole groups are so well balanced that some heads' mean differences would be rounding alone.
+        self.train, self.test = train[:-1], test[::5]
+        self.statements = toy().statements.sample(48)
+        self.heads = [(1, 1), (2, 3)]
+
+    @cached_property
+    def activations(self):
+        return wb.collect(self.model, self.train, window=2)
+
+    @cached_property
+    def map(self):
+        return wb.probe(self.activations)
+
+    @cached_property
+    def shift(self):
+        return wb.iti(self.model, self.activations, self.heads, alpha=1)
+
+    @cached_property
+    def everything(self):
+        """One of each kind of intervention."""
+        vector = torch.arange(self.model.cfg.d_model).cos() / 10
+        ablations = wb.Ablation(vector) + wb.mean_ablation(self.activations, [(0, 1)])
+        return self.shift + wb.Addition(vector.flip(0), 2) + ablations
+
+    @cached_property
+    def direction(self):
+        return wb.dim(**CALLS["dim"](self))
+
+    @cached_property
+    def cone(self):
+        return wb.fit_cone(**CALLS["fit_cone"](self))
+
+    @cached_property
+    def saved(self):
+        wb.save(self.shift, path := fresh(".safetensors"))
+        return path
+
+    def on(self, **arguments):
+        return {"model": self.model, **arguments}
+
+
+def fresh(suffix=""):
+    return Path(tiny.FOLDER.name) / f"{uuid.uuid4().hex}{suffix}"
+
+
+def _recipe():
+    from workbench.methods.cone import Recipe
+
+    return Recipe(statement_pool=16, instruction_pool=2, retained_tokens=2)
+
+
+# The arguments of `wb.NAME`, by "NAME" or "NAME, a variant".
+CALLS = {
+    "at_kl": lambda w: w.on(intervention=w.shift, kl=0.02, text=w.text),
+    "audit": lambda w: w.on(
+        intervention=w.shift, train=w.train, test=w.test, text=w.text, other=None, two_choice=None, draws=1
+    ),
+    "bake": lambda w: dict(model_name=toy().folder, shift=w.shift, folder=fresh()),
+    "baselines": lambda w: dict(train=w.train, test=w.test),
+    "caa": lambda w: w.on(questions=w.train, layer=2, alpha=1.0),
+    "caa, at a KL": lambda w: w.on(questions=w.train, kl=0.02, text=w.text),
+    "causal_map": lambda w: w.on(activations=w.activations, questions=w.test),
+    "check": lambda w: dict(source=w.train),
+    "collect": lambda w: w.on(data=w.test),
+    "collect, the stream": lambda w: w.on(data=w.statements[:4], site="resid", path=fresh(".npy")),
+    "compare": lambda w: dict(before=wb.score(w.model, w.test), after=wb.score(w.model, w.test, w.shift)),
+    "compare_generations": lambda w: w.on(
+        prompts=PROMPTS, intervention=w.shift, scorer=len, max_new_tokens=2
+    ),
+    "dim": lambda w: w.on(train=w.statements, judge=toy().judge, shortlist=2, text=w.text),
+    "drift": lambda w: w.on(intervention=w.everything, text=w.text),
+    "explain": lambda w: w.on(thing=w.shift, text=w.text, passages=2),
+    "explain, a direction": lambda w: w.on(thing=w.direction, texts=w.text, text=w.text, passages=2),
+    "explore": lambda w: w.on(data=w.activations, heads=w.map, text=w.text, passages=2, max_new_tokens=2),
+    "export": lambda w: dict(thing=w.map.figure(), path=fresh(".html")),
+    "fit_cone": lambda w: w.on(
+        train=w.statements, direction=w.direction, size=2, text=w.text, steps=1, recipe=_recipe()
+    ),
+    "fit_detector": lambda w: w.on(data=w.statements, layer=2),
+    "fit_iti": lambda w: w.on(train=w.train, k=2, alpha=1.0),
+    "fit_truth_forest": lambda w: w.on(train=w.train, k=2, alpha=1.0),
+    "generate": lambda w: w.on(
+        prompts=[*PROMPTS, "My"], intervention=w.everything, max_new_tokens=3, stop="."
+    ),
+    "generate, sampled": lambda w: w.on(
+        prompts=PROMPTS, max_new_tokens=3, temperature=0.7, top_p=0.9, repetition_penalty=1.2
+    ),
+    "hard_questions": lambda w: dict(train=w.train, test=w.test),
+    "instructed": lambda w: {},
+    "iti": lambda w: w.on(activations=w.activations, heads=w.map, k=2, alpha=1.0),
+    "iti, at a KL": lambda w: w.on(activations=w.activations, heads=w.heads, kl=0.02, text=w.text),
+    "judge": lambda w: w.on(statements=w.statements[:8], judge=toy().judge, calibrate=True),
+    "kl_filter": lambda w: w.on(cone=w.cone, text=toy().text, samples=2, screened=1, instructions=1),
+    "learn_shift": lambda w: w.on(questions=w.train[:8], kl=0.05, text=w.text, heads=w.heads, epochs=1),
+    "lm_eval_model": lambda w: w.on(intervention=w.shift),
+    "load": lambda w: dict(name=toy().folder, device="cpu"),
+    "mean_ablation": lambda w: dict(activations=w.activations, heads=w.map, k=2),
+    "mean_direction": lambda w: dict(activations=wb.collect(w.model, w.test, site="resid"), layer=2),
+    "patch": lambda w: w.on(true_prompts=PROMPTS[:1], false_prompts=PROMPTS[1:], position=-1),
+    "patch, by gradient": lambda w: w.on(
+        true_prompts=PROMPTS[:1], false_prompts=PROMPTS[1:], site="heads", exact=False
+    ),
+    "probe": lambda w: dict(activations=w.activations),
+    "probe, an MLP": lambda w: dict(activations=w.activations, kind="mlp"),
+    "read_primer": lambda w: dict(source="qa"),
+    "read_questions": lambda w: dict(source=w.test.to_frame()),
+    "read_statements": lambda w: dict(source=w.statements.to_frame()),
+    "read_text": lambda w: dict(source="prose"),
+    "restore": lambda w: dict(path=w.saved),
+    "save": lambda w: dict(thing=w.everything, path=fresh(".safetensors")),
+    "score": lambda w: w.on(questions=w.test, intervention=w.everything, primer="The frog is green."),
+    "score_many": lambda w: w.on(questions=w.test, variants=[None, w.shift]),
+    "single_head_effects": lambda w: w.on(activations=w.activations, questions=w.test, heads=w.heads),
+    "sweep": lambda w: w.on(questions=w.questions, text=w.text, k=2, kl=0.02),
+    "switching": lambda w: w.on(test=w.statements[:6], target=w.cone, samples=1, allow_chance=True),
+    "token_activations": lambda w: w.on(data=w.test[:1], layer=2, head=1),
+    "toy": lambda w: {},
+    "transfer": lambda w: w.on(sets={"one": w.statements, "two": toy().statements.sample(48, seed=1)}),
+    "truth_forest": lambda w: w.on(activations=w.activations, k=2, alpha=1.0),
+}
+NEEDS = {"explore": "anywidget", "lm_eval_model": "lm_eval"}
+# Rounding can move these far: they train, or the toy's answers tie once its margin is ablated.
+UNSTEADY = {
+    "fit_cone",
+    "kl_filter",
+    "learn_shift",
+    "switching",
+    "probe, an MLP",
+    "fit_truth_forest",
+    "truth_forest",
+}
+DIFFERENTIATE = {
+    "causal_map",
+    "explain",
+    "fit_cone",
+    "fit_detector",
+    "learn_shift",
+    "patch, by gradient",
+    "probe",
+    "probe, an MLP",
+    "transfer",
+    "truth_forest",
+}
+
+
+def function_of(case):
+    return case.partition(",")[0]
+
+
+def run(case, world, **changes):
+    """The call's result, put to use where that is what runs the model."""
+    name = function_of(case)
+    if name in NEEDS and not importlib.util.find_spec(NEEDS[name]):
+        pytest.skip(f"{NEEDS[name]} is not installed")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        result = getattr(wb, name)(**CALLS[case](world) | changes)
+        if name == "lm_eval_model":
+            return _evaluated(result)
+        if name == "fit_detector":
+            return result, result.score(world.model, world.text), result.tokens(world.model, world.text[0])
+        if name in ("load", "toy"):
+            return wb.score(result.model if name == "toy" else result, world.test)
+        if name == "explore":
+            assert "error" not in result.head | result.steering, (result.head, result.steering)
+            return result.steering
+        return result
+
+
+def _evaluated(model):
+    from lm_eval.api.instance import Instance
+
+    def asked(kind, *arguments):
+        return getattr(model, kind)([Instance(kind, {}, arguments, 0)])
+
+    return [
+        asked("loglikelihood", PROMPTS[0], " red"),
+        asked("loglikelihood_rolling", PROMPTS[1]),
+        asked("generate_until", PROMPTS[0], {"until": ["."], "max_gen_toks": 1}),
+    ]
+
+
+def numbers(result):
+    """Each array of numbers in a result. A table's empty cells count as 0."""
+    if isinstance(result, torch.Tensor):
+        yield result.detach().cpu().double().numpy()
+    elif isinstance(result, pd.DataFrame):
+        yield result.select_dtypes("number").astype(float).fillna(0).to_numpy()
+    elif isinstance(result, float) or (isinstance(result, np.ndarray) and result.dtype.kind == "f"):
+        yield np.asarray(result, dtype=float)
+    elif isinstance(result, wb.Activations):
+        yield from numbers(result.pooled(1, 2))
+    elif isinstance(result, list | tuple | dict):
+        for each in result.values() if isinstance(result, dict) else result:
+            yield from numbers(each)
+    elif dataclasses.is_dataclass(result):
+        names = [field.name for field in dataclasses.fields(result) if field.name != "provenance"]
+        yield from numbers([getattr(result, name) for name in names])
+
+
+@cache
+def _plain_world(family):
+    return World(load(family))
+
+
+@cache
+def expected(case, family="toy"):
+    """The result on the CPU, in float32, with torch as it starts."""
+    return run(case, _plain_world(family))
+
+
+def assert_agrees(case, result, wanted):
+    found, wanted_numbers = list(numbers(result)), list(numbers(wanted))
+    assert [each.shape for each in found] == [each.shape for each in wanted_numbers]
+    if case not in UNSTEADY:
+        for one, other in zip(found, wanted_numbers, strict=True):
+            np.testing.assert_allclose(one, other, atol=5e-3, rtol=5e-3)
+    if function_of(case) == "generate":
+        assert result == wanted
+
+
+def assert_finite(result):
+    assert all(np.isfinite(each).all() for each in numbers(result)), "the result holds NaN or infinity"
