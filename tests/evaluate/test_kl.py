@@ -25,7 +25,7 @@ def plain_costs(family, ids, vector):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES + ([] if tiny.HOOKED else ["granite"]))
 def test_kl_and_ce_in_uneven_blocks_of_the_vocabulary(family, monkeypatch):
-    monkeypatch.setattr("workbench.evaluate.kl.BLOCK_LOGITS", 2**15)
+    monkeypatch.setattr("workbench.model.classes.BLOCK_WORDS", 250)
     monkeypatch.setattr("workbench.evaluate.kl.TOKENS_AT_ONCE", 200)
     model = tiny.model(family)
     shift = tiny.random_shift(model)

@@ -52,7 +52,7 @@ def test_the_answers_loss_in_several_parts(family, start, offset, monkeypatch):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_kl_penalty(family, monkeypatch):
-    monkeypatch.setattr("workbench.evaluate.kl.BLOCK_LOGITS", 2**14)
+    monkeypatch.setattr("workbench.model.classes.BLOCK_WORDS", 250)
     model, (plain, _) = tiny.model(family), tiny.reference(family)
     [row], vector = passage_rows(model, TEXT[:1]), tiny.random_shift(model).vector
     ids = torch.from_numpy(row.ids).long()[None]
