@@ -21,7 +21,7 @@ from workbench.model.rows import common_length
 from workbench.passes.run import Opening, logprobs
 
 FEWEST_HARD = 0.1  # as a share of the questions
-TOKENS_AT_ONCE = 360  # in a backward pass, which holds every layer's activations
+TOKENS_AT_ONCE = 320  # in a backward pass, which holds every layer's activations
 
 
 @dataclass(frozen=True)
