@@ -128,19 +128,21 @@ def test_chunks_and_files_change_nothing(kind, tmp_path, monkeypatch):
     slab = Slab.empty(activations.slab.shape, tmp_path / "z.npy")
     for layer in range(3):
         slab.write(layer, None, activations.slab.read(layer))
-    monkeypatch.setattr(chunks, "CHUNK_BUDGET", 2 * 100 * 2 * 8 * 4)
-    monkeypatch.setattr(chunks, "WRITTEN_AT_ONCE", 30 * 6 * 8 * 4)
+    monkeypatch.setattr(chunks, "CHUNK_BUDGET", 100 * 2 * 8 * 4 * (2 if kind == "logistic" else 1))
     chunked = probe(replace(activations, slab=slab), kind, tau="peek")
     assert torch.equal(chunked.accuracy, whole.accuracy)
     torch.testing.assert_close(chunked.weights, whole.weights, atol=1e-3, rtol=0)
 
 
 def test_more_data_leaves_the_mlp_as_many_heads_at_once(monkeypatch):
-    activations = Activations.from_tensor(*noise(100, layers=4))
+    activations = Activations.from_tensor(*noise(100, layers=8))
+    in_memory = probe(activations, "mlp")
     monkeypatch.setattr(chunks, "CHUNK_BUDGET", 100 * 2 * 8 * 4)
-    for batched, heads in [(False, [2, 2, 2, 2]), (True, [8])]:
+    monkeypatch.setattr(chunks, "WRITTEN_AT_ONCE", 30 * 16 * 8 * 4)
+    for batched, heads in [(False, [2] * 8), (True, [16])]:
         parts = chunks.chunks(activations, 1, training_rows(activations), 96, batched)
         assert [train.z.shape[1] for train, _ in parts] == heads
+    torch.testing.assert_close(probe(activations, "mlp").weights, in_memory.weights)
 
 
 @KINDS

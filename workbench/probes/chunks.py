@@ -13,6 +13,8 @@ from workbench.probes.activations import Activations, Tokens
 from workbench.probes.slab import Slab
 
 CHUNK_BUDGET = 2**28  # bytes of pooled activations in memory at a time, unless one layer alone is more
+BATCHED_ALLOWANCE = 2.25  # a probe that trains in batches may take this many budgets
+DISK_PAYS_FROM = 3  # reading batches from a file pays if it lets over this many times the heads share a step
 WRITTEN_AT_ONCE = 2**24  # bytes
 USUAL_WIDTH = 64  # wider units are fitted fewer at a time
 
@@ -52,13 +54,14 @@ def chunks(
     """Training and validation examples, a few layers at a time. Each chunk overwrites the one before.
 
     A step of a `batched` probe has a fixed cost, so with fewer heads at once more data would cost more than
-    its share. Its training examples go to a file instead, when they do not fit.
+    its share. It gets more memory, and when that is far too little its training examples go to a file.
     """
     layers, heads, d_head = activations.shape
     train, held_out = (_some(activations, rows.numpy()) for rows in (is_train, ~is_train))
     wanted = min(layers, heads_at_once * USUAL_WIDTH // (heads * max(d_head, USUAL_WIDTH)))
-    room = CHUNK_BUDGET // (heads * d_head * torch.float32.itemsize)
-    on_disk = batched and wanted > max(1, room // len(activations))
+    budget = int(CHUNK_BUDGET * BATCHED_ALLOWANCE) if batched else CHUNK_BUDGET
+    room = budget // (heads * d_head * torch.float32.itemsize)
+    on_disk = batched and wanted > DISK_PAYS_FROM * max(1, room // len(activations))
     in_memory = len(held_out) if on_disk else len(activations)
     size = max(1, min(wanted, room // in_memory))
 
