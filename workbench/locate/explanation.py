@@ -165,7 +165,7 @@ def explain(
     ranked, rows = _ranked_texts(
         model, subject if own_format else subject._replace(judge=None), texts, prompt
     )
-    attention, attention_tokens = None, []
+    attention, attention_tokens = None, list[str]()
     if subject.head is not None and (rows := rows if example is None else text_rows(model, example, prompt)):
         attention, attention_tokens = _attention(model, subject.head, rows[0].ids)
     changes, kl = _token_changes(model, subject.change, ordinary, int(seed))
@@ -182,7 +182,7 @@ def _subject(model: Model, thing: Any, layer: int | None) -> Subject:
         thing = Direction(torch.as_tensor(thing)) if thing.ndim == 1 else HeadShift(torch.as_tensor(thing))
     if isinstance(thing, Direction | Cone):
         name = "The direction" if isinstance(thing, Direction) else "The cone's centre"
-        where = {"judge": thing.judge, "position": getattr(thing, "position", -1)}
+        where: dict[str, Any] = {"judge": thing.judge, "position": getattr(thing, "position", -1)}
         if layer is None and thing.layer is None:
             return Subject(name, thing.ablation(), -1, axes=_axes(thing.ablation(), layers), **where)
         added = replace(
@@ -267,7 +267,7 @@ def _extremes(model: Model, changes: Float[Tensor, "2 vocab"], top: int) -> pd.D
 
 
 def _ranked_texts(
-    model: Model, subject: Subject, texts: Texts, prompt: Prompt
+    model: Model, subject: Subject, texts: Any, prompt: Prompt
 ) -> tuple[pd.DataFrame, list[Row]]:
     """The texts by their projection, highest first, and their rows in that order."""
     if isinstance(texts, Questions | Statements):

@@ -202,7 +202,7 @@ def patching_map(
             raise ValueError(
                 f"The maps have {len(probed)} and {len(grid)} layers; compare maps of one model."
             )
-        whole = {"across": "", "names": ["Whole layer"]} if probed.shape[1] == 1 else {}
+        whole: dict[str, Any] = {"across": "", "names": ["Whole layer"]} if probed.shape[1] == 1 else {}
         row.insert(
             0, Panel("Probe", probed, _levels(probed, luck), ACCURACY, True, luck=luck)._replace(**whole)
         )

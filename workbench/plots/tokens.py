@@ -28,10 +28,11 @@ def token_changes(
     """
     require(frame, "source", "token", "change")
     heights = [ROW_HEIGHT * max(6, frame["source"].value_counts().max())]
-    titles, specs = [escape(title, 32), "Random, same size"], [[{}, {}]]
+    titles = [escape(title, 32), "Random, same size"]
+    specs: list[list[dict[str, int] | None]] = [[{}, {}]]
     if attention is not None:
         heights.append(ROW_HEIGHT * max(10, len(tokens)))
-        titles, specs = [*titles, "Attention"], [*specs, [{"colspan": 2}, None]]  # type: ignore[list-item]
+        titles, specs = [*titles, "Attention"], [*specs, [{"colspan": 2}, None]]
     inside, below = sum(heights) + GAP * (len(heights) - 1), 48 if attention is None else 120
     figure = make_subplots(
         len(heights),

@@ -79,7 +79,7 @@ def probe(
 
     else:
         raise ValueError(f'There is no probe of kind {kind!r}; give "logistic" or "mlp".')
-    split = {"seed": seed, "validation": validation, "folds": folds}
+    split: dict[str, Any] = {"seed": seed, "validation": validation, "folds": folds}
     return map_heads(activations, fit, settings, tau=tau, heads_at_once=heads_at_once, **split)[0]
 
 
@@ -122,7 +122,7 @@ def map_heads(
 
     scored = torch.cat([activations.labels[~is_train] for is_train in splits])
     shares = [int((~is_train).sum()) / len(scored) for is_train in splits]
-    mean = {
+    mean: dict[str, Any] = {
         name: sum(own[name] * share for own, share in zip(scores, shares, strict=True)) for name in scores[0]
     }
     majority = scored.bincount().max().item() / len(scored)
