@@ -137,7 +137,6 @@ def test_a_hook_left_on_the_model_counts_and_stays(site):
     assert tiny.hook_count(model) == 2
 
 
-@pytest.mark.xfail(raises=RuntimeError, reason="token_costs does not take logits that a pass has joined on")
 def test_drift_sees_a_hook_on_the_logits():
     model, text = tiny.model(), "Some ordinary words to read."
     mine = Mine(("unembed.hook_out", BY_POSITION[3]))

@@ -1,6 +1,7 @@
 """The decoding loop: batches, stops, sampling and the text that comes out."""
 
 import copy
+from functools import cache
 from types import SimpleNamespace
 
 import families
@@ -20,6 +21,7 @@ from workbench.passes.sampling import Sampling
 from workbench.passes.stack import Stack
 
 PROMPTS = ["Why?", "Is it?", "Why?", "Why? Or why not?", "Who " * 30, "A", "Is it so?"]
+STARTS = {"last": 0, "all": None, "c+2": 2}
 
 
 def lone(family, text, vector=None, offset=None, steps=6):
@@ -33,19 +35,27 @@ def lone(family, text, vector=None, offset=None, steps=6):
     return tokenizer.decode(ids[length:], skip_special_tokens=True)
 
 
+@cache
+def lone_texts(family, primer):
+    """Unsteered, and then under each of the `STARTS`."""
+    texts, vector = (
+        [wb.Prompt(primer).frame(text) for text in PROMPTS],
+        tiny.random_shift(tiny.model(family)).vector,
+    )
+    settings = [(None, None), *((vector, offset) for offset in STARTS.values())]
+    return [[lone(family, text, *own) for text in texts] for own in settings]
+
+
 @pytest.mark.parametrize("primer", [None, tiny.PRIMER], ids=["bare", "primer"])
 @pytest.mark.parametrize(("family", "fast"), [("gpt2", True), ("gemma2", True), ("gemma2", False)])
 def test_variants_in_refilled_batches_equal_lone_generation(family, fast, primer, monkeypatch):
     if not fast:
         families.without_the_fast_pass(monkeypatch)
-    model, texts = tiny.model(family), [wb.Prompt(primer).frame(text) for text in PROMPTS]
-    shift, starts = tiny.random_shift(model), {"last": 0, "all": None, "c+2": 2}
-    whole = [[lone(family, text) for text in texts]]
-    whole += [[lone(family, text, shift.vector, offset) for text in texts] for offset in starts.values()]
+    model, whole = tiny.model(family), lone_texts(family, primer)
     stops = [text[3:5] for text in (whole[0][0], whole[1][1], whole[2][3])]
     expected = [[text[: min(f"{text}{stop}".index(stop) for stop in stops)] for text in own] for own in whole]
     assert expected != whole
-    variants = [None, *map(shift.starting, starts)]
+    variants = [None, *map(tiny.random_shift(model).starting, STARTS)]
     for chosen, batch_tokens in [([0, 1, 2, 3], None), ([0, 1, 2, 3], 20), ([3, 1], 12), ([2], 1)]:
         options = {"primer": primer, "max_new_tokens": 6, "stop": stops, "batch_tokens": batch_tokens}
         found = generate_many(model, PROMPTS, [variants[number] for number in chosen], **options)

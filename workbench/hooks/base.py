@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field, is_dataclass, replace
 from functools import partial
@@ -87,10 +87,11 @@ class Intervention(Prompted):
         """
         parameters = inspect.signature(self.hooks).parameters
         if parameters:
-            return list(self.hooks(mask=mask) if "mask" in parameters else self.hooks(mask))
+            return _checked_hooks(self.hooks(mask=mask) if "mask" in parameters else self.hooks(mask))
+        hooks = _checked_hooks(self.hooks())
         if mask is None:
-            return list(self.hooks())
-        return [(where, partial(confined, function=function, mask=mask)) for where, function in self.hooks()]
+            return hooks
+        return [(where, partial(confined, function=function, mask=mask)) for where, function in hooks]
 
     def check_shape(self, cfg: Any) -> None:
         """Raise a ValueError unless this fits a model. By default any model will do.
@@ -195,6 +196,15 @@ class Intervention(Prompted):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.describe()}, start={self.start!r}: {STARTS[self.start][1]})"
+
+
+def _checked_hooks(given: Any) -> Hooks:
+    hooks: list[Any] = list(given) if isinstance(given, Iterable) else [given]
+    for hook in hooks:
+        paired = isinstance(hook, tuple | list) and len(hook) == 2
+        if not (paired and (isinstance(hook[0], str) or callable(hook[0])) and callable(hook[1])):
+            raise ValueError(f"hooks() gave {hook!r:.60}; return a list of (name or filter, function) pairs.")
+    return hooks
 
 
 def _check_start(start: Any) -> None:

@@ -47,11 +47,9 @@ def check_variants(model: Model, variants: Variants, chat: bool | None = None) -
 
 def _check_hooks(model: Model, variant: Intervention) -> None:
     names = model.hook_dict
-    for hook in variant.hooks_at(None):
-        if not isinstance(hook, tuple | list) or len(hook) != 2 or not callable(hook[1]):
-            raise ValueError(f"hooks() gave {hook!r:.60}; return a list of (name or filter, function) pairs.")
-        if not callable(hook[0]) and not (isinstance(hook[0], str) and hook[0] in names):
-            raise ValueError(f"The model has no hook point {hook[0]!r}; model.hook_dict lists them.")
+    for where, _ in variant.hooks_at(None):
+        if isinstance(where, str) and where not in names:
+            raise ValueError(f"The model has no hook point {where!r}; model.hook_dict lists them.")
 
 
 def fast_form(model: Model, variants: Variants, sites: Sequence[str], longest: int) -> Stack | None:

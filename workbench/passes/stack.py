@@ -63,8 +63,8 @@ class Block:
 
     def pattern(self, scores: Tensor, bias: Tensor) -> Tensor:
         """Attention weights from scaled scores and an additive mask."""
-        scores = self.cap * torch.tanh(scores / self.cap) if self.cap else scores
-        return (scores + bias).softmax(dim=-1)
+        masked = bias.add((scores / self.cap).tanh_(), alpha=self.cap) if self.cap else scores + bias
+        return masked.softmax(dim=-1)
 
 
 @dataclass(frozen=True, kw_only=True)
