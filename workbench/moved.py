@@ -23,7 +23,7 @@ MOVED = {
     "workbench.model.cached_pass": "workbench.passes.cached_pass",
     "workbench.model.tree_pass": "workbench.passes.tree_pass",
     "workbench.model.tree": "workbench.passes.tree",
-    "workbench.model.llama": "workbench.passes.llama",
+    "workbench.model.llama": "workbench.passes.stack",
     "workbench.model.capture": "workbench.passes.capture",
     "workbench.model.generation": "workbench.passes.generation",
     "workbench.methods.causal": "workbench.locate.causal",

@@ -48,6 +48,17 @@ KINDS = {
     "HeadMap": Kind("probes", "accuracy loss kind tau weights provenance luck majority agreement"),
     "CausalMap": Kind("probes", "effect provenance"),
     "OrthogonalProbes": Kind("probes", "head_map axis cosines provenance"),
+    "Patching": Kind("locate.patching", "changes pairs tokens provenance"),
+    "Explanation": Kind(
+        "locate.explanation", "subject tokens kl random_kl texts attention attention_tokens provenance"
+    ),
+    "Detector": Kind(
+        "locate.detector",
+        "weight bias layer head site kind window shape separation candidates validation provenance",
+    ),
+    "Monitor": Kind("locate.monitor", "detector threshold label false_positive_rate ordinary tested"),
+    "TokenScores": Kind("locate.monitor", "frame"),
+    "Transfer": Kind("studies.transfer", "table layer head layers points provenance"),
     "Scores": Kind("evaluate.choices", "answers provenance"),
     "Drift": Kind("evaluate.drift", "passages provenance"),
     "Comparison": Kind("evaluate.paired", "metric before after gain low high helped hurt count"),
