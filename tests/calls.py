@@ -16,6 +16,7 @@ import torch
 import workbench as wb
 
 PROMPTS = ["Q: What colour is my old cherry?\nA: It is", "Q: What colour is the frog?\nA: It is"]
+PAIR = {"true_prompts": ["The frog is green."], "false_prompts": ["The frog is red."]}
 
 
 @cache
@@ -133,10 +134,8 @@ CALLS = {
     "load": lambda w: dict(name=toy().folder, device="cpu"),
     "mean_ablation": lambda w: dict(activations=w.activations, heads=w.map, k=2),
     "mean_direction": lambda w: dict(activations=wb.collect(w.model, w.test, site="resid"), layer=2),
-    "patch": lambda w: w.on(true_prompts=PROMPTS[:1], false_prompts=PROMPTS[1:], position=-1),
-    "patch, by gradient": lambda w: w.on(
-        true_prompts=PROMPTS[:1], false_prompts=PROMPTS[1:], site="heads", exact=False
-    ),
+    "patch": lambda w: w.on(**PAIR, judge=toy().judge, position=-1),
+    "patch, by gradient": lambda w: w.on(**PAIR, judge=toy().judge, site="heads", exact=False),
     "probe": lambda w: dict(activations=w.activations),
     "probe, an MLP": lambda w: dict(activations=w.activations, kind="mlp"),
     "read_primer": lambda w: dict(source="qa"),

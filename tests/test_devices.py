@@ -55,7 +55,7 @@ def test_the_two_devices_really_part_the_layers():
             torch.arange(4, device="cuda:0")[None], names_filter=lambda name: "hook_z" in name
         )
         with pytest.raises(DeviceError, match="cuda:1"):
-            torch.stack([kept[f"blocks.{layer}.attn.hook_z"] for layer in (0, 4)])
+            torch.stack([kept[f"blocks.{layer}.attn.hook_z"] for layer in (0, model.cfg.n_layers - 1)])
 
 
 def test_a_hook_that_does_not_move_its_vector_fails(monkeypatch):

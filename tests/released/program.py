@@ -355,13 +355,14 @@ def cones(w):
     judged.refuse_chance()
     yield "judged", [judged, judged.summary(), judged.calibrated().judge]
     yield "rebuilt", wb.Judgement(answers=judged.answers, judge=chat, provenance={}).accuracy
+    # A longer shortlist would hold candidates that tie on the toy.
     direction = wb.dim(
         model=model,
         train=w.fitting,
         judge=judge,
         calibrate=True,
         statements=32,
-        shortlist=2,
+        shortlist=1,
         text=text,
         seed=1,
     )
@@ -609,7 +610,7 @@ def cones_command(w):
     command(f"{line} --prompt", asked, "--yes", " Yes", "--no", " No", *model)
     table = pd.read_csv("out/results.csv")
     yield "cones", [written("out"), table["method"], table["size"]]
-    yield "dim", wb.restore("out/dim.safetensors").vector
+    yield "dim", outline(wb.restore("out/dim.safetensors").vector)
     # The authors' sizes are too large for a test, so these flags are only read.
     code, _, error = run(
         *[

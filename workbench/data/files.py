@@ -92,6 +92,8 @@ def _read_separated(path: Path, wanted: Wanted) -> Table:
     for start, line in enumerate(lines[: limits.MAX_TITLE_ROWS + 1]):
         for separator in SEPARATORS:
             header = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
+            if len(header) == 1 and "\t" in header[0]:  # a name's stray spaces would hide the real separator
+                continue
             candidates.append(header)
             if wanted.layout(header):
                 spaced = line.count(separator + " ") == line.count(separator) > 0  # typed as "a, b, c"

@@ -79,7 +79,6 @@ def _from_table(source: Any, name: str) -> list[str]:
 
 def _header(rows: Sequence[Sequence[object]]) -> tuple[str, ...]:
     """The row of names: one with a name that the readers know, or else the first line, however split."""
-    rows = [row for row in rows if not any("\t" in str(cell) for cell in row)]  # split at the wrong separator
     cells = [tuple(normalise(cell) for cell in row if not is_blank(cell)) for row in rows]
     letters = [re.sub(r"[\W_]", "", "".join(row)) for row in cells]
     named = [(row, own) for row, own in zip(cells, letters, strict=True) if all(map(NAME.fullmatch, row))]
