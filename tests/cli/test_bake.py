@@ -20,10 +20,20 @@ def test_a_saved_shift_is_baked_into_the_model_that_it_names_at_the_strength_giv
     torch.testing.assert_close(baked(tokens).logits, expected, atol=2e-3, rtol=0)
 
 
+def test_a_saved_ablation_is_baked_at_the_strength_given(tmp_path):
+    vector, model, tokens = torch.linspace(-1, 2, 32), tiny.model("llama"), torch.arange(5, 25)[None]
+    wb.save(wb.Ablation(vector), tmp_path / "ablation.safetensors")
+    options = ["--out", tmp_path / "baked", "--model", tiny.folder("llama"), "--strength", 0.5]
+    assert run("bake", tmp_path / "ablation.safetensors", *options)[0] == 0
+    expected = model.run_with_hooks(tokens, fwd_hooks=wb.Ablation(vector, 0.5).hooks())
+    baked = tiny.reference(str(tmp_path / "baked"))[0]
+    torch.testing.assert_close(baked(tokens).logits, expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("thing", "named", "cause"),
     [
-        (wb.Ablation(torch.ones(32)), True, "cannot be baked exactly"),
+        (wb.HeadAblation([(0, 0)]), True, "HeadAblation cannot be baked"),
         (wb.Addition(torch.ones(32), 1), False, "name one with --model"),
         (wb.read_questions("myths")[:2], True, "not an intervention"),
     ],

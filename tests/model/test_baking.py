@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import workbench as wb
 from workbench.model.identity import provenance
-from workbench.shipping import baking, biases
+from workbench.shipping import baking, biases, writers
 
 TOKENS = torch.arange(7, 47)[None]  # longer than the tiny sliding windows
 
@@ -35,6 +35,15 @@ def assert_equals_the_hooks(model, intervention, folder):
 
 def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(1))
+
+
+U, V = noise(2, 32)
+ORTHOGONAL = torch.linalg.qr(noise(32, 3)).Q.T
+
+
+class AtOneBlock(wb.Ablation):
+    def hooks(self, mask=None):
+        return [("blocks.1.hook_resid_pre", super().hooks(mask)[0][1])]
 
 
 def variant(folder, kind, dtype=torch.float32, **settings):
@@ -124,10 +133,101 @@ def test_shifts_and_additions_bake_into_pythias_and_mistrals_family(kind, settin
     torch.testing.assert_close(plain_logits(tmp_path / "baked"), plain(TOKENS).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("strength", [1, 0.4])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt2", {}),
+        ("llama", {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
+        ("llama", {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"head_dim": 6}),
+        ("gpt_neox", {}),
+        ("gemma", {"head_dim": 6}),
+    ],
+)
+def test_a_baked_ablation_equals_plain_torch_hooks(kind, settings, strength, tmp_path):
+    source = variant(tmp_path / "source", kind, **settings)
+    wb.bake(source, wb.Ablation(U, strength), tmp_path / "baked")
+    plain, unit = tiny.reference(source)[0], U / U.norm()
+    unsteered = plain(TOKENS).logits
+
+    def remove(x):
+        return (remove(x[0]), *x[1:]) if isinstance(x, tuple) else x - strength * (x @ unit)[..., None] * unit
+
+    blocks = plain.base_model.h if kind == "gpt2" else plain.base_model.layers
+    for block in blocks if strength == 1 else blocks[:1]:
+        block.register_forward_pre_hook(lambda _, inputs: remove(inputs))
+    for name, module in blocks.named_modules():
+        if name.endswith((".attn", ".self_attn", ".attention", ".mlp")):
+            module.register_forward_hook(lambda _, inputs, output: remove(output))
+    expected = plain(TOKENS).logits
+    torch.testing.assert_close(plain_logits(tmp_path / "baked"), expected, atol=1e-4, rtol=0)
+    assert (expected - unsteered).abs().max() > 0.02
+
+
+@pytest.mark.parametrize(
+    ("family", "both"),
+    [
+        ("gpt2", wb.Ablation(ORTHOGONAL[0]) + wb.Ablation(ORTHOGONAL[1]) + wb.Ablation(ORTHOGONAL[2], -1)),
+        ("llama", wb.Ablation(U, 2) + wb.Ablation(V, 0.5)),
+        ("llama", wb.Ablation(U, 0.5) + wb.Ablation(V) + wb.Ablation(V)),
+        ("gpt2", wb.Ablation(U) + wb.HeadShift(noise(3, 4, 8))),
+        ("qwen2", wb.HeadShift(noise(3, 8, 4)) + wb.Addition(U + V, 1) + wb.Ablation(U)),
+        ("llama", wb.Ablation(U) + wb.Addition(U, 1)),  # block 1 sees it, and block 2 does not
+        ("gpt2", wb.Ablation(U) + wb.Addition(U + V, 0) + wb.Addition(U, 2)),
+        ("gpt2", wb.Addition(U, 0) + wb.Addition(U + V, 1) + wb.Ablation(U, 0.5)),
+    ],
+)
+def test_sums_with_ablations_equal_the_hooks_in_their_order(family, both, tmp_path):
+    wb.bake(tiny.folder(family), both, tmp_path)
+    assert_equals_the_hooks(tiny.model(family), both, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("olmo2", "a norm follows"), ("glm4", "a norm follows"), ("mixtral", "no MLP output")],
+)
+def test_a_partial_ablation_is_refused_where_the_blocks_write_otherwise(kind, reason, tmp_path):
+    source = variant(tmp_path / "source", kind, head_dim=4)
+    with pytest.raises(ValueError, match=reason):
+        wb.bake(source, wb.Ablation(U, 0.5), tmp_path / "baked")
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.mark.parametrize(
+    ("family", "intervention", "warned"),
+    [
+        ("qwen3", wb.HeadShift(noise(3, 8, 6)), True),
+        ("qwen3", wb.Ablation(U), False),
+        ("gpt2", wb.HeadShift(noise(3, 4, 8)), False),
+    ],
+)
+def test_the_card_says_what_was_checked_and_warns_of_vllms_qwen3(family, intervention, warned, tmp_path):
+    card = (wb.bake(tiny.folder(family), intervention, tmp_path) / "README.md").read_text()
+    assert f"transformers {transformers.__version__}" in card and "Nothing else was checked" in card
+    assert ("do not serve this model with vLLM" in card) == warned
+
+
+def test_an_addition_that_is_ablated_at_once_needs_no_bias(tmp_path):
+    wb.bake(tiny.folder("qwen3"), wb.Addition(U, 1) + wb.Ablation(U), tmp_path)
+    assert not [name for name in load_file(tmp_path / "model.safetensors") if name.endswith("bias")]
+
+
 def test_float64_decides_where_float32s_rounding_is_above_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(baking, "TOLERANCE", 4e-7)
     wb.bake(tiny.folder("gpt2"), wb.HeadShift(0.1 * noise(3, 4, 8)), tmp_path)
     assert "in float64" in (tmp_path / "README.md").read_text()
+
+
+def test_an_ablations_rounded_matrices_may_cost_what_float32_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(baking, "TOLERANCE", 1e-12)
+    wb.bake(tiny.folder("gpt2"), wb.Ablation(U), tmp_path / "rounded")
+    assert "in float64" in (tmp_path / "rounded" / "README.md").read_text()
+    project = writers.project
+    monkeypatch.setattr(writers, "project", lambda plain, _, x: project(plain, [wb.Ablation(U, 0.999)], x))
+    with pytest.raises(ValueError, match="logits differ"):
+        wb.bake(tiny.folder("gpt2"), wb.Ablation(U), tmp_path / "wrong")
 
 
 def test_the_generation_config_is_kept_even_if_transformers_would_not_save_it(tmp_path):
@@ -142,9 +242,16 @@ def test_the_generation_config_is_kept_even_if_transformers_would_not_save_it(tm
 @pytest.mark.parametrize(
     ("family", "intervention", "reason"),
     [
-        ("llama", wb.Ablation(noise(32)), "depends on the input"),
-        ("llama", wb.HeadAblation([(0, 0)]), "depends on the input"),
-        ("gpt2", wb.HeadShift(noise(3, 4, 8)) + wb.Ablation(noise(32)), "depends on the input"),
+        ("llama", wb.HeadAblation([(0, 0)]), "HeadAblation cannot be baked"),
+        ("gpt2", wb.Ablation(U) + wb.HeadAblation([(0, 0)]), "HeadAblation cannot be baked"),
+        ("gpt2", AtOneBlock(U), "AtOneBlock cannot be baked"),
+        ("gemma2", wb.Ablation(U), "a norm follows"),
+        ("gemma2", wb.Ablation(U, 0.5), "a norm follows"),
+        ("gpt2", wb.Ablation(U) + wb.Ablation(V), "orthogonal directions"),
+        ("gpt2", wb.Ablation(U) + wb.Ablation(V, 0.5), "orthogonal directions"),
+        ("gpt2", wb.Ablation(noise(31)), "this model needs"),
+        ("gpt2", wb.Ablation(U) + wb.Addition(V, 7), "no layer 7"),
+        ("qwen3", wb.Ablation(U) + wb.Addition(V, 0), "MLP output no bias"),
         ("mistral", wb.HeadShift(noise(3, 8, 6)), "sliding window of 12"),
         ("gemma2", wb.Addition(noise(32), 1), "MLP output no bias"),
         ("qwen3", wb.Addition(noise(32), 1), "MLP output no bias"),

@@ -19,11 +19,11 @@ def bake(
     model: ItsModel = None,
     strength: Annotated[float, Option(help="Multiplies the saved intervention.")] = 1.0,
 ) -> None:
-    """Write a plain Hugging Face model with a saved shift in its biases, acting at every position."""
+    """Write a plain Hugging Face model with a saved shift, addition or ablation in its weights."""
     from workbench.shipping import baking
 
     baking.check_unused(out)
     shift, name = saved_intervention(file, model)
     baking.bake(name, shift if strength == 1 else shift * strength, out)
-    print(f"Wrote {printable(name)} with the shift at every position to {out}")
-    print(f"Reloaded with plain transformers, its logits equal the hooks' to {baking.TOLERANCE:g}.")
+    print(f"Wrote {printable(name)} with the intervention at every position to {out}")
+    print("Reloaded with plain transformers, it has the hooks' logits. Read its README.md before serving it.")

@@ -1,4 +1,4 @@
-"""Write a plain Hugging Face model with an intervention in its biases."""
+"""Write a plain Hugging Face model with an intervention in its weights."""
 
 import copy
 import shutil
@@ -14,11 +14,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.data import read_text
-from workbench.hooks import Addition, HeadShift, Intervention
+from workbench.hooks import Ablation, Addition, HeadShift, Intervention
 from workbench.model import loading, sources
 from workbench.model.capacity import check_fits
-from workbench.shipping import biases
-from workbench.shipping.biases import Constant
+from workbench.shipping import biases, writers
+from workbench.shipping.biases import Bakeable, Constant
 from workbench.shipping.card import model_card
 from workbench.storage import store
 
@@ -35,24 +35,24 @@ def bake(model_name: str | Path, shift: Intervention, folder: str | Path) -> Pat
 
     Args:
         model_name: a model or a PEFT adapter, by its name on the Hub or its folder. An adapter is merged.
-        shift: a HeadShift, an Addition, or a sum of them.
+        shift: a HeadShift, an Addition, an Ablation, or a sum of them.
         folder: where the Hugging Face model goes.
     """
     from transformers import AutoConfig, AutoTokenizer
 
-    parts, target = _constants(shift), check_unused(folder)
+    parts, target = _parts(shift), check_unused(folder)
     source = _source(model_name)
     with sources.reading(source):
         original, base = sources.describe(source)
         if base is None:
             original = original or AutoConfig.from_pretrained(source, trust_remote_code=False)  # says why not
-            config = biases.baked_config(original, parts)
+            config, constants = _plan(original, parts)
         check_fits(original, torch.float32, "cpu")
         # TransformerLens rewires a model and changes its tokenizer, so both are loaded afresh.
         load = partial(sources.read_model, source, base=base)
         plain, tokenizer = load(torch.float32), sources.read_tokenizer(source, base)
     if base is not None:  # an adapter may have added tokens, or untied the embeddings
-        config = biases.baked_config(plain.config, parts)
+        config, constants = _plan(plain.config, parts)
     shift.check(_for_checking(plain, tokenizer, parts))
     text = read_text("prose")[0]
     length = min(CHECKED_TOKENS, getattr(config, "max_position_embeddings", CHECKED_TOKENS))
@@ -60,7 +60,8 @@ def bake(model_name: str | Path, shift: Intervention, folder: str | Path) -> Pat
     expected = _logits(plain, tokens, parts)
 
     with _appearing(target) as staged:
-        biases.write_biases(plain, config, parts)
+        writers.project(plain, [part for part in parts if isinstance(part, Ablation)], tokens)
+        biases.write_biases(plain, config, constants)
         _save(plain, config, original.dtype, staged)
         tokenizer.save_pretrained(staged)
         del plain  # only one copy of the weights is in memory at a time
@@ -89,18 +90,27 @@ def check_unused(folder: str | Path) -> Path:
     return target
 
 
-def _constants(shift: Intervention) -> list[Constant]:
+def _parts(shift: Intervention) -> list[Bakeable]:
+    kinds = "a HeadShift, an Addition, an Ablation or a sum of them"
     if not isinstance(shift, Intervention):
-        raise ValueError(f"A {type(shift).__name__} cannot be baked; give a HeadShift or an Addition.")
+        raise ValueError(f"A {type(shift).__name__} cannot be baked; give {kinds}.")
     parts = []
     for part in shift.parts:
-        if not isinstance(part, HeadShift | Addition):
+        # A subclass with hooks of its own may do anything.
+        own_hooks = type(part).hooks not in (HeadShift.hooks, Addition.hooks, Ablation.hooks)
+        if not isinstance(part, Bakeable) or own_hooks:
             raise ValueError(
-                f"This {type(part).__name__} cannot be baked exactly: what an ablation removes depends on "
-                "the input, and a bias is a constant; keep it with wb.save, and apply it with hooks."
+                f"This {type(part).__name__} cannot be baked; give {kinds}, or apply it with hooks."
             )
         parts.append(part)
     return parts
+
+
+def _plan(config: Any, parts: Sequence[Bakeable]) -> tuple[Any, list[Constant]]:
+    """The baked model's config, and what goes into its biases."""
+    constants = writers.constants(config, parts)
+    untie = any(isinstance(part, Ablation) for part in parts)
+    return biases.baked_config(config, constants, untie), constants
 
 
 def _source(model_name: str | Path) -> str:
@@ -114,7 +124,7 @@ def _source(model_name: str | Path) -> str:
     )
 
 
-def _for_checking(plain: Any, tokenizer: Any, parts: Sequence[Constant]) -> Any:
+def _for_checking(plain: Any, tokenizer: Any, parts: Sequence[Bakeable]) -> Any:
     """A TransformerLens model shows every kind of matrix. Without one, the attention outputs must do."""
     if any("model_sketches" in part.provenance for part in parts):
         with suppress(ValueError):
@@ -124,7 +134,7 @@ def _for_checking(plain: Any, tokenizer: Any, parts: Sequence[Constant]) -> Any:
 
 @torch.no_grad()
 def _logits(
-    plain: Any, tokens: Int[Tensor, "1 pos"], parts: Sequence[Constant] = ()
+    plain: Any, tokens: Int[Tensor, "1 pos"], parts: Sequence[Bakeable] = ()
 ) -> Float[Tensor, "1 pos vocab"]:
     with biases.hooked(plain, parts):
         return plain(tokens).logits
@@ -148,9 +158,9 @@ def _appearing(target: Path) -> Iterator[Path]:
 
 
 def _save(plain: Any, config: Any, stored_as: torch.dtype | None, folder: Path) -> None:
-    """Half precision would round the new biases, so they stay float32, and the model loads as float32.
+    """Half precision would round what was changed, so that stays float32, and the model loads as float32.
 
-    Each tensor that the checkpoint's own dtype holds exactly is stored in it, so the files do not grow.
+    Each tensor that the checkpoint's own dtype holds exactly is stored in it, to keep the files small.
     """
     from transformers import GenerationConfig
 
@@ -171,18 +181,21 @@ def _check_logits(
     load: Callable[[torch.dtype], Any],
     baked: Path,
     tokens: Int[Tensor, "1 pos"],
-    parts: Sequence[Constant],
+    parts: Sequence[Bakeable],
     expected: Tensor,
 ) -> str:
     """The largest difference between the reloaded model's logits and the original's under hooks, in words."""
     gap = (_logits(sources.read_model(str(baked), torch.float32), tokens) - expected).abs().max().item()
-    dtype = "float32"
+    dtype, limit = "float32", TOLERANCE
     if TOLERANCE < gap < ROUNDING:
-        expected, dtype = _logits(load(torch.float64), tokens, parts), "float64"
-        gap = (_logits(sources.read_model(str(baked), torch.float64), tokens) - expected).abs().max().item()
-    if not gap <= TOLERANCE:  # NaN too
+        exact, dtype = _logits(load(torch.float64), tokens, parts), "float64"
+        gap = (_logits(sources.read_model(str(baked), torch.float64), tokens) - exact).abs().max().item()
+        if any(isinstance(part, Ablation) for part in parts):
+            # Whole matrices were rounded to float32. That may cost as much as running in float32 does.
+            limit = max(limit, (expected - exact).abs().max().item())
+    if not gap <= limit:  # NaN too
         raise ValueError(
             f"This cannot be baked exactly: once reloaded, the logits differ from the hooks' by {gap:.3g}, "
-            f"above the limit of {TOLERANCE:g}, so nothing was written; apply it with hooks."
+            f"above the limit of {limit:.3g}, so nothing was written; apply it with hooks."
         )
     return f"{gap:.1e} in {dtype}"

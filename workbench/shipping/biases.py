@@ -6,7 +6,7 @@ block's input is a bias on the MLP before it, or at the first block a change to 
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -16,10 +16,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from workbench.hooks import Addition, HeadShift
+from workbench.hooks import Ablation, Addition, HeadShift
 from workbench.model.sources import skeleton
 
 Constant = HeadShift | Addition
+Bakeable = Constant | Ablation
 
 OUTPUTS = {
     "attention": re.compile(r"(self_attn|attn|attention|self_attention)\.(o_proj|c_proj|dense|out_proj)"),
@@ -39,7 +40,7 @@ def blocks(plain: Any) -> nn.ModuleList:
     for module in plain.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == layers:
             return module
-    raise _cannot(plain.config, "it has no plain stack of blocks")
+    raise cannot(plain.config, "it has no plain stack of blocks")
 
 
 def output_projection(plain: Any, layer: int, sublayer: str) -> Any:
@@ -53,7 +54,7 @@ def output_projection(plain: Any, layer: int, sublayer: str) -> Any:
     for name, module in blocks(plain)[layer].named_modules():
         if OUTPUTS[sublayer].fullmatch(name):
             return module
-    raise _cannot(plain.config, f"layer {layer} has no {sublayer} output projection of a known kind")
+    raise cannot(plain.config, f"layer {layer} has no {sublayer} output projection of a known kind")
 
 
 def matrix(projection: Any) -> Float[Tensor, "input output"]:
@@ -80,15 +81,16 @@ def outline(plain: Any) -> Any:
     )
 
 
-def baked_config(config: Any, parts: Sequence[Constant]) -> Any:
+def baked_config(config: Any, parts: Sequence[Constant], untie: bool = False) -> Any:
     """A config under which transformers loads every bias that `parts` need. It reads no weights.
 
     Args:
         config: the original model's Hugging Face config.
         parts: the shifts and additions.
+        untie: whether the embedding changes for another reason than these parts.
     """
     if getattr(config, "quantization_config", None):
-        raise _cannot(config, "its weights are quantised, so the bias would not be exact")
+        raise cannot(config, "its weights are quantised, so a change to them would not be exact")
     original = skeleton(config)
     for part in parts:
         part.check_shape(outline(original).cfg)
@@ -104,12 +106,12 @@ def baked_config(config: Any, parts: Sequence[Constant]) -> Any:
         setattr(baked.get_text_config(), BIAS_FLAGS[sublayer], True)
     if baked.model_type != config.model_type:
         baked.attention_bias |= config.model_type == "qwen2"  # its queries, keys and values have biases
-    if any(isinstance(part, Addition) and part.layer == 0 for part in parts):
+    if untie or any(isinstance(part, Addition) and part.layer == 0 for part in parts):
         # The unembedding must not move with the embedding.
         baked.tie_word_embeddings = baked.get_text_config().tie_word_embeddings = False
     model = skeleton(baked)
     if still := lacking(model):
-        raise _cannot(config, f"transformers gives its {still[0]} output no bias, and would drop one")
+        raise cannot(config, f"transformers gives its {still[0]} output no bias, and would drop one")
     baked.architectures = [type(model).__name__]
     return baked
 
@@ -126,7 +128,7 @@ def _as_llama(config: Any) -> Any:
     window = getattr(config, "sliding_window", None)
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if slides and window and window < config.max_position_embeddings:
-        raise _cannot(
+        raise cannot(
             config,
             f"it needs Llama's biases, and as a Llama would lose its sliding window of {window} tokens",
         )
@@ -161,32 +163,47 @@ def write_biases(plain: Any, config: Any, parts: Sequence[Constant]) -> None:
 
 
 @contextmanager
-def hooked(plain: Any, parts: Sequence[Constant]) -> Iterator[None]:
+def hooked(plain: Any, parts: Sequence[Bakeable]) -> Iterator[None]:
     """The same interventions as torch hooks on the activations, which a baked model is checked against.
 
     Args:
         plain: a Hugging Face model.
-        parts: the shifts and additions.
+        parts: the interventions, in the order in which they act.
     """
 
-    def add(vector: Tensor, module: Any, inputs: tuple) -> tuple:
-        return (inputs[0] + vector.to(inputs[0]), *inputs[1:])
+    def before(module: Any, change: Callable[[Tensor], Tensor]) -> None:
+        stack.enter_context(module.register_forward_pre_hook(lambda _, x: (change(x[0]), *x[1:])))
+
+    def after(module: Any, change: Callable[[Tensor], Tensor]) -> None:
+        stack.enter_context(module.register_forward_hook(lambda _, x, output: change(output)))
+
+    def add(vector: Tensor, x: Tensor) -> Tensor:
+        return x + vector.to(x)
 
     with ExitStack() as stack:
         for part in parts:
             if isinstance(part, Addition):
-                edits = [(blocks(plain)[part.layer], part.vector)]
+                before(blocks(plain)[part.layer], partial(add, part.vector))
+            elif isinstance(part, HeadShift):
+                for layer, vector in enumerate(part.vector):
+                    before(output_projection(plain, layer, "attention"), partial(add, vector.flatten()))
             else:
-                edits = [
-                    (output_projection(plain, layer, "attention"), vector.flatten())
-                    for layer, vector in enumerate(part.vector)
-                ]
-            for module, vector in edits:
-                stack.enter_context(module.register_forward_pre_hook(partial(add, vector)))
+                project = partial(part.hooks()[0][1], hook=None)
+                for layer, block in enumerate(blocks(plain)):
+                    if layer == 0 or part.strength == 1:
+                        before(block, project)
+                    for sublayer in OUTPUTS:
+                        after(output_projection(plain, layer, sublayer), project)
         yield
 
 
-def _cannot(config: Any, reason: str) -> ValueError:
+def cannot(config: Any, reason: str) -> ValueError:
+    """The error for a model that has no exact place for an intervention.
+
+    Args:
+        config: the model's Hugging Face config.
+        reason: why not, as a clause.
+    """
     return ValueError(
         f"This cannot be baked exactly into a {config.model_type} model: {reason}; "
         "keep it with wb.save, and apply it with hooks."

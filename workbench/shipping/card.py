@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.hooks import STARTS, Intervention
+from workbench.hooks import STARTS, HeadShift, Intervention
 from workbench.plots.tables import MARKDOWN, to_markdown
 
 LONGEST_VALUE = 500
@@ -30,7 +30,6 @@ def model_card(source: str, parts: Sequence[Intervention], original: Any, baked:
     changes = [
         "The intervention is part of the weights, so it now acts at **every position**, the prompt included. "
         "Scores measured with a later start do not carry over: evaluate this model itself.",
-        f"It was reloaded after saving: its logits and the hooked base model's differed by {gap} at most.",
         "It loads as float32. A half-precision `dtype` works too, and rounds the intervention.",
     ]
     if baked.model_type != original.model_type:
@@ -39,7 +38,7 @@ def model_card(source: str, parts: Sequence[Intervention], original: Any, baked:
             f"It is saved as the equivalent `{baked.architectures[0]}`."
         )
     if getattr(original, "tie_word_embeddings", False) and not baked.tie_word_embeddings:
-        changes.append("The embedding holds the added vector, so it is no longer tied to the unembedding.")
+        changes.append("The embedding was changed, so it is no longer tied to the unembedding.")
     sections = [
         f"---\nlibrary_name: transformers\n{base_model}tags:\n- activation-steering\n---",
         f"# {name}, steered",
@@ -50,10 +49,33 @@ def model_card(source: str, parts: Sequence[Intervention], original: Any, baked:
         'model = AutoModelForCausalLM.from_pretrained("this-folder")\n'
         'tokenizer = AutoTokenizer.from_pretrained("this-folder")\n```',
         "\n".join(f"- {change}" for change in changes),
+        "## Where it keeps its effect",
+        *_runtimes(parts, baked, gap),
         "## How it was made",
         *(to_markdown(_record(part)).rstrip() for part in parts),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _runtimes(parts: Sequence[Intervention], baked: Any, gap: str) -> list[str]:
+    paragraphs = [
+        f"It was reloaded with transformers {version('transformers')}: its logits and the hooked base "
+        f"model's differed by {gap} at most. **Nothing else was checked**: not vLLM, not llama.cpp, and no "
+        "quantised copy. A runtime that skips a bias, or ties the embeddings against the config, runs "
+        "another model with no error. Compare its greedy text with that from transformers."
+    ]
+    if any(isinstance(part, HeadShift) for part in parts):
+        fact = (
+            "The HeadShift is a bias on the attention's output. "
+            "By its source, vLLM's Qwen3 has no bias on `o_proj`"
+        )
+        paragraphs.append(
+            f"**Warning: do not serve this model with vLLM.** {fact}, so there the shift would be dropped: "
+            "it would run unsteered, with no error."
+            if baked.model_type.startswith("qwen3")
+            else f"{fact}, and would run unsteered with no error. This is another family, but check it too."
+        )
+    return paragraphs
 
 
 def _record(part: Intervention) -> pd.DataFrame:
