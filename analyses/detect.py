@@ -171,7 +171,7 @@ def speed(bench: Bench) -> None:
     result = wb.transfer(model, sets)
     times = {"capture": captured - start, "transfer": time.process_time() - captured}
     bench.write("speed", pd.DataFrame([times | {"ratio": times["transfer"] / times["capture"]}]))
-    bench.write("transfer", result.at())
+    bench.write("transfer", result.at().drop(columns="outcome"))
     print(result.verdict)
 
 

@@ -48,6 +48,11 @@ MISTAKES = {
         [("x + vector", "x - vector"), ("hook_resid_pre", "hook_resid_post")],
         [(" + (gaps == 0).mean() / 2", "")],
     ],
+    "lesson6_inversion": [
+        [("1 - frame.label", "frame.label")],
+        [("(tau * pi)", "pi")],
+        [("1 - rate", "rate"), ("targets >", "targets >=")],
+    ],
 }
 
 

@@ -158,7 +158,7 @@ def test_log_probabilities_are_hugging_faces_and_noise_is_chance(family):
     found = wb.transfer(tiny.model(family), wb.read_statements(noise))
     expected = plain_pass(tiny.folder(family), frame.statement)[1]
     np.testing.assert_allclose(found.points.logprob, expected, atol=2e-3)
-    assert set(found.table.outcome) == {"chance"}  # on its own training rows it would be near perfect
+    assert set(found.table.outcome) == {"unclear"}  # on its own training rows it would be near perfect
 
 
 def test_an_inverted_probe_is_named(toy, sets, matrix):

@@ -85,12 +85,10 @@ class Detector(Prompted):
             model: the model that the detector was fitted on.
             texts: as for `score`.
         """
-        rows = self._rows(model, texts)
-        tables = [
-            pd.DataFrame({"text": number, "token": _pieces(model, row), "score": logits.numpy()})
-            for number, (row, logits) in enumerate(zip(rows, self._logits(model, rows), strict=True))
-        ]
-        tables = [own.assign(score=own["score"].rolling(self.window, min_periods=1).mean()) for own in tables]
+        rows, tables = self._rows(model, texts), []
+        for number, (row, logits) in enumerate(zip(rows, self._logits(model, rows), strict=True)):
+            scores = pd.Series(logits.numpy()).rolling(min(self.window, len(logits)), min_periods=1).mean()
+            tables.append(pd.DataFrame({"text": number, "token": _pieces(model, row), "score": scores}))
         return TokenScores(pd.concat(tables, ignore_index=True))
 
     def monitor(

@@ -164,9 +164,10 @@ def transfer(
             rivals = {f"wording_{name}": values[0] for name, values in beside.items()}
             cell = {"train": train, "test": test, **places, **linear.measures(scores[:, at], labels[at])}
             cells.append(pd.DataFrame(cell | rivals | {"logprob_auc": beside["auc"][1]}))
-    table = with_outcomes(pd.concat(cells, ignore_index=True), examples)
+    table = pd.concat(cells, ignore_index=True)
 
-    best = _own_figures(table, list(places)).iloc[0]
+    best = _own_figures(table, list(places)).iloc[0][list(places)]
+    table = with_outcomes(table, examples, shown=(table[list(places)] == best).all(axis=1))
     layer, head = int(best["layer"]), int(best["head"]) if site == "heads" else None
     points = examples[["set", "text", "label", "negated"]].assign(
         logprob=logprob.numpy(), **_coordinates(x[layer * units + (head or 0)], examples, fold)

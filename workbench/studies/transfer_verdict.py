@@ -6,27 +6,30 @@ import numpy as np
 import pandas as pd
 
 GOOD_AUC, GOOD_ACCURACY, INVERTED_AUC, RIVAL_AUC = 0.8, 0.7, 0.35, 0.7
-FALSE_FINDINGS = 0.05  # about the chance that noise alone puts any cell of a table off chance
+FALSE_FINDINGS = 0.05  # about the chance that noise alone puts any of the cells looked at off chance
 
 
-def with_outcomes(table: pd.DataFrame, examples: pd.DataFrame) -> pd.DataFrame:
-    """The table with each cell's `outcome`: "works", "shifted", "weak", "chance" or "inverted".
+def with_outcomes(table: pd.DataFrame, examples: pd.DataFrame, shown: pd.Series) -> pd.DataFrame:
+    """The table with each cell's `outcome`: "works", "shifted", "weak", "unclear" or "inverted".
 
-    A cell is off chance if a Mann-Whitney test says so, with Bonferroni's correction for the whole table.
-    A shifted probe ranks well, but its threshold is wrong. Only another set can invert a probe.
+    A cell is off chance if a Mann-Whitney test says so, with Bonferroni's correction for the cells that
+    it was picked from. A shifted probe ranks well, but its threshold is wrong.
 
     Args:
         table: with the columns train, test, accuracy and auc.
         examples: with the columns set and label.
+        shown: which rows belong to the layer that is shown. The diagonal alone chose it.
     """
     from scipy.stats import norm
 
     true, false = ((examples["label"] == label).groupby(examples["set"]).sum() for label in (1, 0))
     noise = table["test"].map(np.sqrt((true + false + 1) / (12 * true * false)))
-    auc, bar = table["auc"], noise * norm.isf(FALSE_FINDINGS / 2 / len(table))
+    own = table["train"] == table["test"]
+    looked_at = np.select([own, shown], [own.sum(), (shown & ~own).sum()], len(table))
+    auc, bar = table["auc"], noise * norm.isf(FALSE_FINDINGS / 2 / looked_at)
     rules = {
-        "inverted": (auc < np.minimum(0.5 - bar, INVERTED_AUC)) & (table["train"] != table["test"]),
-        "chance": auc <= 0.5 + bar,
+        "inverted": (auc < np.minimum(0.5 - bar, INVERTED_AUC)) & ~own,
+        "unclear": auc <= 0.5 + bar,
         "weak": auc < GOOD_AUC,
         "shifted": table["accuracy"] < GOOD_ACCURACY,
     }
@@ -46,7 +49,7 @@ def findings(cells: pd.DataFrame, by_layer: pd.DataFrame) -> list[str]:
         f"On held-out rows of their own sets, probes do best at {where}: "
         f"mean AUC {own['auc'].mean():.2f}, accuracy {own['accuracy'].mean():.0%}."
     ]
-    if not (unread := own[own["outcome"] == "chance"]).empty:
+    if not (unread := own[own["outcome"] == "unclear"]).empty:
         lines.append(f"There, {_listed(unread, 'auc')} cannot be told from chance with this many rows.")
     if not across.empty:
         counts = across["outcome"].value_counts()
