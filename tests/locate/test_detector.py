@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import workbench as wb
 from workbench.data.wording import wording_logits
+from workbench.locate.monitor import TokenScores
 from workbench.probes import topics
 from workbench.report.page import Page
 
@@ -211,3 +212,11 @@ def test_bad_input_is_refused_before_the_model_runs(toy, function, monkeypatch):
     for data, options, message in cases:
         with pytest.raises(ValueError, match=message):
             getattr(wb, function)(toy.model, data, **options)
+
+
+def test_a_models_huge_first_token_does_not_wash_out_the_colours():
+    model = tiny.model("gpt2")  # it has no BOS, so a text's first token is the model's
+    tokens = wb.fit_detector(model, wb.read_statements("facts")[:60]).tokens(model, "It is blue air.").frame
+    assert tokens.opening.tolist() == [True, True] + [False] * (len(tokens) - 2)
+    scores = TokenScores(tokens.assign(score=np.where(tokens.opening, 500, -3)))
+    assert "label 0: -3.0" in scores._repr_html_()

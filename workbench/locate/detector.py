@@ -88,7 +88,8 @@ class Detector(Prompted):
         rows, tables = self._rows(model, texts), []
         for number, (row, logits) in enumerate(zip(rows, self._logits(model, rows), strict=True)):
             scores = pd.Series(logits.numpy()).rolling(min(self.window, len(logits)), min_periods=1).mean()
-            tables.append(pd.DataFrame({"text": number, "token": _pieces(model, row), "score": scores}))
+            table = pd.DataFrame({"text": number, "token": _pieces(model, row), "score": scores})
+            tables.append(table.assign(opening=(row.read.start == 0) & (table.index < self.window)))
         return TokenScores(pd.concat(tables, ignore_index=True))
 
     def monitor(

@@ -26,7 +26,9 @@ class TokenScores(Result):
     """A detector's score at every token of some texts. A notebook shows it as coloured text."""
 
     frame: pd.DataFrame
-    """One row for each token: the number of its `text`, the `token`, and its `score` in logits."""
+    """One row for each token: the number of its `text`, the `token`, and its `score` in logits.
+    `opening` marks a score that rests on the model's very first token, whose activation is huge in most
+    models whatever the text. Those are left uncoloured."""
 
     def describe(self) -> str:
         scores = self.frame["score"]

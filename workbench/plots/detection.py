@@ -8,14 +8,24 @@ import plotly.graph_objects as go
 
 from workbench.plots.colour import PALE_LEVELS, colour_bar
 from workbench.plots.text import escape
-from workbench.plots.theme import BLUE, FONT_SIZE, GREY, INK, ORANGE, VERMILION, canvas, require, series_style
+from workbench.plots.theme import (
+    BLUE,
+    FONT_SIZE,
+    GREY,
+    INK,
+    ORANGE,
+    VERMILION,
+    canvas,
+    flagged,
+    require,
+    series_style,
+)
 
 MEASURES = {"auc": "AUC", "accuracy": "Accuracy"}
 PLANES = {
     "truth": {"truth": "General truth direction", "polarity": "Polarity-sensitive direction"},
     "pca": {"pc1": "First principal component", "pc2": "Second principal component"},
 }
-LOGPROB_ROW = "Log-probability"
 
 
 def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
@@ -59,7 +69,9 @@ def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
     figure.add_hline(len(names) - 0.5, line={"color": INK, "width": 1.5})
     figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=-90 if upright else 0)
     figure.update_xaxes(title_text="Tested on<br>(in brackets: the wording model)")
-    figure.update_yaxes(tickvals=list(range(len(names) + 1)), ticktext=[*ticks, f"<i>{LOGPROB_ROW}</i>"])
+    figure.update_yaxes(
+        tickvals=list(range(len(names) + 1)), ticktext=[*ticks, "<i>Log-probability<br>(AUC)</i>"]
+    )
     figure.update_yaxes(title_text="Fitted on", range=[len(names) + 0.5, -0.5], showgrid=False)
     return figure.update_layout(showlegend=False)
 
@@ -151,24 +163,23 @@ def coloured_text(tokens: pd.DataFrame) -> str:
     """HTML with a line for each text: blue where a token's score is above 0, and amber where it is below.
 
     Args:
-        tokens: with the columns text (its number), token and score.
+        tokens: with the columns text (its number), token, score and perhaps opening, which is uncoloured.
     """
     require(tokens, "text", "token", "score")
-    # A text's first token often has a huge activation, which must not wash out the others.
-    later = tokens["score"][tokens["text"].duplicated()]
-    reach = float((tokens["score"] if later.empty else later).abs().quantile(0.9)) or 1.0
+    plain = flagged(tokens, "opening")
+    reach = float(tokens["score"][~plain | plain.all()].abs().quantile(0.9)) or 1.0
 
-    def span(token: str, score: float) -> str:
-        colour = f"{BLUE if score > 0 else ORANGE}{round(140 * min(abs(score) / reach, 1)):02x}"
+    def span(token: str, score: float, plain: bool = False) -> str:
+        colour = f"{BLUE if score > 0 else ORANGE}{round(140 * min(abs(score) / reach, 1) * (not plain)):02x}"
         return f'<span style="background:{colour}" title="{score:+.2f}">{html.escape(token)}</span>'
 
     lines = [
-        f'<div style="margin:0.3em 0">{"".join(map(span, rows["token"], rows["score"]))}'
+        f'<div style="margin:0.3em 0">{"".join(map(span, rows["token"], rows["score"], plain[rows.index]))}'
         f'<small style="color:{GREY}">  {rows["score"].iloc[-1]:+.2f}</small></div>'
         for _, rows in tokens.groupby("text")
     ]
     key = (
-        f"<small>{span(f' label 0: {-reach:.2g} ', -reach)} {span(f' label 1: +{reach:.2g} ', reach)}</small>"
+        f"<small>{span(f' label 0: {-reach:.1f} ', -reach)} {span(f' label 1: +{reach:.1f} ', reach)}</small>"
     )
     style = f"white-space:pre-wrap;overflow-wrap:anywhere;background:white;color:{INK}"
     # Without these classes, notebooks typeset users' dollar signs as mathematics.

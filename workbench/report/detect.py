@@ -43,7 +43,8 @@ def detect_page(matrix: Transfer, monitor: Monitor, tokens: TokenScores) -> Page
     page.table(by_set(monitor), "In percent. Validation chose the layer; the test rows were scored once.")
     page.heading("Token by token").tokens(
         tokens.frame,
-        "Each token has the score of the text if it ended there. Only whole texts were fitted on.",
+        "Each token has the score of the text if it ended there. Only whole texts were fitted on. "
+        "The model's first token is unlike all others, so scores that rest on it are uncoloured.",
     )
     return page.heading("Settings").settings(described(detector.provenance))
 
