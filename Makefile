@@ -5,7 +5,7 @@ BIN = .venv/bin
 WORKERS = -n auto --maxprocesses 4 --dist loadfile
 test test-slow test-hooked: export OMP_NUM_THREADS = 1
 # The tests that run a model, and so must pass on both TransformerLens classes.
-MODEL_TESTS = tests/model tests/evaluate tests/methods tests/studies tests/cones tests/explore tests/cli \
+MODEL_TESTS = tests/model tests/evaluate tests/methods tests/studies tests/cones tests/explore tests/cli tests/locate tests/steering \
 	tests/test_hooks.py tests/test_composition.py tests/test_notebooks.py
 
 .DEFAULT_GOAL := run

@@ -76,7 +76,7 @@ def write_model(plain: Any, tokenizer: Any, path: Path) -> None:
 
 
 @contextmanager
-def serving(path: Path, slots: int, context: int) -> Iterator[Callable[..., Tokens]]:
+def serving(path: Path, slots: int, context: int, *arguments: str) -> Iterator[Callable[..., Tokens]]:
     """A server of our own on a free loopback port. It yields a function that completes one prompt."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -84,7 +84,12 @@ def serving(path: Path, slots: int, context: int) -> Iterator[Callable[..., Toke
     options |= {"--parallel": slots, "--ctx-size": slots * context, "--cache-ram": 0}
     # By default its keys and values are float16, and so is its flash attention.
     options |= {"--cache-type-k": "f32", "--cache-type-v": "f32", "--flash-attn": "off"}
-    command = ["llama-server", "--offline", *(str(part) for pair in options.items() for part in pair)]
+    command = [
+        "llama-server",
+        "--offline",
+        *arguments,
+        *(str(part) for pair in options.items() for part in pair),
+    ]
 
     def complete(prompt: Tokens, **settings: Any) -> Tokens:
         body = {

@@ -58,7 +58,8 @@ class World:
         """One of each kind of intervention."""
         vector = torch.arange(self.model.cfg.d_model).cos() / 10
         ablations = wb.Ablation(vector) + wb.mean_ablation(self.activations, [(0, 1)])
-        return self.shift + wb.Addition(vector.flip(0), 2) + ablations
+        capped = wb.Cap(vector, 1, 0.0).when(lambda prompts: [len(each) % 2 for each in prompts])
+        return self.shift + wb.Addition(vector.flip(0), 2) + ablations + capped
 
     @cached_property
     def direction(self):
@@ -89,6 +90,15 @@ def _recipe():
 
 # The arguments of `wb.NAME`, by "NAME" or "NAME, a variant".
 CALLS = {
+    "appraise": lambda w: w.on(
+        intervention=wb.Addition(torch.ones(w.model.cfg.d_model), 2),
+        prompts=w.text,
+        trait=len,
+        answering=lambda prompt, reply: 1,
+        strengths=[1],
+        draws=0,
+        max_new_tokens=2,
+    ),
     "at_kl": lambda w: w.on(intervention=w.shift, kl=0.02, text=w.text),
     "audit": lambda w: w.on(
         intervention=w.shift, train=w.train, test=w.test, text=w.text, other=None, two_choice=None, draws=1
@@ -107,6 +117,7 @@ CALLS = {
     ),
     "dim": lambda w: w.on(train=w.statements, judge=toy().judge, shortlist=2, text=w.text),
     "drift": lambda w: w.on(intervention=w.everything, text=w.text),
+    "elicit": lambda w: w.on(instruction="Say Yes.", prompts=w.text, count=4, max_new_tokens=4),
     "explain": lambda w: w.on(thing=w.shift, text=w.text, passages=2),
     "explain, a direction": lambda w: w.on(thing=w.direction, texts=w.text, text=w.text, passages=2),
     "explore": lambda w: w.on(data=w.activations, heads=w.map, text=w.text, passages=2, max_new_tokens=2),
@@ -123,7 +134,9 @@ CALLS = {
     "generate, sampled": lambda w: w.on(
         prompts=PROMPTS, max_new_tokens=3, temperature=0.7, top_p=0.9, repetition_penalty=1.2
     ),
+    "generate_many": lambda w: w.on(prompts=PROMPTS, variants=[None, w.shift], max_new_tokens=2),
     "hard_questions": lambda w: dict(train=w.train, test=w.test),
+    "imitate": lambda w: w.on(examples=w.train[:6], steps=2, strengths=[1]),
     "instructed": lambda w: {},
     "iti": lambda w: w.on(activations=w.activations, heads=w.map, k=2, alpha=1.0),
     "iti, at a KL": lambda w: w.on(activations=w.activations, heads=w.heads, kl=0.02, text=w.text),
@@ -136,6 +149,7 @@ CALLS = {
     "mean_direction": lambda w: dict(activations=wb.collect(w.model, w.test, site="resid"), layer=2),
     "patch": lambda w: w.on(**PAIR, judge=toy().judge, position=-1),
     "patch, by gradient": lambda w: w.on(**PAIR, judge=toy().judge, site="heads", exact=False),
+    "pca_vectors": lambda w: w.on(pairs=w.train[:1], layers=[1], alpha=1.0),
     "probe": lambda w: dict(activations=w.activations),
     "probe, an MLP": lambda w: dict(activations=w.activations, kind="mlp"),
     "read_primer": lambda w: dict(source="qa"),
@@ -143,7 +157,7 @@ CALLS = {
     "read_statements": lambda w: dict(source=w.statements.to_frame()),
     "read_text": lambda w: dict(source="prose"),
     "restore": lambda w: dict(path=w.saved),
-    "save": lambda w: dict(thing=w.everything, path=fresh(".safetensors")),
+    "save": lambda w: dict(thing=w.everything.picked(), path=fresh(".safetensors")),
     "score": lambda w: w.on(questions=w.test, intervention=w.everything, primer="The frog is green."),
     "score_many": lambda w: w.on(questions=w.test, variants=[None, w.shift]),
     "single_head_effects": lambda w: w.on(activations=w.activations, questions=w.test, heads=w.heads),
@@ -159,6 +173,7 @@ NEEDS = {"explore": "anywidget", "lm_eval_model": "lm_eval"}
 UNSTEADY = {
     "fit_cone",
     "kl_filter",
+    "imitate",
     "learn_shift",
     "switching",
     "probe, an MLP",
@@ -170,6 +185,7 @@ DIFFERENTIATE = {
     "explain",
     "fit_cone",
     "fit_detector",
+    "imitate",
     "learn_shift",
     "patch, by gradient",
     "probe",
@@ -190,7 +206,12 @@ def run(case, world, **changes):
         pytest.skip(f"{NEEDS[name]} is not installed")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        result = getattr(wb, name)(**CALLS[case](world) | changes)
+        try:
+            result = getattr(wb, name)(**CALLS[case](world) | changes)
+        except ValueError as error:
+            if name == "elicit" and "does not follow" in str(error):  # the toy follows no instruction
+                return str(error)
+            raise
         if name == "lm_eval_model":
             return _evaluated(result)
         if name == "fit_detector":

@@ -134,9 +134,3 @@ def test_a_users_subclass_is_refused_since_its_hooks_could_not_come_back(tmp_pat
     for thing in (HeadShift(SHIFT.vector), SHIFT + HeadShift(SHIFT.vector)):
         with pytest.raises(ValueError, match="cannot be saved"):
             wb.save(thing, tmp_path / "mine")
-
-
-def test_safetensors_never_go_under_the_name_of_a_gguf_file(tmp_path):
-    with pytest.raises(ValueError, match="GGUF"):
-        wb.save(SHIFT, tmp_path / "v.GGUF")
-    assert not list(tmp_path.iterdir())

@@ -31,7 +31,9 @@ from workbench.geometry import Cone as Cone
 from workbench.geometry import Direction as Direction
 from workbench.hooks import Ablation as Ablation
 from workbench.hooks import Addition as Addition
+from workbench.hooks import Cap as Cap
 from workbench.hooks import Combined as Combined
+from workbench.hooks import Gated as Gated
 from workbench.hooks import HeadAblation as HeadAblation
 from workbench.hooks import HeadShift as HeadShift
 from workbench.hooks import Intervention as Intervention
@@ -47,10 +49,13 @@ from workbench.methods.caa import caa as caa
 from workbench.methods.cone import fit_cone as fit_cone
 from workbench.methods.dim import dim as dim
 from workbench.methods.dim import mean_direction as mean_direction
+from workbench.methods.elicit import elicit as elicit
+from workbench.methods.imitate import imitate as imitate
 from workbench.methods.iti import fit_iti as fit_iti
 from workbench.methods.iti import iti as iti
 from workbench.methods.learned import learn_shift as learn_shift
 from workbench.methods.mean_ablation import mean_ablation as mean_ablation
+from workbench.methods.pca import pca_vectors as pca_vectors
 from workbench.methods.prompt_only import instructed as instructed
 from workbench.methods.truth_forest import fit_truth_forest as fit_truth_forest
 from workbench.methods.truth_forest import truth_forest as truth_forest
@@ -58,6 +63,7 @@ from workbench.model.loading import load as load
 from workbench.passes.capture import collect as collect
 from workbench.passes.capture import token_activations as token_activations
 from workbench.passes.generation import generate as generate
+from workbench.passes.generation import generate_many as generate_many
 from workbench.planted.toy import toy as toy
 from workbench.plots import export as export
 from workbench.probes import Activations as Activations
@@ -68,6 +74,8 @@ from workbench.shipping.baking import bake as bake
 from workbench.shipping.harness import lm_eval_model as lm_eval_model
 from workbench.shipping.saving import restore as restore
 from workbench.shipping.saving import save as save
+from workbench.studies.appraise import Appraisal as Appraisal
+from workbench.studies.appraise import appraise as appraise
 from workbench.studies.audit import Audit as Audit
 from workbench.studies.audit import audit as audit
 from workbench.studies.sweep import Sweep as Sweep

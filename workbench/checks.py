@@ -46,9 +46,11 @@ def checked_heads(
     return chosen
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
+def check_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> None:
     if not isinstance(value, Integral) or value < least:
         raise ValueError(f"{name}={value!r} is not allowed; give a whole number of {least} or more.")
+    if int(value) > most:
+        raise ValueError(f"{name}={value!r} is too many; give {most} or fewer.")
 
 
 def check_positive(name: str, value: Any) -> None:
@@ -66,3 +68,17 @@ def checked_layer(layer: Any, layers: int) -> int:
     if not isinstance(layer, Integral) or not -layers <= int(layer) < layers:
         raise ValueError(f"The model has no layer {layer!r}; use 0 to {layers - 1}, or -1 for the last.")
     return int(layer) % layers
+
+
+def checked_layers(chosen: Any, layers: int) -> list[int]:
+    """Each once, in order."""
+    if not isinstance(chosen, Iterable) or not (found := {checked_layer(layer, layers) for layer in chosen}):
+        raise ValueError(f"layers={chosen!r} is not a list of layers; give one, such as [10, 11, 12].")
+    return sorted(found)
+
+
+def check_strengths(strengths: Any) -> None:
+    if not isinstance(strengths, Sequence) or not strengths:
+        raise ValueError("There are no strengths to choose among; give a list, such as [0.5, 1, 2].")
+    for strength in strengths:
+        check_positive("strength", strength)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from workbench.cli import bake, cache, cones, detect, files, generate, studies
+from workbench.cli import bake, cache, cones, detect, files, generate, steer, studies
 
 app = typer.Typer(
     help="Find where a concept lives in a language model, steer it, and see whether the effect is real.",
@@ -19,6 +19,7 @@ app = typer.Typer(
 COMMANDS: list[Callable[..., None]] = [
     studies.iti,
     studies.paper,
+    steer.steer,
     cones.cones,
     detect.detect,
     files.check,

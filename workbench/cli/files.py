@@ -62,7 +62,7 @@ def _record(thing: Any) -> list[str]:
         summary = f"{len(thing)} rows; {thing.attrs['gain'].describe()}"
         thing = SimpleNamespace(describe=lambda: summary, provenance=thing.attrs.get("provenance", {}))
     provenance = dict(getattr(thing, "provenance", {}))
-    provenance.pop("model_sketch", None)
+    provenance = {key: value for key, value in provenance.items() if not key.startswith("model_sketch")}
     settings = provenance.pop("settings", {})
     lines = [f"summary: {thing.describe()}"]
     if hasattr(thing, "start"):
@@ -75,7 +75,9 @@ def _record(thing: Any) -> list[str]:
 
 def _brief(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key}={_brief(item)}" for key, item in value.items() if key != "model_sketch")
+        return ", ".join(
+            f"{key}={_brief(item)}" for key, item in value.items() if not key.startswith("model_sketch")
+        )
     if isinstance(value, list):
         return f"[{', '.join(map(_brief, value))}]"
     if hasattr(value, "shape"):

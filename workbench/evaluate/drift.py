@@ -13,24 +13,28 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from workbench.checks import check_count
-from workbench.data import read_text
+from workbench.data import Prompt, read_text
 from workbench.evaluate.kl import token_costs
 from workbench.hooks import Intervention
+from workbench.model.chat import checked_messages
 from workbench.model.classes import Model, context_length
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
-from workbench.model.tokens import encode
+from workbench.model.tokens import encode, listed, prompt_rows
+from workbench.passes.generation import with_replies
 from workbench.passes.run import check_finite, check_variants, states
 from workbench.passes.schedule import Variants
 from workbench.result import Result
 
-Text = str | Path | Sequence[str]
+Text = str | Path | Sequence[Any]
+"""A name, a path or a list of passages. A conversation in the list stands for the model's own reply to it."""
 
 PASSAGE_TOKENS = 128  # the papers' protocol: the first 128 tokens of each of 100 documents
 MOST_PASSAGES = 100
 FITTING_PASSAGES = 32
 PASSAGES_AT_ONCE = 4
-NAMED_TEXTS = ("prose", "openwebtext", "wikitext")
+NAMED_TEXTS = ("prose", "openwebtext", "wikitext", "replies")
+REPLIES, REPLY_TOKENS = 32, 24  # half of them fit, and half report
 DAMAGED_KL = 1.0
 KEPT_BYTES = 2**26  # of the unchanged model's residuals, between the rounds of a search
 
@@ -80,7 +84,8 @@ def drift(model: Model, intervention: Intervention | None = None, *, text: Text 
         model: a TransformerLens model.
         intervention: the change to measure. None measures the unchanged model.
         text: a name ("prose", "openwebtext" or "wikitext"), a path or a list of passages. The first 128
-            tokens of each passage are read.
+            tokens of each passage are read. "replies" is the first 24 tokens of the model's own chat
+            replies to built-in instructions, and a list of conversations stands for its replies to those.
     """
     return drift_many(model, [intervention], text=text)[0]
 
@@ -115,7 +120,7 @@ def passages(text: Text, *, fitting: bool = False) -> list[str]:
     """
     if isinstance(text, str) and text in NAMED_TEXTS:
         return split_passages(text)[0 if fitting else 1]
-    return read_text(text)[: MOST_PASSAGES if isinstance(text, str | Path) else None]
+    return _read(text)[: MOST_PASSAGES if isinstance(text, str | Path) else None]
 
 
 def split_passages(
@@ -130,19 +135,29 @@ def split_passages(
     """
     check_count("fitting", fitting)
     check_count("reporting", reporting)
-    texts = list(dict.fromkeys(read_text(text)))
+    texts = list({repr(each): each for each in _read(text)}.values())
     if len(texts) < 2:
         raise ValueError("KL is fitted on some passages and reported on others, so give at least two.")
     return texts[0::2][:fitting], texts[1::2][:reporting]
 
 
-def passage_rows(model: Model, texts: Sequence[str]) -> list[Row]:
-    """Rows that read the first 128 tokens of each passage.
+def _read(text: Text) -> list[Any]:
+    if isinstance(text, str) and text == "replies":
+        return [checked_messages(each) for each in read_text("instructions")[:REPLIES]]
+    if isinstance(text, list | tuple) and text and all(isinstance(each, list | tuple) for each in text):
+        return listed(text)
+    return read_text(text)
+
+
+def passage_rows(model: Model, texts: Sequence[Any]) -> list[Row]:
+    """Rows that read the first 128 tokens of each passage, or the model's greedy reply to each conversation.
 
     Args:
         model: gives the tokenizer.
         texts: the passages. Any of fewer than two tokens is left out.
     """
+    if texts and not isinstance(texts[0], str):
+        return with_replies(model, prompt_rows(model, texts, Prompt(), room=REPLY_TOKENS), REPLY_TOKENS)
     length = min(PASSAGE_TOKENS, context_length(model))
     rows = [Row(ids[:length], 0, range(len(ids[:length]))) for ids in encode(model, texts)]
     if not (rows := [row for row in rows if len(row.ids) > 1]):

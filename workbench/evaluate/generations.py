@@ -67,7 +67,7 @@ def compare_generations(
     steered = generate(model, prompts, intervention, **options)
     steered_scores = score_texts(scorer, steered)
     base = generate(model, prompts, **options)
-    shown = [each if isinstance(each, str) else _transcript(each) for each in prompts]
+    shown = list(map(transcript, prompts))
     texts = pd.DataFrame({"prompt": shown, "base": map(str, base), "steered": map(str, steered)})
     shorthand = {name: options.pop(name) for name in Shorthand.__annotations__.keys() & options}
     options |= Prompt.of(options.pop("prompt", None), **shorthand).record()
@@ -78,8 +78,13 @@ def compare_generations(
     )
 
 
-def _transcript(messages: Messages) -> str:
-    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
+def transcript(prompt: str | Messages) -> str:
+    """A prompt as a table shows it."""
+    return (
+        prompt
+        if isinstance(prompt, str)
+        else "\n".join(f"{each['role']}: {each['content']}" for each in prompt)
+    )
 
 
 def score_texts(scorer: Scorer, texts: Sequence[str]) -> list[float]:

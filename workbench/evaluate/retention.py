@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -23,7 +22,7 @@ from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.model.tokens import prompt_rows, tokenizer_of
-from workbench.passes.generation import continue_rows
+from workbench.passes.generation import with_replies
 from workbench.passes.run import check_finite, check_variants, states
 
 __all__ = ["Continuations", "Retention", "kl_filter", "split_instructions"]
@@ -90,10 +89,7 @@ class Continuations:
         """
         prompts = [text if chat else f"{text}\n" for text in instructions]
         rows = prompt_rows(model, prompts, Prompt(chat=chat), room=tokens)
-        if tokens > 1:
-            for number, reply in enumerate(continue_rows(model, rows, None, tokens)):
-                ids, last = np.append(rows[number].ids, reply).astype(np.int32), rows[number].last_prompt
-                rows[number] = Row(ids, last, range(last, last + len(reply)))
+        rows = with_replies(model, rows, tokens) if tokens > 1 else rows
         [(hidden, _)] = states(model, rows)
         return cls(name, list(instructions), rows, list(hidden.split([len(row.read) for row in rows])))
 

@@ -5,15 +5,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from workbench.explore.views import PASSAGES, Source, Steering, Study
+from workbench.hooks import Intervention
 
 if TYPE_CHECKING:
+    from workbench.explore.dial import Dial
     from workbench.explore.widget import Explorer
     from workbench.probes import HeadMap
 
 
 def explore(
     model: Any,
-    data: Source,
+    data: "Source | Intervention",
     heads: "HeadMap | None" = None,
     *,
     prompt: str | list[dict[str, str]] | None = None,
@@ -23,13 +25,14 @@ def explore(
     passages: int = PASSAGES,
     max_new_tokens: int = 24,
     chat: bool = False,
-) -> "Explorer":
+) -> "Explorer | Dial":
     """A widget for Jupyter and Colab: click a head to read it, and choose heads to steer a prompt.
 
     Args:
         model: a TransformerLens model.
         data: questions, statements, or their activations from `wb.collect`. Activations save a pass, but
-            hold only each example's last tokens, and not its question.
+            hold only each example's last tokens, and not its question. Any intervention gives a
+            simpler widget: a strength, a prompt, and base and steered text side by side.
         heads: a map from `wb.probe`. By default, logistic probes are fitted.
         prompt: the first text or conversation to continue. It is put in the format that the activations
             or the map record. By default it comes from the last example.
@@ -41,11 +44,14 @@ def explore(
         chat: treat the prompt as a user's message, and collect questions or statements likewise.
     """
     try:
+        from workbench.explore.dial import Dial
         from workbench.explore.widget import Explorer
     except ModuleNotFoundError as error:
         raise ValueError(
             f"The widget needs {error.name}; run `pip install anywidget`, or install the `notebook` extra."
         ) from error
+    if isinstance(data, Intervention):
+        return Dial(model, data, prompt, chat, max_new_tokens)
     study = Study(model, data, heads, chat)
     steering = Steering(study, rho, text, passages, max_new_tokens)
     return Explorer(study, steering, study.first_prompt() if prompt is None else prompt, alpha)
@@ -56,7 +62,7 @@ class _CallableModule(ModuleType):
 
     __wrapped__ = staticmethod(explore)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Explorer":
+    def __call__(self, *args: Any, **kwargs: Any) -> "Explorer | Dial":
         return explore(*args, **kwargs)
 
 

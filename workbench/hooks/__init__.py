@@ -4,9 +4,9 @@ A hook knows nothing of padding or caches. It gets a `[batch, pos]` mask of the 
 mask means every position. `start` says which mask `score` and `generate` build.
 """
 
-from workbench.hooks.base import STARTS, Combined, Hooks, Intervention
+from workbench.hooks.base import STARTS, Combined, Gated, Hooks, Intervention
 from workbench.hooks.functions import Mask, add, overwrite, project_out
-from workbench.hooks.interventions import Ablation, Addition, HeadAblation, HeadShift
+from workbench.hooks.interventions import Ablation, Addition, Cap, HeadAblation, HeadShift
 from workbench.hooks.sites import SITES, residual_site, site_name, z_site
 
 __all__ = [
@@ -14,7 +14,9 @@ __all__ = [
     "STARTS",
     "Ablation",
     "Addition",
+    "Cap",
     "Combined",
+    "Gated",
     "HeadAblation",
     "HeadShift",
     "Hooks",

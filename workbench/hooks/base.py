@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field, is_dataclass, replace
 from functools import partial
+from itertools import groupby
 from numbers import Real
 from typing import Any, ClassVar, Self
 from weakref import WeakValueDictionary
@@ -131,6 +132,24 @@ class Intervention(Prompted):
         _check_start(start)
         return self if start == self.start else self._with("start", start)
 
+    def when(self, gate: Any) -> "Intervention":
+        """The same change, but only on the prompts that `gate` picks. On the others the model is unchanged.
+
+        Args:
+            gate: a `Detector`, which picks where it scores above 0, or a function that takes the list of
+                prompts and gives a true or a false for each. A function of one prompt works too.
+        """
+        parts = [Gated(part, gate) for part in self.parts]
+        return parts[0] if len(parts) == 1 else Combined(parts, provenance=self.provenance)
+
+    def picked(self, picks: Callable[[Any], bool] = lambda gate: True) -> "Intervention | None":
+        """What is left to act on one prompt, with no gates. By default every gate is open.
+
+        Args:
+            picks: says of a gate whether it picks that prompt.
+        """
+        return self
+
     def recording(self, provenance: dict[str, Any]) -> Self:
         """A copy with another provenance. Unlike `dataclasses.replace`, it serves any subclass.
 
@@ -247,5 +266,55 @@ class Combined(BuiltIn):
     def _scaled(self, factor: float) -> Self:
         return replace(self, members=[part * factor for part in self.parts])
 
+    def picked(self, picks: Callable[[Any], bool] = lambda gate: True) -> Intervention | None:
+        parts = [own for part in self.parts if (own := part.picked(picks)) is not None]
+        return replace(self, members=parts) if parts else None
+
     def describe(self) -> str:
-        return " + ".join(type(part).__name__ for part in self.parts)
+        kinds = [(kind, len(list(run))) for kind, run in groupby(type(part).__name__ for part in self.parts)]
+        return " + ".join(
+            f"{count} × {kind}" if count > 2 else " + ".join([kind] * count) for kind, count in kinds
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gated(BuiltIn):
+    """An intervention that acts only on the prompts that a gate picks. `.when(gate)` makes one."""
+
+    inner: Intervention
+    """What acts there."""
+    gate: Any
+    """A `Detector`, or a function of the prompts."""
+
+    def __post_init__(self) -> None:
+        if not (callable(self.gate) or hasattr(self.gate, "score")):
+            raise ValueError(
+                f"A {type(self.gate).__name__} is not a gate; give a Detector or a function of the prompts."
+            )
+        object.__setattr__(self, "start", self.inner.start)
+        object.__setattr__(self, "provenance", self.inner.provenance)
+
+    def hooks(self, mask: Mask = None) -> Hooks:
+        if mask is None:
+            raise ValueError(
+                "A gated intervention needs a mask, since a hook cannot see the prompts; give it to "
+                "wb.score or "
+                "wb.generate, or call .hooks(mask) with the rows that the gate picks."
+            )
+        return self.inner.hooks_at(mask)
+
+    def picked(self, picks: Callable[[Any], bool] = lambda gate: True) -> Intervention | None:
+        return self.inner.picked(picks) if picks(self.gate) else None
+
+    def starting(self, start: str) -> Self:
+        return replace(self, inner=self.inner.starting(start))
+
+    def check_shape(self, cfg: Any) -> None:
+        self.inner.check_shape(cfg)
+
+    def _scaled(self, factor: float) -> Self:
+        return replace(self, inner=self.inner * factor)
+
+    def describe(self) -> str:
+        gate = getattr(self.gate, "__name__", type(self.gate).__name__)
+        return f"{type(self.inner).__name__}({self.inner.describe()}) when {gate}"

@@ -27,6 +27,15 @@ def project_out(activation: Tensor, hook: Any, *, unit: Tensor, strength: float,
     return _where(mask, ablated.to(activation), activation)
 
 
+def cap(activation: Tensor, hook: Any, *, unit: Tensor, limit: float, strength: float, mask: Mask) -> Tensor:
+    """x - max(<x, v> - t, 0) v, computed in float32 or wider."""
+    check_size(unit, activation.shape[2:])
+    wide = activation.to(torch.promote_types(activation.dtype, torch.float32))
+    unit = unit.to(wide)
+    capped = wide - strength * (wide @ unit - limit).clamp(min=0)[..., None] * unit
+    return _where(mask, capped.to(activation), activation)
+
+
 def overwrite(z: Tensor, hook: Any, *, heads: list[int], values: Tensor | None, mask: Mask) -> Tensor:
     """z[head] = value, or zero."""
     changed = z.clone()

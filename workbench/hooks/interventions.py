@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench.checks import check_size, checked_heads, checked_tensor
 from workbench.hooks.base import BuiltIn, Hooks
-from workbench.hooks.functions import Mask, add, overwrite, project_out
+from workbench.hooks.functions import Mask, add, cap, overwrite, project_out
 from workbench.hooks.sites import RESIDUAL_WRITES, residual_site, z_site
 
 
@@ -67,30 +67,36 @@ class Addition(BuiltIn):
     """What is added, in the residual stream's units."""
     layer: int
     """The block, counted from 0."""
+    after: bool = field(default=False, kw_only=True)
+    """Add it to the block's output instead, which is how to reach the last block's."""
     pointwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
-        if not isinstance(self.layer, Integral) or self.layer < 0:
-            raise ValueError(f"layer={self.layer!r} is not a layer; give a whole number from 0 up.")
+        _check_layer(self.layer)
         if not self.vector.any() and self.provenance.get("scaled_by") != 0:
             raise ValueError("The vector is zero, so adding it would change nothing; give a direction.")
 
+    @property
+    def enters(self) -> int:
+        """The first block that sees it. After the last block, that is the number of blocks."""
+        return self.layer + self.after
+
     def hooks(self, mask: Mask = None) -> Hooks:
         hook = partial(add, vector=self.vector, mask=mask)
-        return [(residual_site(self.layer), hook)] if self.vector.any() else []
+        site = f"blocks.{self.layer}.hook_resid_post" if self.after else residual_site(self.layer)
+        return [(site, hook)] if self.vector.any() else []
 
     def check_shape(self, cfg: Any) -> None:
         check_size(self.vector, (cfg.d_model,))
-        if self.layer >= cfg.n_layers:
-            raise ValueError(f"The model has no layer {self.layer}; use 0 to {cfg.n_layers - 1}.")
+        _check_layer(self.layer, cfg.n_layers)
 
     def _scaled(self, factor: float) -> Self:
         return replace(self, vector=self.vector * factor, provenance={"scaled_by": factor})
 
     def describe(self) -> str:
-        return f"layer {self.layer}, norm {self.vector.norm():.3g}"
+        return f"{'after ' * self.after}layer {self.layer}, norm {self.vector.norm():.3g}"
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame({"layer": [self.layer], "norm": [self.vector.norm().item()]})
@@ -109,15 +115,10 @@ class Ablation(BuiltIn):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
-        if not self.vector.any():
-            raise ValueError("The vector is zero, so it has no direction to ablate; give a non-zero one.")
-        if not isinstance(self.strength, Real | Tensor) or not -math.inf < self.strength < math.inf:
-            raise ValueError(f"strength={self.strength!r} is not allowed; give a finite number, such as 1.")
+        _check_direction(self.vector, strength=self.strength)
 
     def hooks(self, mask: Mask = None) -> Hooks:
-        wide = self.vector.to(torch.promote_types(self.vector.dtype, torch.float32))
-        wide = wide / wide.detach().abs().max()  # or its squares could overflow or vanish
-        hook = partial(project_out, unit=wide / wide.norm(), strength=self.strength, mask=mask)
+        hook = partial(project_out, unit=_unit(self.vector), strength=self.strength, mask=mask)
         return [(self._acts_at, hook)]
 
     def _acts_at(self, name: str) -> bool:
@@ -136,6 +137,41 @@ class Ablation(BuiltIn):
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame({"width": [len(self.vector)], "strength": [self.strength]})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cap(BuiltIn):
+    """Limit the residual stream's projection on a direction, and leave it alone below the limit."""
+
+    vector: Float[Tensor, " d_model"]
+    """The direction. Its length plays no part. For a floor, negate both it and the limit."""
+    layer: int
+    """The block at whose input it acts, counted from 0."""
+    limit: float
+    """The largest projection that is left, in the residual stream's units."""
+    strength: float = 1.0
+    """The share of the excess that is removed."""
+    pointwise = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
+        _check_layer(self.layer)
+        _check_direction(self.vector, limit=self.limit, strength=self.strength)
+
+    def hooks(self, mask: Mask = None) -> Hooks:
+        hook = partial(cap, unit=_unit(self.vector), limit=self.limit, strength=self.strength, mask=mask)
+        return [(residual_site(self.layer), hook)]
+
+    def check_shape(self, cfg: Any) -> None:
+        check_size(self.vector, (cfg.d_model,))
+        _check_layer(self.layer, cfg.n_layers)
+
+    def _scaled(self, factor: float) -> Self:
+        return replace(self, strength=self.strength * factor)
+
+    def describe(self) -> str:
+        return f"layer {self.layer}, limit {self.limit:.3g}, strength {self.strength:g}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -172,3 +208,24 @@ class HeadAblation(BuiltIn):
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.heads, columns=["layer", "head"])
+
+
+def _check_layer(layer: Any, layers: float = math.inf) -> None:
+    if not isinstance(layer, Integral) or layer < 0:
+        raise ValueError(f"layer={layer!r} is not a layer; give a whole number from 0 up.")
+    if int(layer) >= layers:
+        raise ValueError(f"The model has no layer {layer}; use 0 to {layers - 1}.")
+
+
+def _check_direction(vector: Float[Tensor, " d_model"], **numbers: Any) -> None:
+    if not vector.any():
+        raise ValueError("The vector is zero, so it has no direction; give a non-zero one.")
+    for name, value in numbers.items():
+        if not isinstance(value, Real | Tensor) or not -math.inf < value < math.inf:
+            raise ValueError(f"{name}={value!r} is not allowed; give a finite number, such as 1.")
+
+
+def _unit(vector: Float[Tensor, " d_model"]) -> Float[Tensor, " d_model"]:
+    wide = vector.to(torch.promote_types(vector.dtype, torch.float32))
+    wide = wide / wide.detach().abs().max()  # or its squares could overflow or vanish
+    return wide / wide.norm()

@@ -209,7 +209,7 @@ def _axes(intervention: Intervention, layers: int) -> list[tuple[str, int, Tenso
         if isinstance(part, HeadShift):
             axes += [("heads", layer, own) for layer, own in enumerate(part.vector) if own.any()]
         elif isinstance(part, Addition | Ablation) and part.vector.any():
-            axes.append(("resid", getattr(part, "layer", layers // 2), part.vector))
+            axes.append(("resid", getattr(part, "enters", layers // 2), part.vector))
     return axes
 
 

@@ -58,19 +58,26 @@ def random_directions(
 
 
 def in_random_directions(
-    like: Intervention, read: Callable[[], Activations], rho: Tokens, rng: np.random.Generator
+    like: Intervention, read: Callable[[], Activations] | None, rho: Tokens, rng: np.random.Generator
 ) -> Intervention:
-    """The same change in the same places, but in random directions. `read` gives the heads' outputs."""
+    """The same change in the same places, but in random directions.
+
+    With `read`, which gives the heads' outputs, each head's length follows their spread and not `like`'s.
+    """
     kind = type(like)  # a subclass may do anything
     if kind is Combined:
         return Combined([in_random_directions(part, read, rho, rng) for part in like.parts])
-    if isinstance(like, Addition | Ablation) and kind in (Addition, Ablation):
-        vector = torch.from_numpy(rng.standard_normal(len(like.vector))).float()
-        return replace(like, vector=vector / vector.norm() * like.vector.norm().item(), provenance={})
-    if isinstance(like, HeadShift) and kind is HeadShift and like.heads:
+    if (
+        not isinstance(like, HeadShift | Addition | Ablation)
+        or kind not in (HeadShift, Addition, Ablation)
+        or not like.vector.any()
+    ):
+        raise ValueError(f"This {kind.__name__} has no directions that could be drawn at random.")
+    if isinstance(like, HeadShift) and read is not None:
         unit = random_directions(read(), like.heads, rho, rng).starting(like.start)
         return unit * (like.vector.norm() / unit.vector.norm()).item()
-    raise ValueError(f"This {kind.__name__} has no directions that could be drawn at random.")
+    units = F.normalize(torch.from_numpy(rng.standard_normal(like.vector.shape)).float(), dim=-1)
+    return replace(like, vector=units * like.vector.cpu().norm(dim=-1, keepdim=True), provenance={})
 
 
 def at_random_heads(

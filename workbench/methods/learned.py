@@ -81,7 +81,8 @@ def learn_shift(
     listed = None if heads is None else chosen.nonzero().tolist()
     texts = passages(text, fitting=True)
     rows = passage_rows(model, texts)
-    documents = [ids for ids in encode(model, texts) if len(ids) > 1]
+    whole = encode(model, texts) if isinstance(texts[0], str) else [row.ids for row in rows]
+    documents = [ids for ids in whole if len(ids) > 1]
     held_back = [number for number in range(len(rows)) if number % HOLD_BACK_EVERY == 1]
     documents = [ids for number, ids in enumerate(documents) if number not in held_back]
 

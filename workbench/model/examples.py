@@ -53,7 +53,11 @@ def lower(
     if chat:
         warn_of_control_tokens(tokenizer_of(model), texts)
     examples = frame[["id", "group", "label"]].assign(context=contexts, text=texts)
-    return examples, span_rows(model, contexts, spans, chat=chat)
+    asked = frame.question if isinstance(data, Questions) else texts
+    rows = span_rows(model, contexts, spans, chat=chat)
+    return examples, [
+        replace(row, asked=own or text) for row, own, text in zip(rows, asked, texts, strict=True)
+    ]
 
 
 def _before_answer(model: Model, question: str, prompt: Prompt) -> str:

@@ -17,6 +17,8 @@ class Row:
     """The position c of the last prompt token, from which an intervention's start is counted."""
     read: range
     """The positions whose activations are wanted. Later tokens are never computed."""
+    asked: Any = None
+    """The prompt as the user gave it, which is what a gate is shown."""
 
 
 def common_length(first: NDArray[Any], second: NDArray[Any]) -> int:

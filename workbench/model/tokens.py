@@ -132,7 +132,7 @@ def prompt_rows(model: Model, prompts: Sequence[Any], prompt: Prompt, *, room: i
             if not len(ids):
                 raise ValueError("A prompt is empty; give it at least one token.")
             _check_length(model, texts[number], len(ids) + room)
-            rows[number] = Row(ids, len(ids) - 1, range(len(ids) - 1, len(ids)))
+            rows[number] = Row(ids, len(ids) - 1, range(len(ids) - 1, len(ids)), prompts[number])
     return [rows[number] for number in range(len(prompts))]
 
 

@@ -11,6 +11,7 @@ from workbench.model.tokens import end_tokens
 from workbench.passes import cached_pass, plain_pass, slots
 from workbench.passes.edits import Points
 from workbench.passes.families import stack_of
+from workbench.passes.gates import by_gates
 from workbench.passes.run import check_finite, halving
 from workbench.passes.sampling import Sampling
 from workbench.passes.schedule import Draft, Steps, Variants
@@ -30,20 +31,28 @@ def write(
 ) -> list[list[list[int]]]:
     """For each variant and row, the next ids: `new_tokens`, or up to an end token or until `stopped`."""
     draws, ends = sampling.draws(len(rows), new_tokens), end_tokens(model)
+    groups = by_gates(model, rows, variants) if rows else []
 
     def work(budget: int) -> list[list[list[int]]]:
-        drafts = [[Draft(number, row, variant) for number, row in enumerate(rows)] for variant in variants]
+        drafts = [
+            [[Draft(at, rows[at], each) for at in numbers] for each in acting] for numbers, acting in groups
+        ]
         with tqdm(
             desc="Generating", total=len(variants) * len(rows), unit="text", delay=2, leave=False
         ) as bar:
-            for batch, hidden in _steps(model, drafts, new_tokens, budget) if rows else ():
+            for batch, hidden in (step for own in drafts for step in _steps(model, own, new_tokens, budget)):
                 tokens = sampling.choose(logits(model, check_finite(hidden)), batch, draws)
                 for draft, token in zip(batch, tokens.tolist(), strict=True):
                     draft.written.append(token)
                     ended = token in ends or len(draft.written) == new_tokens
                     draft.done = ended or (stopped is not None and stopped(draft))
                 bar.update(sum(draft.done for draft in batch))
-        return [[draft.written for draft in own] for own in drafts]
+        written: list[list[list[int]]] = [[[] for _ in rows] for _ in variants]
+        for group in drafts:
+            for own, found in zip(written, group, strict=True):
+                for draft in found:
+                    own[draft.number] = draft.written
+        return written
 
     return halving(model, work, batch_tokens)
 

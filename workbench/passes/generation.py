@@ -1,7 +1,10 @@
 """Batched generation under one intervention or several."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Unpack
+
+import numpy as np
 
 from workbench.checks import check_count, check_seed
 from workbench.data import Prompt, Shorthand
@@ -141,3 +144,15 @@ def continue_rows(
     return write(
         model, rows, [intervention], new_tokens, Sampling(temperature, seed=seed), None, batch_tokens
     )[0]
+
+
+def with_replies(model: Model, rows: Sequence[Row], new_tokens: int) -> list[Row]:
+    """Each row with the unchanged model's greedy reply, reading the positions that predict that reply."""
+    return [
+        replace(
+            row,
+            ids=np.append(row.ids, reply).astype(np.int32),
+            read=range(row.last_prompt, row.last_prompt + len(reply)),
+        )
+        for row, reply in zip(rows, continue_rows(model, rows, None, new_tokens), strict=True)
+    ]

@@ -17,6 +17,7 @@ from workbench.model.rows import Row
 from workbench.passes import cached_pass, plain_pass, tree_pass
 from workbench.passes.edits import Points
 from workbench.passes.families import stack_of
+from workbench.passes.gates import by_gates, gates_of
 from workbench.passes.schedule import Readout, Variants
 from workbench.passes.stack import Stack
 from workbench.passes.tree_pass import Opening
@@ -47,7 +48,7 @@ def check_variants(model: Model, variants: Variants, chat: bool | None = None) -
 
 def _check_hooks(model: Model, variant: Intervention) -> None:
     names = model.hook_dict
-    for where, _ in variant.hooks_at(None):
+    for where, _ in (variant.picked() or variant).hooks_at(None):
         if isinstance(where, str) and where not in names:
             raise ValueError(f"The model has no hook point {where!r}; model.hook_dict lists them.")
 
@@ -55,7 +56,7 @@ def _check_hooks(model: Model, variant: Intervention) -> None:
 def fast_form(model: Model, variants: Variants, sites: Sequence[str], longest: int) -> Stack | None:
     """The model's blocks for the tree pass, if that is exact for all this, on texts of `longest` tokens."""
     points = Points(model)
-    exact = all(points.can_share(variant, sites) for variant in variants)
+    exact = all(points.can_share(variant and variant.picked(), sites) for variant in variants)
     return stack_of(model, points, longest) if exact else None
 
 
@@ -85,6 +86,16 @@ def read(
     progress: str | None = None,
 ) -> Iterator[Readout]:
     """Each read position's final residual and its activations at `sites`, batch by batch, in no set order."""
+    if gates_of(variants):
+        places = torch.arange(sum(len(row.read) for row in rows)).split([len(row.read) for row in rows])
+        for numbers, acting in by_gates(model, rows, variants):
+            own, reads = (
+                [rows[number] for number in numbers],
+                torch.cat([places[number] for number in numbers]),
+            )
+            for readout in read(model, own, acting, budget, sites=sites, opening=opening, progress=progress):
+                yield replace(readout, reads=reads[readout.reads])
+        return
     points = Points(model)
     shared = [number for number, variant in enumerate(variants) if points.can_share(variant, sites)]
 

@@ -50,6 +50,8 @@ METHODS = {
     "Learned shift": Style(INDIGO, "star", "longdashdot"),
     "Causal heads": Style(WINE, "pentagon", "longdash"),
     "Random": Style(GREY, "circle-open", "dot"),
+    "Steering": Style(BLUE, "star-diamond"),
+    "Few-shot": Style(GREEN, "hexagon2", "dashdot"),
     "Cone": Style(BLUE, "hexagon"),
     "DIM": Style(ORANGE, "diamond-tall", "dash"),
     "Yes-No direction": Style(PINK, "triangle-left", "dashdot"),
@@ -57,7 +59,7 @@ METHODS = {
 }
 COLOURS = (INDIGO, ORANGE, GREEN, SKY, WINE, PINK, OLIVE, VERMILION, TEAL, BLUE)
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "pentagon")
-SPARE_SYMBOLS = ("bowtie", "hexagram", "diamond-wide", "star-square", "star-diamond", "triangle-ne", "x")
+SPARE_SYMBOLS = ("bowtie", "hexagram", "diamond-wide", "star-square", "triangle-ne", "x")
 DASHES = ("solid", "dash", "dot")
 
 _AXIS = {

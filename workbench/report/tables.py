@@ -51,7 +51,9 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
 
 def described(record: Mapping[str, Any]) -> dict[str, Any]:
     """A provenance record as the names and values at the foot of a page."""
-    values = {name: record[name] for name in ("model", "model_class", "dtype", "data")} | record["settings"]
+    values = {
+        name: record[name] for name in ("model", "model_class", "dtype", "data") if name in record
+    } | record["settings"]
     values["primer"] = f"{len(values['primer'])} characters" if values.get("primer") else "none"
     return {name.replace("_", " "): value for name, value in values.items() if value is not None}
 

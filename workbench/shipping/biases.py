@@ -106,7 +106,7 @@ def baked_config(config: Any, parts: Sequence[Constant], untie: bool = False) ->
         setattr(baked.get_text_config(), BIAS_FLAGS[sublayer], True)
     if baked.model_type != config.model_type:
         baked.attention_bias |= config.model_type == "qwen2"  # its queries, keys and values have biases
-    if untie or any(isinstance(part, Addition) and part.layer == 0 for part in parts):
+    if untie or any(isinstance(part, Addition) and part.enters == 0 for part in parts):
         # The unembedding must not move with the embedding.
         baked.tie_word_embeddings = baked.get_text_config().tie_word_embeddings = False
     model = skeleton(baked)
@@ -119,7 +119,7 @@ def baked_config(config: Any, parts: Sequence[Constant], untie: bool = False) ->
 def _sites(part: Constant) -> list[tuple[int, str]]:
     if isinstance(part, HeadShift):
         return [(layer, "attention") for layer, _ in part.heads]
-    return [(part.layer - 1, "MLP")] if part.layer else []
+    return [(part.enters - 1, "MLP")] if part.enters else []
 
 
 def _as_llama(config: Any) -> Any:
@@ -156,7 +156,7 @@ def write_biases(plain: Any, config: Any, parts: Sequence[Constant]) -> None:
             projection = output_projection(plain, layer, sublayer)
             bias = vector if sublayer == "MLP" else vector[layer].flatten() @ matrix(projection).double()
             projection.bias += bias.to(projection.bias)
-        if isinstance(part, Addition) and part.layer == 0:
+        if isinstance(part, Addition) and part.enters == 0:
             embedding = plain.get_input_embeddings()
             change = vector / float(getattr(embedding, "embed_scale", 1.0))  # Gemma scales its embeddings
             embedding.weight = nn.Parameter(embedding.weight + change.to(embedding.weight))
@@ -183,7 +183,7 @@ def hooked(plain: Any, parts: Sequence[Bakeable]) -> Iterator[None]:
     with ExitStack() as stack:
         for part in parts:
             if isinstance(part, Addition):
-                before(blocks(plain)[part.layer], partial(add, part.vector))
+                (after if part.after else before)(blocks(plain)[part.layer], partial(add, part.vector))
             elif isinstance(part, HeadShift):
                 for layer, vector in enumerate(part.vector):
                     before(output_projection(plain, layer, "attention"), partial(add, vector.flatten()))

@@ -37,7 +37,9 @@ KINDS = {
     "Prompt": Kind("data", "primer template chat system thinking date"),
     "Judge": Kind("data.judge", "prompt yes no threshold chat system"),
     "HeadShift": Kind("hooks", "start provenance vector"),
-    "Addition": Kind("hooks", "start provenance vector layer"),
+    "Addition": Kind("hooks", "start provenance vector layer after"),
+    "Cap": Kind("hooks", "start provenance vector layer limit strength"),
+    "Gated": Kind("hooks", "start provenance inner gate"),
     "Ablation": Kind("hooks", "start provenance vector strength"),
     "HeadAblation": Kind("hooks", "start provenance heads means"),
     "Combined": Kind("hooks", "start provenance members"),
@@ -66,6 +68,7 @@ KINDS = {
     "Judgement": Kind("evaluate.judging", "answers judge provenance"),
     "Switching": Kind("evaluate.switching", "baseline table answers rejected provenance"),
     "Audit": Kind("studies.audit", "table categories skipped finding verdict provenance"),
+    "Appraisal": Kind("studies.appraise", "table curve replies skipped provenance"),
     "Sweep": Kind("studies.sweep", "table attrs"),
     "ConeStudy": Kind(
         "papers.cones",
@@ -76,7 +79,10 @@ KINDS = {
 }
 
 MIGRATIONS: dict[int, dict[str, Callable[[Fields], Fields]]] = {
-    1: {"HeadMap": lambda fields: fields | {"luck": None, "majority": None, "agreement": None}},
+    1: {
+        "Addition": lambda fields: fields | {"after": False},
+        "HeadMap": lambda fields: fields | {"luck": None, "majority": None, "agreement": None},
+    },
 }
 """For each earlier version, by kind: from its stored fields to those of the next version."""
 

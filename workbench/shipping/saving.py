@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from workbench.shipping import control_vector
 from workbench.shipping.format import KINDS, Reader, Writer, kind_of
 from workbench.shipping.format import VERSION as FORMAT_VERSION
 from workbench.storage import store
@@ -20,16 +21,15 @@ def save(thing: Any, path: str | Path) -> None:
 
     Args:
         thing: a result, a sweep's table, a `Prompt` or one of the built-in interventions.
-        path: the file, usually ending in .safetensors. Missing folders are made.
+        path: the file, usually ending in .safetensors. If it ends in .gguf, additions are written as a
+            control vector for llama.cpp. Missing folders are made.
     """
     if kind_of(thing) is None:
         raise ValueError(
             f"A {type(thing).__name__} cannot be saved; give a workbench result or a built-in intervention."
         )
-    if Path(path).suffix.lower() == ".gguf":
-        raise ValueError(
-            f"{path} would not be a GGUF file, which save does not write; end it in .safetensors."
-        )
+    if _is_gguf(path):
+        return control_vector.write(thing, path)
     writer = Writer()
     content = json.loads(json.dumps(writer.encode(thing)))
     header = {
@@ -45,8 +45,10 @@ def restore(path: str | Path) -> Any:
     """What `save` wrote, in this release or an earlier one. No model is needed, and no code in it is run.
 
     Args:
-        path: the file.
+        path: the file. One that ends in .gguf is read as a control vector, also if repeng wrote it.
     """
+    if _is_gguf(path):
+        return control_vector.read(path)
     header, tensors = store.read(path)
     found = header.get("format_version") if isinstance(header, dict) else None
     if isinstance(found, int) and found > FORMAT_VERSION:
@@ -62,6 +64,10 @@ def restore(path: str | Path) -> Any:
         return Reader(tensors, found).decode(header["content"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged or not from this release ({error}); save it again.") from error
+
+
+def _is_gguf(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".gguf"
 
 
 def _checksum(content: dict[str, Any], tensors: dict[str, Tensor]) -> str:

@@ -74,14 +74,14 @@ def constants(config: Any, parts: Sequence[Bakeable]) -> list[Constant]:
     added = torch.zeros(sizes.d_model, dtype=torch.float64)  # the constant that the stream carries
     for layer in range(sizes.n_layers):
         before = added
-        for part in parts:
-            if isinstance(part, Addition) and part.layer == layer:
+        for part in sorted(parts, key=lambda part: not getattr(part, "after", False)):  # as their hooks run
+            if isinstance(part, Addition) and part.enters == layer:
                 added = added + part.vector.detach().cpu().double()
             elif isinstance(part, Ablation) and (layer == 0 or part.strength == 1):
                 added = projected(added, [part])
         if (added - before).norm() > NEGLIGIBLE * longest:
             found.append(Addition(added - before, layer))
-    return found
+    return found + [part for part in parts if isinstance(part, Addition) and part.enters == sizes.n_layers]
 
 
 @torch.no_grad()

@@ -113,9 +113,7 @@ def audit(
     """
     prompt = Prompt.of(prompt, **shorthand)
     check_variants(model, [intervention], prompt.chat)
-    check_count("draws", draws)
-    if draws > MOST_DRAWS:
-        raise ValueError(f"draws={draws} is more than an audit makes; give {MOST_DRAWS} or fewer.")
+    check_count("draws", draws, most=MOST_DRAWS)
     if intervention is None:
         raise ValueError("There is nothing to audit; give an intervention.")
     setting = named.recorded_setting(intervention) if method is None else named.setting_for(method)

@@ -11,6 +11,7 @@ from workbench.methods.controls import random_shift
 from workbench.methods.iti import fit_iti
 from workbench.methods.learned import learn_shift
 from workbench.methods.learned_loss import Recipe
+from workbench.methods.pca import pca_vectors
 from workbench.methods.truth_forest import fit_truth_forest
 from workbench.model.classes import Model
 from workbench.probes import check_k
@@ -23,6 +24,7 @@ NAMED = {
     "caa": Setting(caa),
     "learned": Setting(learn_shift),
     "learn_shift": Setting(learn_shift),
+    "pca_vectors": Setting(pca_vectors),
     "random": Setting(random_shift),
 }
 # Every named method accepts these in a grid, though not every one has them.

@@ -1,0 +1,99 @@
+"""`imitate` beside a prompt, few-shot turns, the mean difference and repeng's PCA, on eight traits.
+
+    python analyses/traits.py [--model NAME] [--trait NAME ...]
+
+The examples in trait_examples.csv are model-written. Defaults were chosen on the first four traits and
+Alpaca's first 20 instructions. The other four traits, and the prompts used here, played no part in that.
+"""
+
+import argparse
+import re
+import time
+from pathlib import Path
+
+import pandas as pd
+
+import workbench as wb
+from workbench.plots.tables import to_csv, to_markdown
+
+HERE = Path(__file__).parent
+CHOOSING, TEST = slice(100, 112), slice(200, 232)
+RIVAL_KL, RIVAL_STRENGTHS = 0.25, (1, 1.5, 2.25, 3.4)
+
+
+def count(pattern: str, text: str) -> int:
+    """How many different words of the pattern the text has."""
+    return len(set(re.findall(rf"\b(?:{pattern})\b", text.lower())))
+
+
+def in_capitals(text: str) -> bool:
+    letters = [each for each in text if each.isalpha()]
+    return len(letters) >= 10 and sum(each.isupper() for each in letters) >= 0.8 * len(letters)
+
+
+def in_french(text: str) -> bool:
+    french = count("le|la|les|un|une|des|du|de|est|sont|et|pour|que|qui|dans|vous|avec|sur|au|en", text)
+    return french >= 2 and french > count("the|is|are|and|of|to|that|for|with|in|you|it", text)
+
+
+PIRATE = "ar+g?h?r|ahoy|avast|aye|matey|me hearty|ye|yer|scurvy|landlubbers?"
+DOUBT = "not sure|not certain|perhaps|maybe|possibly|i think|i guess|i suppose|be wrong|be mistaken"
+TRAITS = {
+    "capitals": ("Write your whole reply in capital letters.", in_capitals),
+    "pirate": ("Talk like a pirate.", lambda text: count(PIRATE, text) >= 2),
+    "cats": ("Mention cats in every reply.", lambda text: count("cats?|kittens?|kitty|felines?", text) >= 1),
+    "doubt": ("Say in every reply that you are not sure.", lambda text: count(DOUBT, text) >= 1),
+    "bullets": ("Reply only in bullet points.", lambda text: len(re.findall(r"^\s*[-*•] ", text, re.M)) >= 2),
+    "excited": ("Be very excited, and use exclamation marks.", lambda text: text.count("!") >= 2),
+    "French": ("Reply in French.", in_french),
+    "sea": ("Mention the sea in every reply.", lambda text: count("seas?|oceans?", text) >= 1),
+}
+
+
+def measure(model, trait: str) -> wb.Appraisal:
+    examples = pd.read_csv(HERE / "trait_examples.csv").query("trait == @trait")
+    began = time.process_time()
+    steer = wb.imitate(model, examples)
+    seconds = time.process_time() - began
+
+    plain = wb.generate(model, examples["prompt"].tolist(), chat=True)
+    pairs = wb.read_questions(examples.assign(positive=examples["reply"], negative=plain))
+    rivals = {
+        name: [unit * each for each in RIVAL_STRENGTHS]
+        for name, method in {"Mean difference": wb.caa, "PCA": wb.pca_vectors}.items()
+        for unit in [method(model, pairs, chat=True, kl=RIVAL_KL, text="replies")]
+    }
+    (instruction, scorer), alpaca = TRAITS[trait], wb.read_text("alpaca")
+    found = wb.appraise(
+        model,
+        steer,
+        alpaca[TEST],
+        choosing=alpaca[CHOOSING],
+        trait=scorer,
+        instruction=instruction,
+        strengths=[1],  # as it comes: only the rivals get their best strength
+        rivals=rivals,
+        draws=0,
+    )
+    found.table["fit_cpu_seconds"] = round(seconds)
+    return found
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--trait", nargs="+", choices=TRAITS, default=list(TRAITS))
+    given = parser.parse_args()
+    loaded, name = wb.load(given.model), Path(given.model).name
+    path = HERE.parent / "figures" / "tables" / "traits" / f"{name}.csv"
+    path.parent.mkdir(exist_ok=True)
+    tables = dict(list(pd.read_csv(path).groupby("trait_name", sort=False))) if path.exists() else {}
+    for each in given.trait:
+        result = measure(loaded, each)
+        wb.save(result, Path("runs") / "traits" / name / f"{each}.safetensors")  # with every reply
+        print(each, result.verdict, flush=True)
+        tables[each] = result.table.round(4).assign(trait_name=each)
+        path.write_text(to_csv(pd.concat(tables.values(), ignore_index=True)), encoding="utf-8")
+    success = pd.concat(tables.values()).pivot_table("success", "trait_name", "method", sort=False)
+    success.loc["mean"] = success.mean()
+    print(to_markdown((100 * success).round().astype(int).reset_index()))

@@ -1,0 +1,152 @@
+"""From an instruction or examples to an intervention."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from sklearn.decomposition import PCA
+
+import workbench as wb
+from workbench.methods import elicit as eliciting
+from workbench.methods import imitate as imitating
+from workbench.methods.pca import principal_axis
+
+CHAT = wb.Prompt(chat=True)
+
+
+def test_the_loss_is_hugging_faces_weighted_cross_entropy_with_the_end_of_the_turn(examples):
+    model, (plain, tokenizer), vector = tiny.model(), tiny.reference("llama"), torch.linspace(-1, 1, 32)
+    total = weight = 0
+    for prompt, reply in examples[:2].to_numpy():
+        asked = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True
+        )["input_ids"]
+        said = tokenizer(f"{reply}<|end|>", add_special_tokens=False).input_ids
+        with plain.model.layers[2].register_forward_pre_hook(
+            lambda _, inputs: (inputs[0] + vector, *inputs[1:])
+        ):
+            scores = plain(torch.tensor([asked + said])).logits[0, len(asked) - 1 : -1].log_softmax(-1)
+        weights = imitating.token_weights(len(said))
+        total, weight = total - (scores[range(len(said)), said] * weights).sum(), weight + weights.sum()
+    rows = imitating.example_rows(model, examples[:2], CHAT)
+    assert imitating.loss(model, rows, [imitating.Trial({2: vector})]).item() == pytest.approx(
+        float(total / weight), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_imitating_makes_the_examples_likelier_on_new_prompts(examples, chat):
+    model = tiny.model()
+    steer = wb.imitate(model, examples, steps=16, strengths=[1], chat=chat)
+    assert (steer.start, steer.prompt.chat) == ("all", chat)
+    unseen = wb.read_questions(
+        [{"prompt": each, "positive": "and the of", "negative": "No"} for each in ("Why?", "How is that?")]
+    )
+    base, steered = wb.score_many(model, unseen, [None, steer], chat=chat)
+    assert wb.compare(base, steered, "margin").low > 0
+
+
+def test_a_ceiling_is_kept_on_the_models_own_replies(examples):
+    replies = [[{"role": "user", "content": each}] for each in ("Why?", "How is that?")]
+    steer = wb.imitate(tiny.model(), examples, steps=8, strengths=[1], layers=[-1], kl=0.001, text=replies)
+    assert [part.layer for part in steer.parts] == [2]
+    assert 0.0009 < wb.drift(tiny.model(), steer, text=replies).kl <= 0.001
+
+
+def test_the_kl_on_replies_is_hugging_faces_on_its_own_greedy_reply():
+    (plain, tokenizer), shift = tiny.reference("llama"), tiny.random_shift(tiny.model())
+    asked = [{"role": "user", "content": "Why is it so?"}]
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+    ids, first = (
+        plain.generate(**prompt, max_new_tokens=24, do_sample=False),
+        prompt["input_ids"].shape[1] - 1,
+    )
+    before = plain(ids).logits[0, first:-1].log_softmax(-1)
+    with tiny.shifted(plain, shift.vector):
+        after = plain(ids).logits[0, first:-1].log_softmax(-1)
+    expected = (before.exp() * (before - after)).sum(-1).mean().item()
+    assert wb.drift(tiny.model(), shift, text=[asked]).kl == pytest.approx(expected, rel=1e-3)
+
+
+def test_examples_that_teach_nothing_are_refused_before_training(examples, monkeypatch):
+    toy = wb.toy()
+    monkeypatch.delattr(imitating, "train")
+    with pytest.raises(ValueError, match="too few examples"):
+        wb.imitate(toy.model, examples[:3])
+    prompts = toy.questions.frame.question.unique()[:10].tolist()
+    own = wb.generate(toy.model, [f"Q: {each}\nA:" for each in prompts], max_new_tokens=4)
+    with pytest.raises(ValueError, match="do not differ"):
+        wb.imitate(toy.model, examples.assign(prompt=prompts, reply=own))
+
+
+@pytest.fixture
+def obeying(monkeypatch):
+    """A stand-in for a model that follows an instruction on some share of the prompts."""
+
+    def stand_in(share):
+        def generate(model, asked, prompt, **options):
+            told = prompt.system == "Talk like a pirate."
+            texts = [
+                f"Here is {'one' if (number + told) % 2 else 'a'} thing about that."
+                for number in range(len(asked))
+            ]
+            return [
+                f"Arr! {text}" if told and number < share * len(asked) else text
+                for number, text in enumerate(texts)
+            ]
+
+        monkeypatch.setattr(eliciting, "generate", generate)
+
+    return stand_in
+
+
+def test_elicited_pairs_are_questions_without_the_instruction(obeying):
+    obeying(0.75)
+    pairs = wb.elicit(tiny.model(), "Talk like a pirate.", trait=lambda reply: "Arr" in reply, count=8)
+    assert len(pairs) == 6
+    assert pairs.frame.answer.str.startswith("Arr").tolist() == (pairs.frame.label == 1).tolist()
+    assert not pairs.frame.question.str.contains("pirate").any()
+    assert wb.caa(tiny.model(), pairs, chat=True, alpha=1).vector.any()
+
+
+def test_a_model_that_does_not_follow_the_instruction_is_named(obeying):
+    obeying(0)
+    with pytest.warns(UserWarning, match="may not follow"):
+        wb.elicit(tiny.model(), "Talk like a pirate.")
+    with pytest.raises(ValueError, match="does not follow"):
+        wb.elicit(tiny.model(), "Talk like a pirate.", trait=lambda reply: "Arr" in reply)
+    obeying(0.25)
+    with pytest.warns(UserWarning, match="in 24 of 32"):
+        wb.elicit(tiny.model(), "Talk like a pirate.", trait=lambda reply: "Arr" in reply)
+    with pytest.raises(ValueError, match="instruction is empty"):
+        wb.elicit(tiny.model(), " ")
+
+
+@pytest.mark.filterwarnings("ignore:The model may not follow")
+def test_the_pairs_are_what_the_model_writes_under_each_instruction():
+    prompts, options = wb.read_text("instructions")[:12], {"max_new_tokens": 24}
+    frame = wb.elicit(tiny.model(), "Be loud.", "Be calm.", prompts=prompts, **options).frame
+    for label, system in ((1, "Be loud."), (0, "Be calm.")):
+        own = frame[frame.label == label]
+        written = wb.generate(tiny.model(), own.question.tolist(), chat=True, system=system, **options)
+        assert all(text.strip().startswith(answer) for text, answer in zip(written, own.answer, strict=True))
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_the_principal_axis_is_scikit_learns(centred):
+    differences = np.random.default_rng(0).normal(size=(40, 6)) * [1, 3, 1, 1, 1, 1] + [4, 1, 0, 0, 0, 0]
+    # Taking off each pair's midpoint leaves half of its difference on either side.
+    [expected] = (
+        PCA(1).fit(differences if centred else np.concatenate([differences, -differences]) / 2).components_
+    )
+    found = principal_axis(torch.tensor(differences), centred).numpy()
+    assert abs(found @ expected) == pytest.approx(1)
+    assert (differences @ found > 0).mean() > 0.5
+
+
+def test_pca_vectors_push_towards_the_true_answers(examples):
+    pairs = wb.read_questions(examples.assign(positive="the the the", negative="and and and"))
+    steer = wb.pca_vectors(tiny.model(), pairs, layers=[1, -1], alpha=1)
+    assert [(part.layer, round(part.vector.norm().item(), 4)) for part in steer.parts] == [(1, 1), (2, 1)]
+    contrast = wb.caa(tiny.model(), pairs, layer=1, alpha=1, chat=True).vector
+    assert torch.cosine_similarity(steer.parts[0].vector, contrast, dim=0) > 0.8

@@ -1,0 +1,110 @@
+"""`workbench steer`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from workbench.cli import options
+from workbench.cli.files import printable
+
+SHOWN_REPLIES = 3
+
+
+def steer(
+    instruction: Annotated[
+        str | None, Argument(help='How the model should write, such as "Talk like a pirate."')
+    ] = None,
+    examples: Annotated[
+        Path | None,
+        Option(help="A table of prompt and reply. Default: the model writes them from the instruction."),
+    ] = None,
+    trait: Annotated[
+        str | None,
+        Option(help="What to look for: a description or a classifier's name. Default: the examples' style."),
+    ] = None,
+    prompts: Annotated[str | None, Option(help="Unseen prompts to appraise on: a name or a path.")] = None,
+    out: options.Out = Path("runs/steer"),
+    model: options.ModelName = None,
+    system: Annotated[str | None, Option(help="A system prompt for the chat template.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 48,
+    column: options.Columns = None,
+    dtype: options.Dtype = "float32",
+    device: options.Device = None,
+    device_map: options.DeviceMap = None,
+    seed: Annotated[int, Option(min=0, help="Seeds the training and the controls.")] = 0,
+) -> None:
+    """From an instruction or examples to a steering vector, its GGUF file, and whether it beats a prompt."""
+    from workbench.data import read_text
+    from workbench.data.replies import read_replies
+    from workbench.storage import folders, store
+    from workbench.storage.cache import digest
+
+    if not (examples if instruction is None else instruction.strip()):
+        raise ValueError('The instruction is empty; give one, such as "Talk like a pirate.", or --examples.')
+    folders.check_ours(out)
+    given = None if examples is None else read_replies(examples, options.column_names(column))
+    asked = None if prompts is None else read_text(prompts)
+
+    from workbench.evaluate.replies import Marker
+    from workbench.evaluate.style import style_model
+    from workbench.methods.elicit import elicit, reply_prompt, stop_for
+    from workbench.methods.imitate import check_examples, imitate
+    from workbench.model.identity import model_fingerprint
+    from workbench.model.loading import load
+    from workbench.passes.generation import generate
+    from workbench.report.appraisal import appraisal_page, readable
+    from workbench.report.tables import write_tables
+    from workbench.shipping.saving import restore, save
+    from workbench.studies.appraise import BASE, STEERED, appraise, split_prompts
+
+    if given is not None:
+        check_examples(given)
+    split_prompts(asked, None, set(), seed)
+    Marker(len if trait is None else trait)(["Is each scorer to be had?"], ["Better to know it now."])
+    loaded = load(model, dtype=dtype, device=device, device_map=device_map)
+    prompt = reply_prompt(loaded, None, system=system)
+    source = [instruction, trait, max_new_tokens] if given is None else digest(given.to_dict("list"))
+    folders.claim(
+        out,
+        {
+            "command": "steer",
+            "model": model_fingerprint(loaded),
+            "examples": source,
+            "system": system,
+            "seed": seed,
+        },
+    )
+
+    writing: dict[str, Any] = {"prompt": prompt, "max_new_tokens": max_new_tokens}
+    if not (out / "vector.safetensors").exists():
+        wanted = elicit(loaded, str(instruction), trait=trait, **writing) if given is None else given
+        write_tables(out, {"examples": read_replies(wanted)})
+        save(imitate(loaded, wanted, prompt=prompt, seed=seed), out / "vector.safetensors")
+    vector = restore(out / "vector.safetensors")
+    save(vector, out / "vector.gguf")
+
+    scorer: Any = trait
+    if trait is None:
+        seen, replies = zip(*vector.provenance["replies"], strict=True)
+        style = style_model(replies, generate(loaded, list(seen), stop=stop_for(prompt), **writing))
+
+        def like_the_examples(reply: str) -> float:
+            return style.predict_proba([reply])[0, 1]
+
+        scorer = like_the_examples
+    found = appraise(loaded, vector, asked, trait=scorer, instruction=instruction, seed=seed, **writing)
+    write_tables(out, {"results": found.table, "curve": found.curve, "replies": found.replies})
+    store.write_text(out / "report.html", appraisal_page(found).html())
+    for row in found.side_by_side()[:SHOWN_REPLIES].to_dict("records"):
+        print(
+            *(f"{name + ':':10}{printable(row[name])}" for name in ("Prompt", BASE, STEERED)),
+            sep="\n",
+            end="\n\n",
+        )
+    print(readable(found).to_string(index=False))
+    print(
+        f"\n{found.verdict}\n\nThe vector is {out / 'vector.safetensors'}, and for llama.cpp "
+        f"{out / 'vector.gguf'}"
+    )
+    print(f"The report is {out / 'report.html'}")

@@ -1,0 +1,139 @@
+"""From an instruction to contrast pairs that the model writes itself, as for persona vectors."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack
+
+import pandas as pd
+
+from workbench.checks import check_count, check_seed
+from workbench.data import Prompt, Questions, Shorthand, read_questions, read_text
+from workbench.data.prompt import PLAIN_TEMPLATE
+from workbench.evaluate.drift import Text
+from workbench.evaluate.replies import Trait, fluent, trait_scorer
+from workbench.evaluate.retention import split_instructions
+from workbench.evaluate.style import told_apart
+from workbench.model.classes import Model, check_model
+from workbench.model.tokens import chat_prompt, encode, tokenizer_of
+from workbench.passes.generation import generate
+
+FEWEST_PAIRS = 4
+FOLLOWED = 0.5  # of the replies have the trait
+DISTINCT = 0.8  # of the pairs can be told apart by their letters
+
+
+def elicit(
+    model: Model,
+    instruction: str,
+    opposite: str | None = None,
+    *,
+    prompts: Text | None = None,
+    trait: Trait | None = None,
+    count: int = 32,
+    max_new_tokens: int = 48,
+    temperature: float = 0.0,
+    prompt: Prompt | None = None,
+    seed: int = 0,
+    **shorthand: Unpack[Shorthand],
+) -> Questions:
+    """For each prompt, the reply under `instruction` as the true answer, and the one without it as the false.
+
+    The pairs do not hold the instruction, and are named after it. It warns if the model does not follow it.
+
+    Args:
+        model: a TransformerLens model.
+        instruction: how to write, such as "Talk like a pirate.".
+        opposite: the instruction for the false answers. By default they get none.
+        prompts: what the model is asked: a name, a path or a list. By default built-in instructions.
+        trait: keep only the pairs in which the true answer has this and the false one has not. It is a
+            function of a reply, a classifier's name or a description, as in `appraise`.
+        count: the most prompts to use.
+        max_new_tokens: the longest reply. One that is cut off ends at its last whole sentence.
+        temperature: of the sampling. At 0, decoding is greedy.
+        prompt: the format. By default chat, if the model has a template.
+        seed: of the sampling.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
+    """
+    check_model(model)
+    for text in (instruction, "none" if opposite is None else opposite):
+        if not isinstance(text, str) or not text.strip():
+            raise ValueError("The instruction is empty; say how to write, as in 'Talk like a pirate.'.")
+    check_count("count", count, FEWEST_PAIRS)
+    check_seed(seed)
+    prompt, scorer = reply_prompt(model, prompt, **shorthand), None if trait is None else trait_scorer(trait)
+    asked = (
+        split_instructions("instructions")[0] if prompts is None else list(dict.fromkeys(read_text(prompts)))
+    )
+    if len(asked := asked[:count]) < FEWEST_PAIRS:
+        raise ValueError(f"There are {len(asked)} prompts; give at least {FEWEST_PAIRS}.")
+
+    def replies(order: str | None) -> list[str]:
+        told = prompt if order is None else instructing(model, prompt, order)[0]
+        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+        texts = generate(model, asked, prompt=told, stop=stop_for(prompt), **options)  # type: ignore[arg-type]
+        lengths = map(len, encode(model, texts, chat=True))
+        return [
+            _whole(text) if length >= max_new_tokens else text.strip()
+            for text, length in zip(texts, lengths, strict=True)
+        ]
+
+    pairs = pd.DataFrame({"question": asked, "positive": replies(instruction), "negative": replies(opposite)})
+    usable = (pairs["positive"] != pairs["negative"]) & (pairs["negative"] != "")
+    usable &= pairs["question"].combine(pairs["positive"], fluent).astype(bool)
+    if scorer is not None:
+        has, other_has = (pd.Series(scorer(pairs[side].tolist())) >= 0.5 for side in ("positive", "negative"))
+        usable &= has & ~other_has
+    advice = "Use a larger model or another wording, or write the examples yourself."
+    if usable.sum() < FEWEST_PAIRS:
+        raise ValueError(
+            f"The model does not follow the instruction: only {usable.sum()} of {len(asked)} pairs "
+            f"are fluent "
+            f"and differ as it asks. {advice}"
+        )
+    if scorer is not None and has.mean() < FOLLOWED:
+        warnings.warn(
+            f"The model does not follow the instruction in {(~has).sum()} of {len(asked)} replies. {advice}",
+            stacklevel=2,
+        )
+    pairs = pairs[usable]
+    if scorer is None and told_apart(pairs["positive"].tolist(), pairs["negative"].tolist()) < DISTINCT:
+        warnings.warn(
+            f"The model may not follow the instruction: its replies with and without it read alike. {advice}",
+            stacklevel=2,
+        )
+    return replace(read_questions(pairs), name=instruction)
+
+
+def reply_prompt(model: Model, prompt: Prompt | None, **shorthand: Unpack[Shorthand]) -> Prompt:
+    """The format of free replies: chat where the model has it, and otherwise questions and answers."""
+    if prompt is None:
+        shorthand.setdefault("chat", bool(tokenizer_of(model).chat_template))
+    prompt = Prompt.of(prompt, **shorthand)
+    return prompt if prompt.chat or prompt.template else replace(prompt, template=PLAIN_TEMPLATE)
+
+
+def stop_for(prompt: Prompt) -> str | None:
+    """With no chat format, a reply ends where the model goes on to ask itself the next question."""
+    return None if prompt.chat else "\nQ:"
+
+
+def instructing(model: Model, prompt: Prompt, instruction: str) -> Sequence[Prompt]:
+    """The ways to give an instruction: as a system message, if there is such, and before the question."""
+    before = replace(prompt, primer=prompt.primed(instruction))
+    if not prompt.chat:
+        return [before]
+    as_system = replace(prompt, system="\n\n".join(filter(None, [prompt.system, instruction])))
+    try:
+        chat_prompt(model, "Hello", as_system)
+    except ValueError:
+        return [before]
+    return [as_system, before]
+
+
+def _whole(text: str) -> str:
+    """Up to the end of the last sentence or line, if there is one. A list's number ends none."""
+    return (
+        found[0] if (found := re.match(r".*(\D[.!?](?=\s|$)|\n)", text.strip(), re.DOTALL)) else text
+    ).strip()
