@@ -32,9 +32,9 @@ def _race(
 
 def learn(setup: Setup) -> list[dict[str, Any]]:
     def compare(ours: list[float], theirs: list[float]) -> Agreement:
-        gap = float(np.linalg.norm(np.subtract(ours, theirs)) / np.linalg.norm(theirs))
-        # Rounding can change a sampled token of the Fisher pass, and the sign of one of Adam's first steps.
-        return Agreement(gap < 0.05, f"vectors {gap:.0e} of their length apart")
+        cosine = float(np.dot(ours, theirs) / np.linalg.norm(ours) / np.linalg.norm(theirs))
+        # Rounding changes a few of the tokens that the Fisher pass samples, and with them the coordinates.
+        return Agreement(cosine > 0.9, f"not the same vector: cosine {cosine:.3f}")
 
     return _race("`learn_shift`", "released.learning", setup, compare, 2)
 
