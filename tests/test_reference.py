@@ -48,18 +48,12 @@ def test_a_parameter_that_is_left_out_shows():
 
 
 @pytest.mark.slow
-def test_mypy_sees_each_names_real_type():
+def test_mypy_sees_each_names_real_type(tmp_path):
     pytest.importorskip("mypy")
     program = "\n".join(["import workbench as wb", *(f"reveal_type(wb.{name})" for name in wb.__all__)])
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--config-file=",
-        "--follow-imports=silent",
-        "--no-site-packages",
-    ]
-    printed = subprocess.run([*command, "-c", program], cwd=ROOT, capture_output=True, text=True).stdout
+    (tmp_path / "program.py").write_text(program)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "program.py"]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     types = re.findall(r'Revealed type is "(.*)"', printed)
     assert len(types) == len(wb.__all__), printed
     assert [

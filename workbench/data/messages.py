@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ def exchange(row: Row, column: str) -> tuple[str, str] | None:
     value = row.cells.get(column)
     if isinstance(value, str) and WRITTEN_OUT.match(value):
         raise row.error(f"the {column} is a list of messages written out as text; use JSON or Parquet")
-    messages = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+    messages: list[Any] = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
     if not any(isinstance(each, Mapping) for each in messages):
         return None
     if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
