@@ -6,7 +6,8 @@ WORKERS = -n auto --maxprocesses 4 --dist loadfile
 test test-slow test-hooked: export OMP_NUM_THREADS = 1
 # The tests that run a model, and so must pass on both TransformerLens classes.
 MODEL_TESTS = tests/model tests/evaluate tests/methods tests/studies tests/cones tests/explore tests/cli tests/locate tests/steering \
-	tests/test_hooks.py tests/test_composition.py tests/test_notebooks.py
+	tests/released tests/test_hooks.py tests/test_hook_contract.py tests/test_habits.py tests/test_prompt.py \
+	tests/probes/test_sites.py tests/test_composition.py tests/test_notebooks.py
 
 .DEFAULT_GOAL := run
 .PHONY: run test test-slow test-hooked test-gpu lint figures bench

@@ -46,7 +46,7 @@ def checked_heads(
     return chosen
 
 
-def check_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> None:
+def check_count(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> None:
     if not isinstance(value, Integral) or value < least:
         raise ValueError(f"{name}={value!r} is not allowed; give a whole number of {least} or more.")
     if int(value) > most:
@@ -82,3 +82,8 @@ def check_strengths(strengths: Any) -> None:
         raise ValueError("There are no strengths to choose among; give a list, such as [0.5, 1, 2].")
     for strength in strengths:
         check_positive("strength", strength)
+
+
+def check_between(name: str, value: Any, low: float, high: float) -> None:
+    if not isinstance(value, Real) or not low <= float(value) < high:
+        raise ValueError(f"{name}={value!r} is not allowed; give a number from {low:g} to below {high:g}.")

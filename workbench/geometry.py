@@ -241,7 +241,7 @@ class Cone(Concept):
         Args:
             which: as in `ablation`.
         """
-        return self._addition(self.alpha * self._unit(which), self.layer)
+        return self._addition(float(self.alpha) * self._unit(which), self.layer)
 
     def cosines(self, direction: Direction | Tensor) -> pd.DataFrame:
         """Each basis vector's signed `cosine` to a direction r, and r's `span_share`, |Br| / |r|.

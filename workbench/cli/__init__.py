@@ -41,3 +41,6 @@ def main() -> None:
     except (ValueError, OSError) as error:
         print(files.printable(str(error)), file=sys.stderr)  # messages quote from files
         sys.exit(2)
+    finally:
+        if folders := sys.modules.get("workbench.storage.folders"):  # which help does not import
+            folders.release_all()

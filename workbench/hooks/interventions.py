@@ -115,7 +115,8 @@ class Ablation(BuiltIn):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
-        _check_direction(self.vector, strength=self.strength)
+        _check_direction(self.vector)
+        object.__setattr__(self, "strength", _finite("strength", self.strength))
 
     def hooks(self, mask: Mask = None) -> Hooks:
         hook = partial(project_out, unit=_unit(self.vector), strength=self.strength, mask=mask)
@@ -157,7 +158,9 @@ class Cap(BuiltIn):
         super().__post_init__()
         object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
         _check_layer(self.layer)
-        _check_direction(self.vector, limit=self.limit, strength=self.strength)
+        _check_direction(self.vector)
+        for name in ("limit", "strength"):
+            object.__setattr__(self, name, _finite(name, getattr(self, name)))
 
     def hooks(self, mask: Mask = None) -> Hooks:
         hook = partial(cap, unit=_unit(self.vector), limit=self.limit, strength=self.strength, mask=mask)
@@ -217,12 +220,17 @@ def _check_layer(layer: Any, layers: float = math.inf) -> None:
         raise ValueError(f"The model has no layer {layer}; use 0 to {layers - 1}.")
 
 
-def _check_direction(vector: Float[Tensor, " d_model"], **numbers: Any) -> None:
+def _check_direction(vector: Float[Tensor, " d_model"]) -> None:
     if not vector.any():
         raise ValueError("The vector is zero, so it has no direction; give a non-zero one.")
-    for name, value in numbers.items():
-        if not isinstance(value, Real | Tensor) or not -math.inf < value < math.inf:
-            raise ValueError(f"{name}={value!r} is not allowed; give a finite number, such as 1.")
+
+
+def _finite(name: str, value: Any) -> Any:
+    """A float, or a tensor as it is, since it may be being trained."""
+    number = value.detach() if isinstance(value, Tensor) else value
+    if not isinstance(number, Real | Tensor) or not math.isfinite(number):
+        raise ValueError(f"{name}={value!r} is not allowed; give a finite number, such as 1.")
+    return value if isinstance(value, Tensor) else float(number)
 
 
 def _unit(vector: Float[Tensor, " d_model"]) -> Float[Tensor, " d_model"]:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import trange
 
-from workbench.checks import check_count, check_seed, check_size, checked_layer
+from workbench.checks import check_between, check_count, check_seed, check_size, checked_layer
 from workbench.data import Statements
 from workbench.data.judge import Judge
 from workbench.data.splits import digest
@@ -23,7 +23,6 @@ from workbench.evaluate.kl import token_kl
 from workbench.evaluate.retention import Continuations, split_instructions, text_name
 from workbench.geometry import Cone, Direction, check_cone_size, cone_samples, orthonormal
 from workbench.hooks import Ablation, Addition
-from workbench.methods.training import check_between
 from workbench.model.classes import Model, check_model, frozen
 from workbench.model.identity import provenance
 from workbench.model.rows import Row

@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.checks import check_count
+from workbench.checks import check_between, check_count
 from workbench.data import Prompt, Questions
 from workbench.data.wording import cross_fitted_logits
 from workbench.evaluate.choices import Scores, answer_rows
 from workbench.hooks import STARTS, HeadShift
-from workbench.methods.training import check_between
 from workbench.model.classes import Model
 from workbench.model.rows import common_length
 from workbench.passes.run import Opening, logprobs

@@ -57,9 +57,8 @@ def _ask(model: Model, gate: Any, prompts: list[Any]) -> list[bool]:
     answers: Any = None
     with suppress(AttributeError, TypeError):  # what a function of one text makes of a list
         answers = gate(prompts)
-    answers = list(
-        answers if isinstance(answers, Iterable) and getattr(answers, "ndim", 1) else map(gate, prompts)
-    )
+    one_each = isinstance(answers, Iterable) and getattr(answers, "ndim", None) != 0
+    answers = list(answers if one_each else map(gate, prompts))
     if len(answers) != len(prompts):
         raise ValueError(
             f"The gate gave {len(answers)} answers for {len(prompts)} prompts; give one for each."

@@ -28,8 +28,10 @@ BROWSER_CONFIG = {"displayModeBar": False, "responsive": True, "typesetMath": Fa
 def export(thing: Any, path: str | Path, *, width: str | float | None = None) -> Path:
     """Write a figure as .pdf, .svg, .png or offline .html, or a DataFrame as .tex, .md or .csv.
 
-    A result gives its `.figure()` or its `.to_frame()`, whichever the suffix asks for. `width` is "column",
-    "page" or a number of inches; by default one panel gets a column, and several get the page.
+    Args:
+        thing: a figure or a table. A result gives its `.figure()` or its `.to_frame()`, as the suffix asks.
+        path: the file.
+        width: "column", "page" or a number of inches. By default a column for one panel, else the page.
     """
     return export_all({path: thing}, width=width)[0]
 

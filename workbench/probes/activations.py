@@ -15,6 +15,7 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from workbench.checks import checked_layer
 from workbench.data.prompt import Prompted
 from workbench.data.splits import split_groups
 from workbench.probes.slab import Slab
@@ -119,6 +120,7 @@ class Activations(Prompted):
     def pooled(self, tokens: Tokens, layer: int) -> Float[Tensor, "example head d_head"]:
         """The mean over the span's last `tokens` tokens; a shorter span is averaged over its own length."""
         self.check_tokens(tokens)
+        layer = checked_layer(layer, self.shape[0])
         rows = torch.tensor(self.examples["row"].to_numpy(dtype=np.int64))
         if tokens == "peek":
             return self.slab.read(layer, rows, slice(-1, None))[:, 0]

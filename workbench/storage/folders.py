@@ -74,6 +74,11 @@ def release(folder: str | Path) -> None:
         lock.release()
 
 
+def release_all() -> None:
+    for _, folder in list(_held):
+        release(folder)
+
+
 def _lock(folder: Path, seconds: float) -> None:
     """The operating system drops the lock with its process, so a killed run leaves none to clear."""
     key = os.getpid(), folder.resolve()

@@ -245,7 +245,7 @@ def appraise(
     ]
     known = replies(chosen, list(KNOWN), min(KNOWN_TOKENS, max_new_tokens))
     table = _table(chosen, frames, known)
-    settings = {
+    settings: dict[str, Any] = {
         "trait": trait if isinstance(trait, str) else name_of(trait),
         "instruction": instruction or _asking_for(trait),
     }

@@ -51,7 +51,10 @@ class Readings:
         examples = examples.assign(
             row=rows, **{name: questions.frame[name].to_numpy() for name in ("group", "label")}
         )
-        record = read[0].provenance | {"data": questions.name, "data_fingerprint": questions.fingerprint}
+        record: dict[str, Any] = read[0].provenance | {
+            "data": questions.name,
+            "data_fingerprint": questions.fingerprint,
+        }
         record["settings"] = record["settings"] | {"window": window}
         return Activations(Slab.joined([each.slab for each in read]), examples, record)
 
