@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import workbench as wb
+import workbench.model.examples  # before a stub is put in what it imports
 
 ROOT = Path(__file__).parent.parent
 CODE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)

@@ -62,8 +62,9 @@ def bake(model_name: str | Path, shift: Intervention, folder: str | Path) -> Pat
     with _appearing(target) as staged:
         writers.project(plain, [part for part in parts if isinstance(part, Ablation)], tokens)
         biases.write_biases(plain, config, constants)
-        _save(plain, config, original.dtype, staged)
-        tokenizer.save_pretrained(staged)
+        with store.writing(target):
+            _save(plain, config, original.dtype, staged)
+            tokenizer.save_pretrained(staged)
         del plain  # only one copy of the weights is in memory at a time
         if AutoTokenizer.from_pretrained(staged)(text).input_ids != tokenizer(text).input_ids:
             raise ValueError("The saved tokenizer gives other ids than the original, so nothing was written.")

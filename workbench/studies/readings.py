@@ -51,11 +51,8 @@ class Readings:
         examples = examples.assign(
             row=rows, **{name: questions.frame[name].to_numpy() for name in ("group", "label")}
         )
-        record: dict[str, Any] = read[0].provenance | {
-            "data": questions.name,
-            "data_fingerprint": questions.fingerprint,
-        }
-        record["settings"] = record["settings"] | {"window": window}
+        record = read[0].provenance | {"settings": read[0].provenance["settings"] | {"window": window}}
+        record |= {"data": questions.name, "data_fingerprint": questions.fingerprint}
         return Activations(Slab.joined([each.slab for each in read]), examples, record)
 
     def _part(self, part: Questions, site: str, window: int, prompt: Prompt) -> Activations:
