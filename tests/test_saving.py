@@ -25,7 +25,7 @@ def test_a_released_file_opens_whole_and_shows_itself(path, tmp_path):
     assert type(thing).__name__ == path.stem
     if path.stem != "Prompt":
         assert len(thing if path.stem == "Sweep" else thing.to_frame())
-        assert "<table" in thing._repr_html_()
+        assert ("<span" if path.stem == "TokenScores" else "<table") in thing._repr_html_()
         assert "tensor(" not in repr(thing) + thing._repr_html_()
     wb.save(thing, tmp_path / "again")
     (old, old_tensors), (new, new_tensors) = store.read(path), store.read(tmp_path / "again")
@@ -55,13 +55,14 @@ def test_a_field_can_be_renamed_and_an_old_version_migrated(tmp_path, monkeypatc
         provenance: dict
         direction: torch.Tensor
         block: int
+        after: bool
 
     def count_from_one(fields):
         return fields | {"layer": fields["layer"] + 1}
 
     monkeypatch.setattr("workbench.hooks.Addition", Addition)
     monkeypatch.setitem(
-        format.KINDS, "Addition", format.Kind("hooks", "start provenance vector:direction layer:block")
+        format.KINDS, "Addition", format.Kind("hooks", "start provenance vector:direction layer:block after")
     )
     monkeypatch.setitem(format.MIGRATIONS, format.VERSION, {"Addition": count_from_one})
     monkeypatch.setattr(format, "VERSION", format.VERSION + 1)

@@ -43,7 +43,8 @@ def test_imitating_makes_the_examples_likelier_on_new_prompts(examples, chat):
         [{"prompt": each, "positive": "and the of", "negative": "No"} for each in ("Why?", "How is that?")]
     )
     base, steered = wb.score_many(model, unseen, [None, steer], chat=chat)
-    assert wb.compare(base, steered, "margin").low > 0
+    true = base.answers.label == 1
+    assert (steered.answers.logprob - base.answers.logprob)[true].min() > 0.3
 
 
 def test_a_ceiling_is_kept_on_the_models_own_replies(examples):

@@ -352,7 +352,7 @@ class _Batch:
 
 
 def _margin(scores: Float[Tensor, "text vocab"], answers: Int[Tensor, "text 2"]) -> Float[Tensor, " text"]:
-    true, false = scores.gather(1, answers.to(scores.device)).cpu().T
+    true, false = scores.gather(1, answers.to(scores.device, copy=True)).cpu().T
     return (true - false).float()
 
 
