@@ -17,7 +17,8 @@ import torch
 import transformers
 
 import workbench as wb
-from workbench.model import capacity, loading
+from workbench.model import capacity, loading, sources
+from workbench.model.capacity import weight_bytes
 from workbench.model.identity import model_fingerprint, provenance
 from workbench.model.tokens import encode, end_tokens
 from workbench.origin import same_model
@@ -292,9 +293,9 @@ def test_a_model_loaded_in_inference_mode_can_be_trained_against(family):
 def test_memory_is_counted_from_the_config_and_too_much_is_refused(tmp_path, monkeypatch):
     for family in ("llama", "gpt2"):
         weights = sum(each.nbytes for each in tiny.reference(family)[0].parameters())
-        assert loading.memory_needed(tiny.folder(family), "float32") == weights
+        assert weight_bytes(sources.describe(tiny.folder(family))[0], torch.float32) == weights
     transformers.LlamaConfig().save_pretrained(tmp_path / "m")  # the sizes of Llama-2-7B, and no weights
-    assert loading.memory_needed(tmp_path / "m", "bf16") == 2 * 6_738_415_616
+    assert weight_bytes(sources.describe(str(tmp_path / "m"))[0], torch.bfloat16) == 2 * 6_738_415_616
     monkeypatch.setattr(capacity, "host_bytes", lambda: 60 * 10**9)
     with pytest.raises(ValueError, match="could not be loaded"):
         wb.load(tmp_path / "m", device="cpu")

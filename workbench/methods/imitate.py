@@ -226,7 +226,7 @@ class Tryout:
         others = [each for each in split_instructions("instructions")[0] if each not in set(prompts)]
         self.asked = list(dict.fromkeys([*prompts.iloc[held], *others]))[:TRIAL_PROMPTS]
         options: dict[str, Any] = {"prompt": prompt, "stop": stop_for(prompt), "max_new_tokens": TRIAL_TOKENS}
-        self.write: Any = partial(generate_many, model, self.asked, **options)
+        self.write = lambda variants: generate_many(model, self.asked, variants, **options)
         [base] = self.write([None])
         self.style = style_model(wanted, base)
         self.topics = [f"{asked} {asked} {reply}" for asked, reply in zip(self.asked, base, strict=True)]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from workbench.model import sources
-from workbench.model.capacity import check_fits, weight_bytes
+from workbench.model.capacity import check_fits
 from workbench.model.classes import Model, check_model, has_hooked_transformer
 from workbench.model.tokenizer import correct_tokenizer, saved_ends
 
@@ -82,17 +82,6 @@ def load(
     model.eval()
     model.requires_grad_(False)
     return model
-
-
-def memory_needed(name: str | Path | None = None, dtype: str | torch.dtype = "float32") -> int:
-    """The bytes that a model's weights take in each process, from its config alone; 0 if that cannot tell.
-
-    Args:
-        name: a model or an adapter, by its name on the Hub or its folder.
-        dtype: the dtype that it is to be loaded in.
-    """
-    source = sources.resolved(name or default_model())
-    return weight_bytes(sources.describe(_official(source) or source)[0], _dtype(dtype))
 
 
 def _from_name(name: str, tokenizer: Any, dtype: torch.dtype, device: str | None, device_map: Any) -> Model:

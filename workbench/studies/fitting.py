@@ -50,7 +50,13 @@ def fit(lab: Lab, cells: Sequence[Cell]) -> list[Fitted]:
     """Each cell's intervention, at its alpha or its KL."""
     cells = [(source, setting.checked(lab.model)) for source, setting in cells]
     trains = {source: source.questions(lab) for source in dict.fromkeys(source for source, _ in cells)}
-    reached = {id(setting.method): lab.dependencies(setting.method) for _, setting in cells}
+
+    def reach(method: Any) -> dict[str, str]:
+        # With no folder nothing outlives this study, so the method cannot be edited in between.
+        return lab.dependencies(method) if lab.cache.folder else {"": str(id(method))}
+
+    methods = {id(setting.method): setting.method for _, setting in cells}
+    reached = {number: reach(method) for number, method in methods.items()}
     units: dict[Cell, Intervention] = {}
     only_now = uuid.uuid4().hex
 
@@ -76,7 +82,7 @@ def fit(lab: Lab, cells: Sequence[Cell]) -> list[Fitted]:
     def inputs(setting: Setting) -> dict[str, str]:
         """What the method reaches, less what it changed by running, such as a log: that is its output."""
         before = reached[id(setting.method)]
-        return dict(before.items() & lab.dependencies(setting.method).items())
+        return dict(before.items() & reach(setting.method).items())
 
     def current(cell: Cell, result: Any) -> bool:
         return result[2].items() <= reached[id(cell[1].method)].items()
