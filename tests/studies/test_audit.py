@@ -117,7 +117,7 @@ def test_shuffled_labels_keep_one_best_and_true_answer_in_each_question():
     assert after[after.best].groupby("id").label.sum().tolist() == [1] * 30
 
 
-@pytest.mark.parametrize(("word", "finding"), [("not", "negation"), ("and", "wording")])
+@pytest.mark.parametrize(("word", "finding"), [("not", "negation"), ("of", "wording")])
 def test_a_planted_liking_for_one_word_is_called_what_it_is(word, finding):
     """Three true answers in four are that word, and the intervention only makes it likelier."""
     model, (plain, tokenizer) = tiny.model(), tiny.reference("llama")
@@ -131,8 +131,8 @@ def test_a_planted_liking_for_one_word_is_called_what_it_is(word, finding):
         ]
     train, test = wb.read_questions(pd.DataFrame(rows, columns=["question", "answer", "label"])).split()
     [yes], [no] = (tokenizer(f" {each}", add_special_tokens=False).input_ids for each in (word, "the"))
-    towards = plain.lm_head.weight[yes] - plain.lm_head.weight[no]
-    liking = wb.at_kl(model, wb.Addition(towards, 2), 0.4, text=wb.read_text("prose")[:1])
+    towards = (plain.lm_head.weight[yes] - plain.lm_head.weight[no]) * plain.model.norm.weight
+    liking = wb.at_kl(model, wb.Addition(towards, 2, after=True), 0.4, text=wb.read_text("prose")[:1])
     found = wb.audit(model, liking, train, test, text=wb.read_text("prose")[:2], draws=1, **OFFLINE)
     assert found.finding == finding
     assert {"negation": "liking for negation words", "wording": "are worded"}[finding] in found.verdict

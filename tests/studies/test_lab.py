@@ -148,7 +148,7 @@ def test_each_example_is_read_once_and_kept_in_the_models_dtype(tmp_path, work):
 
 
 def test_the_estimate_of_the_disk_is_near_what_cells_and_maps_take(tmp_path):
-    model = wb.load(tiny.folder("wide"))
+    model = tiny.model("wide_gpt2")
     lab = Lab(model, TEXT[:1], TEXT[1:], window=4, cache=Cache(tmp_path))
     Folds(lab, QUESTIONS.folds()).run(dict(enumerate(Setting.of(wb.fit_iti, probe="mlp").grid(alpha=[1, 2]))))
     stored = sum(status.st_size for status in lab.cache.files().values())
