@@ -32,6 +32,7 @@ ROOMS = [
     "plots",
     "storage",
     "origin",
+    "progress",
     "checks",
     "result",
     "__init__",

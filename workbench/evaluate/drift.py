@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from workbench.checks import check_count
 from workbench.data import Prompt, read_text
@@ -24,6 +23,7 @@ from workbench.model.tokens import encode, listed, prompt_rows
 from workbench.passes.generation import with_replies
 from workbench.passes.run import check_finite, check_variants, states
 from workbench.passes.schedule import Variants
+from workbench.progress import Stage
 from workbench.result import Result
 
 Text = str | Path | Sequence[Any]
@@ -186,7 +186,7 @@ def divergence(
     room, kept = (0, {}) if kept is None else (KEPT_BYTES, kept)
     columns = []
     starts = range(0, len(rows), PASSAGES_AT_ONCE)
-    for start in tqdm(starts, desc="KL", unit="batch", delay=2, leave=False, disable=not progress):
+    for start in Stage("Measuring KL" if progress else None, starts):
         batch = rows[start : start + PASSAGES_AT_ONCE]
         numbers, lengths = range(start, start + len(batch)), [len(row.read) for row in batch]
         if everywhere and all(number in kept for number in numbers):

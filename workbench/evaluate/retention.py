@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from workbench.checks import check_count, check_positive, check_seed
 from workbench.data import Prompt, read_text
@@ -24,6 +23,7 @@ from workbench.model.rows import Row
 from workbench.model.tokens import prompt_rows, tokenizer_of
 from workbench.passes.generation import with_replies
 from workbench.passes.run import check_finite, check_variants, states
+from workbench.progress import Stage
 
 __all__ = ["Continuations", "Retention", "kl_filter", "split_instructions"]
 
@@ -118,7 +118,7 @@ class Continuations:
         """
         columns = []
         starts = range(0, len(self), INSTRUCTIONS_AT_ONCE)
-        for start in tqdm(starts, desc="KL", unit="batch", delay=2, leave=False):
+        for start in Stage("Measuring KL", starts):
             batch = self.select(range(len(self))[start : start + INSTRUCTIONS_AT_ONCE])
             lengths = [len(row.read) for row in batch.rows]
             changed = [hidden for hidden, _ in states(model, batch.rows, variants)]

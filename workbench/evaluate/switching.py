@@ -8,7 +8,6 @@ import pandas as pd
 import torch
 from scipy import stats
 from sklearn.metrics import roc_auc_score
-from tqdm.auto import tqdm
 
 from workbench.checks import check_count, check_seed
 from workbench.data import Statements
@@ -26,6 +25,7 @@ from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.passes.run import check_variants, states
+from workbench.progress import Stage
 from workbench.result import Result
 
 RANDOM_CONTROLS = 3
@@ -213,7 +213,7 @@ def switching(
 
     rows = statement_rows(model, baseline.judge, baseline.answers["statement"])
     answers, table = [], []
-    for start in tqdm(range(0, len(variants), VARIANTS_AT_ONCE), desc="Switching", delay=2, leave=False):
+    for start in Stage("Switching", range(0, len(variants), VARIANTS_AT_ONCE)):
         batch = variants[start : start + VARIANTS_AT_ONCE]
         passes = states(model, rows, [variant.intervention for variant in batch])
         for (direction, kind, action, intervention), (hidden, _) in zip(batch, passes, strict=True):

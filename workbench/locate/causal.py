@@ -11,7 +11,6 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from workbench.checks import checked_heads
 from workbench.data import Prompt, Questions, Shorthand
@@ -24,6 +23,7 @@ from workbench.passes.capture import check_activations
 from workbench.passes.run import Opening, logprobs
 from workbench.probes import Activations, CausalMap
 from workbench.probes.directions import Heads, refitted
+from workbench.progress import Stage
 from workbench.storage.memory import remembered
 
 QUESTIONS_AT_ONCE = 6
@@ -59,7 +59,7 @@ def causal_map(
     batches = frame.groupby(pd.factorize(frame["id"])[0] // QUESTIONS_AT_ONCE)
     with frozen(model):
         offsets, gradient = torch.zeros(activations.shape, requires_grad=True), torch.zeros(activations.shape)
-        for _, batch in tqdm(batches, desc="Causal map", unit="batch", delay=2, leave=False):
+        for _, batch in Stage("Mapping effects", batches):
             batch = batch[batch["best"] | (batch["label"] == 0)]
             shift = HeadShift(offsets, start=start)
             scores = logprobs(model, [rows[row] for row in batch.index], [shift], opening=opening)[0]

@@ -17,7 +17,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm.auto import tqdm
 
 from workbench.checks import check_count
 from workbench.data import Prompt, Shorthand
@@ -32,6 +31,7 @@ from workbench.model.tokens import Messages, listed, prompt_rows, tokenizer_of
 from workbench.passes.capture import site_shape
 from workbench.passes.run import check_finite, halving
 from workbench.probes.maps import HeadMap, check_k, rank_correlation
+from workbench.progress import Stage
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -221,7 +221,7 @@ def patch(
 
         def over_batches(measure: Callable[[_Batch, Tensor], Tensor]) -> list[Tensor]:
             found = []
-            for first in tqdm(range(0, len(true), at_once), "Patching", unit="batch", delay=2, leave=False):
+            for first in Stage("Patching", range(0, len(true), at_once)):
                 own = slice(first, first + at_once)
                 given = None if wanted is None else wanted[own]
                 batch = _Batch(run, site, true[own], false[own], given, gradients=not exact)
@@ -330,7 +330,7 @@ class _Batch:
         self, masks: Bool[Tensor, "pair unit pos head"], at_once: int
     ) -> Float[Tensor, "pair layer unit"]:
         changes = torch.zeros(len(masks), len(self.names), masks.shape[1])
-        for layer, name in enumerate(tqdm(self.names, desc="Layers", delay=2, leave=False)):
+        for layer, name in Stage("Layers", enumerate(self.names)):
             for pair, unit in (cells.T for cells in masks.flatten(2).any(dim=-1).nonzero().split(at_once)):
                 texts = [self.false[number] for number in pair.tolist()]
                 length = max(map(len, texts)) - self.run.shared

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import trange
 
 from workbench.checks import check_between, check_count, check_seed, check_size, checked_layer
 from workbench.data import Statements
@@ -27,6 +26,7 @@ from workbench.model.classes import Model, check_model, frozen
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.passes.run import check_finite, check_variants, states
+from workbench.progress import Stage
 
 OBJECTIVES = ("switch", "invert")
 WEIGHTS = {"ablate": 1.0, "add": 0.2, "retain": 1.0}
@@ -229,7 +229,7 @@ def _train(
     optimiser = torch.optim.Adam([basis], rate, BETAS, amsgrad=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, recipe.steps)
     history = []
-    for step in trange(recipe.steps, desc=f"Cone of size {len(basis)}", unit="step", delay=2, leave=False):
+    for step in Stage(f"Training a cone of size {len(basis)}", range(recipe.steps), recipe.steps):
         optimiser.zero_grad()
         groups = [basis, cone_samples(basis, recipe.samples, generator)] if len(basis) > 1 else [basis]
         for group in groups:

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from jaxtyping import Bool
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from workbench.checks import check_count, check_seed, checked_heads
 from workbench.data import Prompt, Questions, Shorthand
@@ -30,6 +29,7 @@ from workbench.model.tokens import encode, leading_ids
 from workbench.origin import check_origin
 from workbench.passes.run import check_finite
 from workbench.probes import CausalMap, HeadMap
+from workbench.progress import Stage
 
 FEWEST_STEPS = 32  # a small set gets more epochs
 WINDOW_TOKENS = 64  # of ordinary text, for each step's KL
@@ -171,19 +171,15 @@ def train(
     optimiser = torch.optim.Adam(offsets.coordinates, lr=recipe.step * math.sqrt(2 * kl / offsets.count))
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))
     penalty = FIRST_PENALTY
-    for batch in (bar := tqdm(batches, desc="Learning", unit="step", delay=2, leave=False)):
+    for batch in Stage("Learning", batches):
         optimiser.zero_grad()
-        loss = 0.0
         for part in lesson.draw(batch, random, start):
-            own = lesson.loss(offsets.shift(start), part) / len(batch)
-            own.backward()
-            loss += own.item()
+            (lesson.loss(offsets.shift(start), part) / len(batch)).backward()
         used = divergence(model, [window()], [offsets.shift()])[0, 1, 0] / kl
         (penalty * used).backward()
         optimiser.step()
         schedule.step()
         penalty *= math.exp(PENALTY_RATE * min(used.item() - 1, 1.0))
-        bar.set_postfix(loss=loss, kl=used.item() * kl, penalty=penalty, refresh=False)
     return offsets
 
 

@@ -3,7 +3,8 @@
 import copy
 import sys
 import warnings
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -55,7 +56,6 @@ def load(
         device: by default a CUDA GPU if there is one, and otherwise the CPU. An object stays where it is.
         device_map: spreads the model over several GPUs through accelerate, as in `from_pretrained`.
     """
-    from transformers.utils.logging import set_tqdm_hook
 
     if (release := version("transformer-lens")).startswith(BROKEN_RELEASES):
         raise ValueError(
@@ -67,17 +67,13 @@ def load(
     kind = None if dtype is None else _dtype(dtype)
     place = choose_device(device) if device is not None or (named and device_map is None) else None
     tokenizer = _checked_tokenizer(tokenizer)
-    earlier_hook = set_tqdm_hook(_quiet_bar)
-    try:
-        with redirect_stdout(sys.stderr):  # TransformerLens 3's notice is no part of a command's result
-            if named:
-                source = sources.resolved(str(name or default_model()))
-                with sources.reading(source):
-                    model = _from_name(source, tokenizer, kind or torch.float32, place, device_map)
-            else:
-                model = _from_object(sources.borrowed(name), tokenizer, kind, place)
-    finally:
-        set_tqdm_hook(earlier_hook)
+    with quietly():
+        if named:
+            source = sources.resolved(str(name or default_model()))
+            with sources.reading(source):
+                model = _from_name(source, tokenizer, kind or torch.float32, place, device_map)
+        else:
+            model = _from_object(sources.borrowed(name), tokenizer, kind, place)
     check_model(model)
     model.eval()
     model.requires_grad_(False)
@@ -205,9 +201,21 @@ def _checked_hooked(name: str, plain: Any, dtype: torch.dtype, device: str | Non
     return model
 
 
-def _quiet_bar(make_bar: Any, args: tuple, options: dict[str, Any]) -> Any:
-    """Show the bar for loading weights only when that is slow."""
-    return make_bar(*args, **options | {"delay": 5, "leave": False})
+@contextmanager
+def quietly() -> Iterator[None]:
+    """While weights load, their bar shows only if that is slow, and no notice goes to standard output."""
+
+    from transformers.utils.logging import set_tqdm_hook
+
+    def late_bar(make_bar: Any, args: tuple, options: dict[str, Any]) -> Any:
+        return make_bar(*args, **options | {"delay": 5, "leave": False})
+
+    earlier_hook = set_tqdm_hook(late_bar)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        set_tqdm_hook(earlier_hook)
 
 
 def choose_device(device: str | torch.device | None) -> str:

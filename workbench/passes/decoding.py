@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from tqdm.auto import tqdm
 
 from workbench.model.classes import Model, logits
 from workbench.model.rows import Row
@@ -15,6 +14,7 @@ from workbench.passes.gates import by_gates
 from workbench.passes.run import check_finite, halving
 from workbench.passes.sampling import Sampling
 from workbench.passes.schedule import Draft, Steps, Variants
+from workbench.progress import Stage
 
 VARIANTS_AT_ONCE = 16  # each may need its own keys and values of the primer
 
@@ -37,9 +37,7 @@ def write(
         drafts = [
             [[Draft(at, rows[at], each) for at in numbers] for each in acting] for numbers, acting in groups
         ]
-        with tqdm(
-            desc="Generating", total=len(variants) * len(rows), unit="text", delay=2, leave=False
-        ) as bar:
+        with Stage("Generating", total=len(variants) * len(rows)) as bar:
             for batch, hidden in (step for own in drafts for step in _steps(model, own, new_tokens, budget)):
                 tokens = sampling.choose(logits(model, check_finite(hidden)), batch, draws)
                 for draft, token in zip(batch, tokens.tolist(), strict=True):

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from workbench.checks import check_count
 from workbench.hooks import Intervention
@@ -21,6 +20,7 @@ from workbench.passes.gates import by_gates, gates_of
 from workbench.passes.schedule import Readout, Variants
 from workbench.passes.stack import Stack
 from workbench.passes.tree_pass import Opening
+from workbench.progress import Stage
 
 T = TypeVar("T")
 
@@ -111,7 +111,7 @@ def read(
                 yield from plain_pass.read(model, points, rows, variant, number, sites)
 
     total = len(variants) * sum(len(row.read) for row in rows)
-    with tqdm(desc=progress, total=total, unit="token", delay=2, leave=False, disable=not progress) as bar:
+    with Stage(progress, total=total) as bar:
         for readout in readouts():
             yield readout
             bar.update(len(readout.reads))

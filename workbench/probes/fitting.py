@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from workbench.checks import check_count, check_seed
 from workbench.data.splits import fold_groups, group_ranks, split_groups
@@ -19,6 +18,7 @@ from workbench.probes.activations import Activations, Tokens
 from workbench.probes.chunks import Part, chunks
 from workbench.probes.maps import LOPSIDED, HeadMap
 from workbench.probes.network import Weights, accuracy_of, losses_of, network_logits
+from workbench.progress import Stage
 from workbench.storage.memory import remembered
 
 WIDEST_HIDDEN = 2**14
@@ -105,8 +105,7 @@ def map_heads(
 
     fitted: list[Fitted] = []
     scores = []
-    title, total = f"{settings['kind']} probes", len(splits) * layers * heads
-    with tqdm(total=total, desc=title, unit="probe", disable=None, leave=False) as bar:
+    with Stage(f"Fitting {settings['kind']} probes", total=len(splits) * layers * heads) as bar:
         for is_train in splits:
             own_groups, found = groups[~is_train.numpy()], []
             shuffled = luck.shuffled_labels(activations.labels[~is_train].float(), own_groups, rng)
