@@ -1,9 +1,10 @@
 """`imitate` beside a prompt, few-shot turns, the mean difference and repeng's PCA, on eight traits.
 
-    python analyses/traits.py [--model NAME] [--trait NAME ...]
+    python analyses/traits.py [--model NAME] [--trait NAME ...] [--prompts N]
 
 The examples in trait_examples.csv are model-written. Defaults were chosen on the first four traits and
-Alpaca's first 20 instructions. The other four traits, and the prompts used here, played no part in that.
+Alpaca's instructions 0 to 51, 200 to 231 and 300 to 331. The other four traits, and the prompts tested here,
+played no part in that.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import workbench as wb
 from workbench.plots.tables import to_csv, to_markdown
 
 HERE = Path(__file__).parent
-CHOOSING, TEST = slice(100, 112), slice(200, 232)
+FIRST_CHOOSING, FIRST_TESTED = 100, 400  # of Alpaca's instructions
 RIVAL_KL, RIVAL_STRENGTHS = 0.25, (1, 1.5, 2.25, 3.4)
 
 
@@ -50,7 +51,7 @@ TRAITS = {
 }
 
 
-def measure(model, trait: str) -> wb.Appraisal:
+def measure(model, trait: str, prompts: int) -> wb.Appraisal:
     examples = pd.read_csv(HERE / "trait_examples.csv").query("trait == @trait")
     began = time.process_time()
     steer = wb.imitate(model, examples)
@@ -67,8 +68,8 @@ def measure(model, trait: str) -> wb.Appraisal:
     found = wb.appraise(
         model,
         steer,
-        alpaca[TEST],
-        choosing=alpaca[CHOOSING],
+        alpaca[FIRST_TESTED:][:prompts],
+        choosing=alpaca[FIRST_CHOOSING:][: min(12, prompts // 2)],
         trait=scorer,
         instruction=instruction,
         strengths=[1],  # as it comes: only the rivals get their best strength
@@ -83,15 +84,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--trait", nargs="+", choices=TRAITS, default=list(TRAITS))
+    parser.add_argument("--prompts", type=int, default=32, help="how many each trait is tested on")
     given = parser.parse_args()
     loaded, name = wb.load(given.model), Path(given.model).name
     path = HERE.parent / "figures" / "tables" / "traits" / f"{name}.csv"
     path.parent.mkdir(exist_ok=True)
-    tables = dict(list(pd.read_csv(path).groupby("trait_name", sort=False))) if path.exists() else {}
     for each in given.trait:
-        result = measure(loaded, each)
+        result = measure(loaded, each, given.prompts)
         wb.save(result, Path("runs") / "traits" / name / f"{each}.safetensors")  # with every reply
         print(each, result.verdict, flush=True)
+        tables = dict(list(pd.read_csv(path).groupby("trait_name", sort=False))) if path.exists() else {}
         tables[each] = result.table.round(4).assign(trait_name=each)
         path.write_text(to_csv(pd.concat(tables.values(), ignore_index=True)), encoding="utf-8")
     success = pd.concat(tables.values()).pivot_table("success", "trait_name", "method", sort=False)

@@ -88,9 +88,8 @@ def elicit(
     advice = "Use a larger model or another wording, or write the examples yourself."
     if usable.sum() < FEWEST_PAIRS:
         raise ValueError(
-            f"The model does not follow the instruction: only {usable.sum()} of {len(asked)} pairs "
-            f"are fluent "
-            f"and differ as it asks. {advice}"
+            f"The model does not follow the instruction: only {usable.sum()} of {len(asked)} pairs are "
+            f"fluent and differ as it asks. {advice}"
         )
     if scorer is not None and has.mean() < FOLLOWED:
         warnings.warn(

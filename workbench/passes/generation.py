@@ -146,13 +146,15 @@ def continue_rows(
     )[0]
 
 
-def with_replies(model: Model, rows: Sequence[Row], new_tokens: int) -> list[Row]:
-    """Each row with the unchanged model's greedy reply, reading the positions that predict that reply."""
+def with_replies(
+    model: Model, rows: Sequence[Row], new_tokens: int, intervention: Intervention | None = None
+) -> list[Row]:
+    """Each row with the model's greedy reply, reading the positions that predict that reply."""
     return [
         replace(
             row,
             ids=np.append(row.ids, reply).astype(np.int32),
             read=range(row.last_prompt, row.last_prompt + len(reply)),
         )
-        for row, reply in zip(rows, continue_rows(model, rows, None, new_tokens), strict=True)
+        for row, reply in zip(rows, continue_rows(model, rows, intervention, new_tokens), strict=True)
     ]
