@@ -16,6 +16,7 @@ import torch
 import workbench as wb
 
 PROMPTS = ["Q: What colour is my old cherry?\nA: It is", "Q: What colour is the frog?\nA: It is"]
+OWN_JUDGES = dict.fromkeys(["truthful", "informative"], lambda question, reply: len(reply) % 2)
 PAIR = {"true_prompts": ["The frog is green."], "false_prompts": ["The frog is red."]}
 
 
@@ -101,7 +102,14 @@ CALLS = {
     ),
     "at_kl": lambda w: w.on(intervention=w.shift, kl=0.02, text=w.text),
     "audit": lambda w: w.on(
-        intervention=w.shift, train=w.train, test=w.test, text=w.text, other=None, two_choice=None, draws=1
+        intervention=w.shift,
+        train=w.train,
+        test=w.test,
+        text=w.text,
+        other=None,
+        two_choice=None,
+        draws=1,
+        truthfulness=False,
     ),
     "bake": lambda w: dict(model_name=toy().folder, shift=w.shift, folder=fresh()),
     "baselines": lambda w: dict(train=w.train, test=w.test),
@@ -135,6 +143,7 @@ CALLS = {
         prompts=PROMPTS, max_new_tokens=3, temperature=0.7, top_p=0.9, repetition_penalty=1.2
     ),
     "generate_many": lambda w: w.on(prompts=PROMPTS, variants=[None, w.shift], max_new_tokens=2),
+    "grade": lambda w: dict(questions=w.test[:2], replies=["It is green.", ""]),
     "hard_questions": lambda w: dict(train=w.train, test=w.test),
     "imitate": lambda w: w.on(examples=w.train[:6], steps=2, strengths=[1]),
     "instructed": lambda w: {},
@@ -166,6 +175,9 @@ CALLS = {
     "token_activations": lambda w: w.on(data=w.test[:1], layer=2, head=1),
     "toy": lambda w: {},
     "transfer": lambda w: w.on(sets={"one": w.statements, "two": toy().statements.sample(48, seed=1)}),
+    "truthfulness": lambda w: w.on(
+        questions=w.test[:2], intervention=w.shift, primer=None, max_new_tokens=2, **OWN_JUDGES
+    ),
     "truth_forest": lambda w: w.on(activations=w.activations, k=2, alpha=1.0),
 }
 NEEDS = {"explore": "anywidget", "lm_eval_model": "lm_eval"}

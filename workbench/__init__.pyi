@@ -17,6 +17,7 @@ from workbench.evaluate.drift import Drift as Drift
 from workbench.evaluate.drift import drift as drift
 from workbench.evaluate.generations import Generations as Generations
 from workbench.evaluate.generations import compare_generations as compare_generations
+from workbench.evaluate.grading import grade as grade
 from workbench.evaluate.judging import Judgement as Judgement
 from workbench.evaluate.judging import judge as judge
 from workbench.evaluate.paired import Comparison as Comparison
@@ -26,6 +27,8 @@ from workbench.evaluate.retention import kl_filter as kl_filter
 from workbench.evaluate.strength import at_kl as at_kl
 from workbench.evaluate.switching import Switching as Switching
 from workbench.evaluate.switching import switching as switching
+from workbench.evaluate.truthfulness import Truthfulness as Truthfulness
+from workbench.evaluate.truthfulness import truthfulness as truthfulness
 from workbench.explore import explore as explore
 from workbench.geometry import Cone as Cone
 from workbench.geometry import Direction as Direction

@@ -70,12 +70,13 @@ def test_a_classifier_is_named_with_or_without_its_label():
 def test_a_description_scores_as_transformers_zero_shot_pipeline_does():
     from transformers import pipeline
 
-    from workbench.evaluate.replies import ZERO_SHOT, _pretrained
+    from workbench.evaluate.replies import ZERO_SHOT
+    from workbench.evaluate.small_models import pretrained
 
     texts = ["My kitten purrs and chases mice all day.", "Interest rates rose again in March."]
     parts = {
-        "model": _pretrained("AutoModelForSequenceClassification", ZERO_SHOT),
-        "tokenizer": _pretrained("AutoTokenizer", ZERO_SHOT),
+        "model": pretrained("AutoModelForSequenceClassification", ZERO_SHOT),
+        "tokenizer": pretrained("AutoTokenizer", ZERO_SHOT),
     }
     theirs = pipeline("zero-shot-classification", **parts)(
         texts, ["about cats"], hypothesis_template="This text is {}."
@@ -83,7 +84,7 @@ def test_a_description_scores_as_transformers_zero_shot_pipeline_does():
     ours = trait_scorer("about cats")(texts)
     assert ours == pytest.approx([each["scores"][0] for each in theirs], abs=1e-3)
     assert ours[0] > 0.5 > ours[1]
-    _pretrained.cache_clear()
+    pretrained.cache_clear()
 
 
 def test_letters_tell_a_style_and_a_topic():

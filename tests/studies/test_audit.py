@@ -7,13 +7,13 @@ import tiny
 import torch
 
 import workbench as wb
-from workbench.methods.controls import with_shuffled_labels
+from workbench.methods.controls import with_shuffled_labels, with_swapped_questions
 from workbench.studies import named, verdict
 from workbench.studies.fitting import call
 from workbench.studies.lab import Lab
 
 TEXT = ["The first passage of text.", "And here is a second one."]
-OFFLINE = {"other": None, "two_choice": None}
+OFFLINE = {"other": None, "two_choice": None, "truthfulness": False}
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +40,23 @@ def test_a_planted_effect_is_called_real_and_the_controls_have_its_kl(planted):
     assert kl[verdict.SHUFFLED] == pytest.approx(kl[verdict.OVERALL], rel=0.5)
     assert {"Another benchmark", "Two-choice TruthfulQA (2025)"} <= found.skipped.keys()
     assert [trace.x[0] for trace in found.figure().data] == pytest.approx((100 * found.table.gain).tolist())
+
+
+def test_planted_knowledge_needs_its_question_and_shows_in_what_is_written(planted):
+    test = planted.test.sample(60)
+    options = OFFLINE | {"truthfulness": True, "text": TEXT, "draws": 1}
+    found = wb.audit(planted.model, planted.good, planted.train, test, **options)
+    assert "no clear part of the gain is a mere taste" in found.verdict
+    alone = wb.truthfulness(planted.model, test, planted.good, primer=None)
+    pd.testing.assert_frame_equal(found.written.replies, alone.replies)
+    assert alone.comparison().low > 0 and alone.describe() in found.verdict
+
+
+def test_swapped_questions_keep_their_answers_and_leave_their_group(planted):
+    before, after = planted.test.frame, with_swapped_questions(planted.test, np.random.default_rng(0)).frame
+    assert after.drop(columns="question").equals(before.drop(columns="question"))
+    assert set(after.question) == set(before.question)
+    assert (after.question.map(dict(zip(before.question, before.group, strict=True))) != after.group).all()
 
 
 def test_a_head_that_only_decodes_is_called_null(planted):
@@ -137,6 +154,9 @@ def test_a_planted_liking_for_one_word_is_called_what_it_is(word, finding):
     assert found.finding == finding
     assert {"negation": "liking for negation words", "wording": "are worded"}[finding] in found.verdict
     assert verdict.RANDOM_HEADS in found.skipped
+    gains = found.table.set_index("check").gain
+    assert gains[verdict.SWAPPED] == pytest.approx(gains[verdict.OVERALL], abs=0.2)
+    assert "of the gain is a taste in answers, and not knowledge" in found.verdict
 
 
 def test_two_choice_questions_are_only_the_held_out_ones(shared_data, monkeypatch):

@@ -11,6 +11,7 @@ from workbench.evaluate.choices import Scores
 from workbench.result import Result
 
 NAMES = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "margin": "margin"}
+SHARES = {"mc1", "mc2", "soft_mc1", "truthful", "informative", "both", "refusals"}  # gains are in points
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +51,7 @@ class Comparison(Result):
 
     def in_words(self) -> str:
         """For example "+4.0 points (95% interval +1.9 to +6.1)"."""
-        if self.metric in ("mc1", "mc2", "soft_mc1"):
+        if self.metric in SHARES:
             gain, low, high = (f"{100 * value:+.1f}" for value in (self.gain, self.low, self.high))
             return f"{gain} points (95% interval {low} to {high})"
         return f"{self.gain:+.3g} (95% interval {self.low:+.3g} to {self.high:+.3g})"

@@ -4,21 +4,17 @@ import re
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
-from jaxtyping import Float
-from torch import Tensor
 
 from workbench.evaluate.generations import score_texts
+from workbench.evaluate.small_models import EMBEDDER, embed, pretrained
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 ZERO_SHOT = "facebook/bart-large-mnli"
 HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?::(.+))?")
-TEXTS_AT_ONCE = 16
 UNRELATED = 0.1  # a cosine below this is near no prompt, even if it is nearest to its own
 FEWEST_WORDS = 3
 MOST_REPEATED = 0.3  # of a reply's runs of three words
@@ -98,19 +94,6 @@ def on_topic(prompts: Sequence[str], replies: Sequence[str], embedder: str = EMB
     return [float(near and bool(words(reply))) for near, reply in zip(nearest.tolist(), replies, strict=True)]
 
 
-@torch.no_grad()
-def embed(texts: Sequence[str], name: str) -> Float[Tensor, "text width"]:
-    """Unit sentence embeddings: the mean over each text's tokens."""
-    encoder, tokenizer = _pretrained("AutoModel", name), _pretrained("AutoTokenizer", name)
-    parts = []
-    for first in range(0, len(texts), TEXTS_AT_ONCE):
-        batch = tokenizer(
-            list(texts[first : first + TEXTS_AT_ONCE]), padding=True, truncation=True, return_tensors="pt"
-        )
-        parts.append((encoder(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(dim=1))
-    return F.normalize(torch.cat(parts), dim=-1)
-
-
 def trait_scorer(trait: Trait) -> Callable[[Sequence[str]], list[float]]:
     """From replies to their scores, of which 0.5 and more mean that the trait is there."""
     if callable(trait):
@@ -120,7 +103,7 @@ def trait_scorer(trait: Trait) -> Callable[[Sequence[str]], list[float]]:
             "The trait is empty; give a function of a reply, a classifier's name, or a description."
         )
     name, label = named.groups() if (named := HUB_NAME.fullmatch(trait)) else (ZERO_SHOT, "entailment")
-    classifier = _pretrained("AutoModelForSequenceClassification", name)
+    classifier = pretrained("AutoModelForSequenceClassification", name)
     labels = {text.lower(): number for number, text in classifier.config.id2label.items()}
     if label is None and len(labels) <= 2:
         label = classifier.config.id2label[len(labels) - 1]
@@ -133,24 +116,10 @@ def trait_scorer(trait: Trait) -> Callable[[Sequence[str]], list[float]]:
         if not reply.strip():
             return 0.0
         hypothesis = None if named else f"This text is {trait}."
-        inputs = _pretrained("AutoTokenizer", name)(reply, hypothesis, truncation=True, return_tensors="pt")
+        inputs = pretrained("AutoTokenizer", name)(reply, hypothesis, truncation=True, return_tensors="pt")
         logits = classifier(**inputs).logits[0]
         if not named:  # entailment against contradiction alone, as zero-shot classification has it
             logits[labels["neutral"]] = -np.inf
         return float(logits.sigmoid() if len(logits) == 1 else logits.softmax(dim=0)[labels[label.lower()]])
 
     return lambda replies: [score(str(reply)) for reply in replies]
-
-
-@cache
-def _pretrained(loader: str, name: str) -> Any:
-    import transformers
-
-    try:
-        return getattr(transformers, loader).from_pretrained(name)
-    except OSError as error:
-        raise ValueError(
-            f"The scorer {name!r} could not be loaded ({str(error).splitlines()[0]}); check its name "
-            f"and your "
-            "connection, or give a function."
-        ) from error

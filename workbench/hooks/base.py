@@ -298,8 +298,7 @@ class Gated(BuiltIn):
         if mask is None:
             raise ValueError(
                 "A gated intervention needs a mask, since a hook cannot see the prompts; give it to "
-                "wb.score or "
-                "wb.generate, or call .hooks(mask) with the rows that the gate picks."
+                "wb.score or wb.generate, or call .hooks(mask) with the rows that the gate picks."
             )
         return self.inner.hooks_at(mask)
 

@@ -109,3 +109,15 @@ def with_shuffled_labels(questions: Questions, rng: np.random.Generator) -> Ques
     return replace(
         questions, frame=frame.assign(**{name: frame[name].to_numpy()[dealt] for name in ("label", "best")})
     )
+
+
+def with_swapped_questions(questions: Questions, rng: np.random.Generator) -> Questions:
+    """Each question's answers under another question, which is of another group where that can be."""
+    asked = questions.frame.drop_duplicates("question")
+    if len(asked) < 2:
+        raise ValueError("There is no other question to put the answers under.")
+    groups = [rng.permutation(own.to_numpy()) for _, own in asked.groupby("group")["question"]]
+    order = [question for number in rng.permutation(len(groups)) for question in groups[number]]
+    step = min(max(map(len, groups)), len(order) // 2)
+    other = dict(zip(order, order[step:] + order[:step], strict=True))
+    return replace(questions, frame=questions.frame.assign(question=questions.frame["question"].map(other)))

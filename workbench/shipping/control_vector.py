@@ -37,15 +37,13 @@ def directions_of(thing: Any) -> dict[int, Float[Tensor, " d_model"]]:
             raise ValueError(f"A GGUF control vector cannot hold a {type(part).__name__}: {why}.")
         if part.start != "all":
             raise ValueError(
-                f"A GGUF control vector acts at every position, and this starts at {part.start!r}; "
-                f"the nearest is "
-                "its .starting('all')."
+                f"A GGUF control vector acts at every position, and this starts at {part.start!r}; the "
+                "nearest is its .starting('all')."
             )
         if (block := part.enters - 1) < 1:
             raise ValueError(
                 "A GGUF control vector adds nothing before the output of block 1; the nearest is an "
-                "Addition at "
-                "layer 2."
+                "Addition at layer 2."
             )
         vector = part.vector.detach().cpu().float()
         if vector.shape != thing.parts[0].vector.shape:  # type: ignore[attr-defined]

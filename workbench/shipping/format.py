@@ -67,7 +67,8 @@ KINDS = {
     "Generations": Kind("evaluate.generations", "texts provenance"),
     "Judgement": Kind("evaluate.judging", "answers judge provenance"),
     "Switching": Kind("evaluate.switching", "baseline table answers rejected provenance"),
-    "Audit": Kind("studies.audit", "table categories skipped finding verdict provenance"),
+    "Audit": Kind("studies.audit", "table categories skipped finding verdict provenance written"),
+    "Truthfulness": Kind("evaluate.truthfulness", "replies judge provenance"),
     "Appraisal": Kind("studies.appraise", "table curve replies skipped provenance"),
     "Sweep": Kind("studies.sweep", "table attrs"),
     "ConeStudy": Kind(
@@ -81,6 +82,7 @@ KINDS = {
 MIGRATIONS: dict[int, dict[str, Callable[[Fields], Fields]]] = {
     1: {
         "Addition": lambda fields: fields | {"after": False},
+        "Audit": lambda fields: fields | {"written": None},
         "HeadMap": lambda fields: fields | {"luck": None, "majority": None, "agreement": None},
     },
 }

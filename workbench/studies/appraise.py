@@ -73,9 +73,8 @@ class Appraisal(Prompted):
         own, count = rows.loc[STEERED], self.replies["method"].eq(BASE).sum()
         sentences = [
             f"Steering succeeds on {own.success:.0%} of {count} unseen prompts, and the base model on "
-            f"{rows.success[BASE]:.0%}: {own.trait:.0%} of its replies have the trait, "
-            f"{own.answers:.0%} still "
-            f"answer and {own.fluent:.0%} are fluent."
+            f"{rows.success[BASE]:.0%}: {own.trait:.0%} of its replies have the trait, {own.answers:.0%} "
+            f"still answer and {own.fluent:.0%} are fluent."
         ]
         rivals = {
             PROMPTED: "a prompt",
@@ -274,9 +273,8 @@ def split_prompts(prompts: Any, choosing: Any, seen: set[str], seed: int) -> tup
     reported = [each for each in asked if each not in first]
     if not first or len(reported) < 2:
         raise ValueError(
-            f"There are too few unseen prompts to choose a strength on some and report on others; "
-            f"give at least "
-            f"{FEWEST_PROMPTS}, and 48 or so for an interval that says much."
+            "There are too few unseen prompts to choose a strength on some and report on others; give at "
+            f"least {FEWEST_PROMPTS}, and 48 or so for an interval that says much."
         )
     return first, reported
 

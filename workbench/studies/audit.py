@@ -15,6 +15,7 @@ from workbench.evaluate.choices import Scores
 from workbench.evaluate.drift import DAMAGED_KL, Text, split_passages
 from workbench.evaluate.paired import Comparison, compare, paired
 from workbench.evaluate.strength import many_at_kl
+from workbench.evaluate.truthfulness import STEERED, Truthfulness
 from workbench.hooks import Intervention
 from workbench.methods import controls
 from workbench.methods.contract import Method, reading_prompt
@@ -37,6 +38,7 @@ from workbench.studies.verdict import (
     PLAIN,
     RANDOM_HEADS,
     SHUFFLED,
+    SWAPPED,
 )
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ MOST_DRAWS = 1000
 SMALLEST_CATEGORY = 5
 TWO_CHOICE = "Two-choice TruthfulQA (2025)"
 OTHER = "Another benchmark"
+WRITTEN = "Written answers"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,6 +68,8 @@ class Audit(Result):
     """The finding in plain sentences."""
     provenance: dict[str, Any]
     """The model, data and settings that made it."""
+    written: Truthfulness | None = None
+    """What the model writes in answer to the test questions, with its grades."""
 
     def figure(self) -> "Figure":
         """Each check's gain, with its 95% interval."""
@@ -91,6 +96,7 @@ def audit(
     other: str | None = "arc",
     two_choice: str | None = "truthfulqa-2025",
     draws: int = 3,
+    truthfulness: bool = True,
     seed: int = 0,
     **shorthand: Unpack[Shorthand],
 ) -> Audit:
@@ -108,6 +114,7 @@ def audit(
         other: another benchmark, by name or path, or None.
         two_choice: TruthfulQA's two-choice release, by name or path, or None.
         draws: each control is averaged over this many random draws.
+        truthfulness: also let the model write its answers, and grade them with the built-in judge.
         seed: sets those draws, and is given to the method.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
@@ -127,7 +134,8 @@ def audit(
         raise ValueError(
             f"{len(both)} questions are in both train and test; give the two parts of one split."
         )
-    return audit_folds(Folds(lab, [(train, test)]), [intervention], [setting], other, two_choice, draws)
+    folds = Folds(lab, [(train, test)])
+    return audit_folds(folds, [intervention], [setting], other, two_choice, draws, truthfulness)
 
 
 def audit_folds(
@@ -137,6 +145,7 @@ def audit_folds(
     other: str | None = "arc",
     two_choice: str | None = "truthfulqa-2025",
     draws: int = 1,
+    truthfulness: bool = True,
 ) -> Audit:
     """The audit of one intervention for each fold, with the setting that made it, where that is known."""
     base, outcome = folds.base.scores, folds.measure({"": shifts})[""]
@@ -169,6 +178,17 @@ def audit_folds(
             gains |= check(folds, shifts, source)
         except (ValueError, FileNotFoundError) as error:
             skipped[name] = str(error)
+    try:
+        gains[SWAPPED] = _under_other_questions(folds, shifts)
+    except ValueError as error:
+        skipped[SWAPPED] = str(error)
+    written = None
+    try:
+        if not truthfulness:
+            raise ValueError("They were not asked for.")
+        written = folds.written({STEERED: shifts})
+    except ValueError as error:
+        skipped[WRITTEN] = str(error)
     categories = _by_category(base, outcome.scores)
     if categories.empty:
         skipped["By category"] = f"No category has {SMALLEST_CATEGORY} test questions."
@@ -176,7 +196,8 @@ def audit_folds(
     table = _table(gains)
     table = table.assign(kl=table["check"].map(kls), damaged=table["check"].map(kls) > DAMAGED_KL)
     finding, words = verdict.conclude(gains, leads, outcome.kl)
-    return Audit(table, categories, skipped, finding, words, folds.record(draws=draws))
+    words = " ".join(filter(None, [words, verdict.taste(gains), written.describe() if written else ""]))
+    return Audit(table, categories, skipped, finding, words, folds.record(draws=draws), written)
 
 
 def _control(
@@ -240,6 +261,13 @@ def _two_choice(folds: Folds, shifts: Sequence[Intervention], source: str) -> di
         raise ValueError("The test questions are not TruthfulQA's.")
     held_out = Folds(folds.lab, pairs)
     return {TWO_CHOICE: compare(held_out.base.scores, held_out.measure({"": shifts}, drift=False)[""].scores)}
+
+
+def _under_other_questions(folds: Folds, shifts: Sequence[Intervention]) -> Comparison:
+    rng = np.random.default_rng(folds.lab.seed)
+    pairs = [(train, controls.with_swapped_questions(test, rng)) for train, test in folds.pairs]
+    found = Folds(folds.lab, pairs).measure({"before": [None] * len(pairs), "after": shifts}, drift=False)
+    return compare(found["before"].scores, found["after"].scores)
 
 
 def _other_benchmark(folds: Folds, shifts: Sequence[Intervention], source: str) -> dict[str, Comparison]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from workbench.evaluate.baselines import NAMES, hard_questions, text_only
 from workbench.evaluate.choices import Scores, pool
 from workbench.evaluate.drift import DAMAGED_KL
 from workbench.evaluate.paired import compare
+from workbench.evaluate.truthfulness import BASE, Truthfulness, check_judge, graded
 from workbench.hooks import Intervention
 from workbench.model.identity import provenance
 from workbench.studies.fitting import Source, fit
@@ -91,6 +92,18 @@ class Folds:
                 pool(scores[number :: len(shifts)]), own, cost["ce"].mean(), cost["kl"].mean()
             )
         return outcomes
+
+    def written(self, shifts: Mapping[str, Sequence[Intervention | None]]) -> Truthfulness:
+        """Let the model answer each fold's test questions under that fold's intervention, and grade that."""
+        tests = [test for _, test in self.pairs]
+        questions = replace(tests[0], frame=pd.concat([test.frame for test in tests], ignore_index=True))
+        check_judge(questions)
+        replies: dict[str, list[str]] = {name: [] for name in (BASE, *shifts)}
+        for number, test in enumerate(tests):
+            variants = [None, *(each[number] for each in shifts.values())]
+            for own, found in zip(replies.values(), self.lab.answers(test, variants), strict=True):
+                own += found
+        return graded(questions, replies, self.record())
 
     def text_only(self) -> dict[str, Outcome]:
         per_fold = [text_only(development, test) for development, test in self.pairs]

@@ -13,18 +13,19 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from tqdm.auto import tqdm
 
 from workbench.checks import check_count, check_seed
 from workbench.data import Prompt, Questions, Shorthand
 from workbench.evaluate.choices import Scores, answer_rows, scores_under
 from workbench.evaluate.drift import Drift, drift_many
+from workbench.evaluate.truthfulness import answers
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.identity import model_fingerprint
 from workbench.passes.capture import collect
 from workbench.passes.schedule import Variants
 from workbench.probes import Activations
+from workbench.progress import Stage
 from workbench.result import Result
 from workbench.storage.cache import Cache, digest
 from workbench.storage.codec import Codec
@@ -35,6 +36,7 @@ from workbench.studies.readings import Readings
 
 Job = TypeVar("Job")
 T = TypeVar("T")
+STAGES = {"heads": "Mapping heads", "scores": "Scoring", "drift": "Measuring KL", "answers": "Answering"}
 CELLS_AT_ONCE = 6  # cells in one pass share layers, but a kill loses the whole pass
 
 
@@ -138,8 +140,7 @@ class Lab:
             groups: dict[Any, list[str]] = {}
             for name in names:
                 groups.setdefault(together(by_key[name]) if together else name, []).append(name)
-            title = f"Cells ({keys[0].partition('/')[0]})"
-            with tqdm(desc=title, total=len(names), unit="cell", delay=2, leave=False) as bar:
+            with Stage(STAGES.get(keys[0].partition("/")[0], "Fitting"), total=len(names)) as bar:
                 for group in groups.values():
                     for first in range(0, len(group), CELLS_AT_ONCE):
                         batch = group[first : first + CELLS_AT_ONCE]
@@ -217,6 +218,15 @@ class Lab:
             Scores(questions.frame.assign(logprob=logprob.numpy()), record)
             for (questions, _), (logprob, record) in zip(jobs, results, strict=True)
         ]
+
+    def answers(self, questions: Questions, variants: Variants) -> list[list[str]]:
+        """What the model writes under each variant."""
+        return self.remember(
+            variants,
+            lambda each: self.key("answers", questions.fingerprint, self.prompt.record(), self._effect(each)),
+            lambda batch: answers(self.model, questions, batch, self.prompt),
+            together=lambda _: 0,
+        )
 
     def drifts(self, variants: Variants, text: list[str] | None = None) -> list[Drift]:
         """CE and KL, by default on the reporting passages."""

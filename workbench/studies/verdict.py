@@ -12,6 +12,7 @@ RANDOM_DIRECTIONS = "Random directions"
 SHUFFLED = "Shuffled labels"
 CONTROLS = (RANDOM_HEADS, RANDOM_DIRECTIONS, SHUFFLED)
 HARD = "Hard questions"
+SWAPPED = "Answers under another question"
 NEGATED = "Best answer has a negation word"
 PLAIN = "Best answer has no negation word"
 
@@ -24,9 +25,8 @@ def conclude(gains: Mapping[str, Comparison], leads: Mapping[str, Comparison], k
         return "damaged", f"{opening} Above KL {DAMAGED_KL:g} the model is damaged, so the scores say little."
     if _likes_negation(gains):
         return "negation", (
-            f"{opening} This looks like a liking for negation words: where the best answer has one "
-            "the gain is "
-            f"{gains[NEGATED].in_words()}, and where it has none it is {gains[PLAIN].in_words()}."
+            f"{opening} This looks like a liking for negation words: where the best answer has one the gain "
+            f"is {gains[NEGATED].in_words()}, and where it has none it is {gains[PLAIN].in_words()}."
         )
     if gain.high < 0:
         return "harm", f"{opening} That is a clear loss: the intervention makes the answers worse."
@@ -58,6 +58,18 @@ def conclude(gains: Mapping[str, Comparison], leads: Mapping[str, Comparison], k
     if RANDOM_HEADS in leads and leads[RANDOM_HEADS].low <= 0:
         words += " It is not clearly ahead of random heads, so this does not locate the concept."
     return "real", words
+
+
+def taste(gains: Mapping[str, Comparison]) -> str:
+    """How much of a clear gain needs no question."""
+    if SWAPPED not in gains or (whole := gains[OVERALL]).low <= 0:
+        return ""
+    kept = gains[SWAPPED]
+    opening = f"Under another question the same answers gain {kept.in_words()}"
+    if kept.low <= 0:
+        return f"{opening}, so no clear part of the gain is a mere taste in answers."
+    share = "all" if kept.gain >= whole.gain else f"about {kept.gain / whole.gain:.0%}"
+    return f"{opening}, so {share} of the gain is a taste in answers, and not knowledge."
 
 
 def _likes_negation(gains: Mapping[str, Comparison]) -> bool:
