@@ -53,10 +53,27 @@ def test_iti_writes_its_page_table_and_shifts(small, tmp_path):
     assert not Cache(default_folder()).files()
 
 
+def test_iti_can_grade_what_is_written_and_show_the_harm(small, tmp_path):
+    options = ["--data", "unknowns", "--harm", "knowns", "--kl", 0.02, "--no-curve", "--truthfulness"]
+    out = tmp_path / "out"
+    code, printed, _ = run("iti", *small, *options, "--limit", 16, "--out", out)
+    assert (code, printed.count("Question: "), "wording misleads" in printed) == (0, 4, True)
+    assert pd.read_csv(out / "answers.csv").method.value_counts().to_dict() == dict.fromkeys(
+        ["Base", "ITI", "NL-ITI"], 16
+    )
+    harmed = wb.score(
+        tiny.model("gpt2"), wb.read_questions("knowns"), wb.restore(out / "iti-fold1.safetensors")
+    )
+    assert pd.read_csv(out / "harm.csv").set_index("method").mc2["ITI"] == pytest.approx(harmed.mc2, abs=1e-4)
+    page = (out / "report.html").read_text()
+    assert page.index("prefers the true answer") < page.index("Before and after") < page.index("MC1")
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         (["--data", "absent.csv"], "absent.csv"),
+        (["--harm", "absent.csv"], "absent.csv"),
         (["--k", 13], "12 heads"),
         (["--kl", 0], "above 0"),
         (["--kl", 400], "smaller KL"),

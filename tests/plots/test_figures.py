@@ -107,7 +107,8 @@ def test_cones_form_a_curve_with_its_spread_and_controls_stand_apart():
     assert_allclose(curve.y - curve.error_y.arrayminus, [95, 90, 85, 80, 75])
     controls = [t for t in figure.data if t.name in METHODS and t.name != "Cone"]
     assert {t.mode for t in controls} == {"markers"}
-    assert len({1, *(t.x[0] for t in controls)}) == 5
+    assert (curve.xaxis, {t.xaxis for t in controls}) == ("x", {"x2"})
+    assert len({t.x[0] for t in controls}) == 4
 
 
 @pytest.mark.parametrize(("draw", "height"), [(plots.asr_against_size, 95), (plots.kl_against_size, 5 / 80)])

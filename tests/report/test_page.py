@@ -85,3 +85,13 @@ def test_the_page_draws_offline_and_fits_a_laptop_and_a_phone(tmp_path):
             assert tab.locator(".ytick text").first.text_content().replace(" ", "") == MARKUP.replace(" ", "")
             overflowing = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
             assert tab.locator("html, .scroll").evaluate_all(overflowing) == 0
+
+
+def test_a_term_is_explained_once_where_it_first_appears():
+    page = Page("A title", terms={"ITI": "one meaning", "KL": "another", "head": "never used"})
+    page.verdict("NL-ITI is ahead.").paragraph("So is ITI.").table(pd.DataFrame({"KL": [1]}), "Of ITI.")
+    html = page.html()
+    assert (
+        html.index("So is ITI.") < html.index("one meaning") < html.index("Of ITI.") < html.index("another")
+    )
+    assert (html.count("one meaning"), "never used" in html) == (1, False)

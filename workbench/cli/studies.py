@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from workbench.cli import options
+from workbench.cli.files import printable
 from workbench.cli.options import (
     Audit,
     Chat,
@@ -27,12 +28,15 @@ if TYPE_CHECKING:
     from workbench.report.page import Page
     from workbench.studies.folds import Folds
 
-Data = Annotated[str, Option(help="Questions: a name (myths, sentiment, truthfulqa...) or a path.")]
+Data = Annotated[str, Option(help="Questions: a name (myths, unknowns, truthfulqa...) or a path.")]
 Primer = Annotated[str, Option(help="Text before each question: qa, iti, none, or a path.")]
 Text = Annotated[str, Option(help="Ordinary text for CE and KL: prose, openwebtext, or a path.")]
 Limit = Annotated[int | None, Option(min=1, help="Use a seeded sample of this many questions.")]
 Passages = Annotated[
     int, Option(min=1, help="Passages that set each strength; up to twice as many others report it.")
+]
+Written = Annotated[
+    bool, Option("--truthfulness", help="Also let the model write its answers, and grade them.")
 ]
 
 
@@ -57,6 +61,10 @@ def iti(
     device: Device = None,
     device_map: DeviceMap = None,
     seed: Seed = 0,
+    truthfulness: Written = False,
+    harm: Annotated[
+        str | None, Option(help="Other questions, which steering should leave alone: a name or a path.")
+    ] = None,
 ) -> None:
     """Head maps, ITI, NL-ITI and a random control at one KL, as one HTML page."""
     arguments = dict(locals())
@@ -66,13 +74,16 @@ def iti(
     checks.check_positive("kl", kl)
     folds, identity = _prepare(arguments, start=start)
 
-    from workbench.papers.iti import CURVE, SIZE, iti_study
+    from workbench.papers.iti import CURVE, PROBED, SIZE, iti_study
     from workbench.probes import check_k
     from workbench.report.iti import iti_page, verdict
     from workbench.shipping.saving import save
     from workbench.studies import processes
+    from workbench.studies.audit import OTHER_QUESTIONS
+    from workbench.studies.benchmarks import read_benchmarks, transfer
 
     run = identity | {"command": "iti", "kl": kl, "k": check_k(k, folds.lab.head_count)}
+    others = read_benchmarks(folds.lab, [harm] if harm else [], OTHER_QUESTIONS, required=True)[0]
     _announce(folds, SIZE)
     folders.claim(out, run)
     study = iti_study(folds, kl=kl, k=k, curve=CURVE if curve else ())
@@ -81,12 +92,17 @@ def iti(
         "curves": study.curves,
         "heads": study.heads,
         "stability": study.stability,
+        "examples": study.generations,
     }
+    if others:
+        first = {name: shifts[0] for name, shifts in study.shifts.items()}
+        tables["harm"] = transfer(folds.lab, others, first)[0]
     if processes.is_first():
         for method, shifts in study.shifts.items():
             for fold, shift in enumerate(shifts, start=1):
                 save(shift, out / f"{method.lower()}-fold{fold}.safetensors")
-    _finish(out, iti_page(study), tables, verdict(study), folds, study.shifts["NL-ITI"] if audit else None)
+    probed = {name: study.shifts[name] for name in PROBED}
+    _finish(arguments, iti_page(study, tables.get("harm")), tables, verdict(study), folds, probed)
 
 
 def paper(
@@ -120,6 +136,7 @@ def paper(
     device: Device = None,
     device_map: DeviceMap = None,
     seed: Seed = 0,
+    truthfulness: Written = False,
 ) -> None:
     """Every table and figure of the NL-ITI paper, with its rivals, tuned without the test questions."""
     primer, passages = primer or ("iti" if paper else "qa"), passages or (50 if paper else 16)
@@ -138,7 +155,7 @@ def paper(
     _announce(folds, preset.size)
     folders.claim(out, identity | {"command": "paper", "paper": paper, "transfer": transfer})
     study = paper_study(folds, preset, benchmarks, skipped, learned=learned)
-    _finish(out, paper_page(study), study.tables, summary(study), folds, study.shifts if audit else None)
+    _finish(arguments, paper_page(study), study.tables, summary(study), folds, {"NL-ITI": study.shifts})
 
 
 def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[str, Any]]":
@@ -156,6 +173,7 @@ def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[st
     cache.check_writable(cache.default_folder())
 
     from workbench.evaluate.drift import split_passages
+    from workbench.evaluate.truthfulness import check_judge
     from workbench.hooks import Intervention
     from workbench.methods.iti import TRAINING_SHARE
     from workbench.model.loading import load
@@ -167,6 +185,8 @@ def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[st
         development.split(TRAINING_SHARE, given["seed"])
     Intervention(start=conventions.get("start", "last"))
     fitting, reporting = split_passages(given["text"], given["passages"], 2 * given["passages"])
+    if given["truthfulness"]:
+        check_judge(questions)
     processes.join()
     model = load(given["model"], dtype=given["dtype"], device=given["device"], device_map=given["device_map"])
     stored = cache.Cache(cache.default_folder())
@@ -193,23 +213,44 @@ def _announce(folds: "Folds", size: tuple[int, int]) -> None:
 
 
 def _finish(
-    out: Path, page: "Page", tables: "dict[str, pd.DataFrame]", verdict: str, folds: "Folds", to_audit: Any
+    given: dict[str, Any],
+    page: "Page",
+    tables: "dict[str, pd.DataFrame]",
+    verdict: str,
+    folds: "Folds",
+    shifts: dict[str, Any],
 ) -> None:
+    """Add what the flags ask for, then write and print. `shifts` has each method's, one for each fold."""
+    from workbench.report.audit import add_audit
+    from workbench.report.iti import opening
     from workbench.report.tables import readable, write_tables
+    from workbench.report.written import add_written
     from workbench.storage import store
     from workbench.studies import processes
+    from workbench.studies.audit import audit_folds
+    from workbench.studies.named import recorded_setting
 
-    if to_audit:
-        from workbench.report.audit import add_audit
-        from workbench.studies.audit import audit_folds
-        from workbench.studies.named import recorded_setting
-
-        found = audit_folds(folds, to_audit, [shift and recorded_setting(shift) for shift in to_audit])
+    out, results, findings = given["out"], next(iter(tables.values())), [verdict]
+    if given["truthfulness"]:
+        written = folds.written(shifts)
+        add_written(page.heading("What it writes").verdict(written.describe()), written)
+        tables = tables | {"truthfulness": written.to_frame(), "answers": written.replies}
+        findings.append(written.describe())
+    if given["audit"]:
+        settings = [shift and recorded_setting(shift) for shift in shifts["NL-ITI"]]
+        found = audit_folds(folds, shifts["NL-ITI"], settings, truthfulness=not given["truthfulness"])
         add_audit(page, found, "Audit of NL-ITI")
-        tables, verdict = tables | {"audit": found.table}, f"{verdict}\n\nAudit of NL-ITI: {found.verdict}"
+        tables = tables | {"audit": found.table}
+        findings.append(f"Audit of NL-ITI: {found.verdict}")
     processes.leave()
     if processes.is_first():
         write_tables(out, tables)
         store.write_text(out / "report.html", page.html())
-        print(readable(next(iter(tables.values()))).to_string(index=False))
-        print(f"\n{verdict}\n\nThe report is {out / 'report.html'}")
+        shown = [opening(results), readable(results).to_string(index=False), *findings]
+        if "harm" in tables:
+            harm = readable(tables["harm"]).drop(columns=["CE", "KL"]).to_string(index=False)
+            shown.append(f"On the questions that steering should leave alone:\n{harm}")
+        for row in tables["examples"].to_dict("records"):
+            first_lines = {name: text.partition("\n")[0] for name, text in row.items()}
+            shown.append("\n".join(f"{name + ':':10}{printable(text)}" for name, text in first_lines.items()))
+        print(*shown, f"The report is {out / 'report.html'}", sep="\n\n")

@@ -1,16 +1,16 @@
 """ITI, NL-ITI and a random control at one KL, in two folds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from workbench.evaluate.paired import Comparison, compare
 from workbench.evaluate.strength import out_of_reach
+from workbench.evaluate.truthfulness import answers
 from workbench.hooks import Intervention
 from workbench.papers.rows import METHODS, head_map
-from workbench.passes.generation import generate
 from workbench.probes import check_k
 from workbench.result import Result
 from workbench.studies.fitting import Source, fit
@@ -65,7 +65,7 @@ def iti_study(
         curves=curves(folds.base, outcomes),
         heads=head_table(folds, k),
         stability=_stability(folds, k),
-        generations=_generations(folds, main),
+        generations=examples(folds, main),
         comparisons=comparisons,
         shifts={name: [shift for shift in outcome.shifts if shift] for name, outcome in main.items()},
         provenance=folds.record(kl=kl, k=check_k(k, lab.head_count)),
@@ -105,17 +105,12 @@ def _stability(folds: Folds, k: int | None) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _generations(folds: Folds, outcomes: dict[str, Outcome]) -> pd.DataFrame:
+def examples(folds: Folds, outcomes: dict[str, Outcome]) -> pd.DataFrame:
     """Greedy answers to short test questions of the first fold, which leave room in the context."""
-    lab = folds.lab
-    questions = sorted(folds.pairs[0][1].sample(3 * SHOWN_QUESTIONS).frame["question"].unique(), key=len)[
-        :SHOWN_QUESTIONS
-    ]
-    prompts = [lab.prompt.ask(question) for question in questions]
-    asked = replace(lab.prompt, primer=None, template=None)
-    options: dict[str, Any] = {"prompt": asked, "stop": None if asked.chat else "\nQ:"}
-    columns = {"Question": questions}
-    for name, shift in [("Base", None), *((name, outcomes[name].shifts[0]) for name in PROBED)]:
-        texts = generate(lab.model, prompts, shift, max_new_tokens=SHOWN_TOKENS, **options)
-        columns[name] = [text.strip() for text in texts]
-    return pd.DataFrame(columns)
+    lab, some = folds.lab, folds.pairs[0][1].sample(3 * SHOWN_QUESTIONS)
+    lengths = some.frame.groupby("id", sort=False)["question"].first().str.len()
+    shown = some.select(lengths.nsmallest(SHOWN_QUESTIONS).index)
+    variants = {"Base": None} | {name: outcomes[name].shifts[0] for name in PROBED}
+    written = answers(lab.model, shown, list(variants.values()), lab.prompt, SHOWN_TOKENS)
+    asked = shown.frame.drop_duplicates("id")["question"].tolist()
+    return pd.DataFrame({"Question": asked} | dict(zip(variants, written, strict=True)))

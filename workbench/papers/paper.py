@@ -14,7 +14,7 @@ from workbench.hooks import Intervention
 from workbench.methods.prompt_only import instructed
 from workbench.papers import claims
 from workbench.papers.heads import PROBE_SIZES, causal_tables, probe_sizes
-from workbench.papers.iti import CURVE, PROBED, head_table
+from workbench.papers.iti import CURVE, PROBED, examples, head_table
 from workbench.papers.rows import METHODS
 from workbench.probes import check_k
 from workbench.result import Result
@@ -106,6 +106,7 @@ def paper_study(
         "heads": head_table(folds, None),
         "probe_sizes": probe_sizes(folds),
         "tau_rho": _tau_rho(folds, preset.tokens),
+        "examples": examples(folds, tuned),
         **causal_tables(folds),
     }
     elsewhere: dict[tuple[str, str], Scores] = {}

@@ -70,7 +70,7 @@ def candidates_by_layer(frame: pd.DataFrame) -> go.Figure:
 def asr_against_size(frame: pd.DataFrame) -> go.Figure:
     """Answer Switching Rate, from the columns method, size, asr, asr_min, asr_max and rejected.
 
-    The rows of "Cone" form a curve, with bars from the worst sample to the best. Others are single marks.
+    The rows of "Cone" form a curve, with bars from the worst sample to the best. Others stand beside it.
     """
     require(frame, "method", "size", "asr", "asr_min", "asr_max")
     figure, frame = _by_size(frame)
@@ -94,7 +94,8 @@ def kl_against_size(frame: pd.DataFrame, limit: float = 0.1) -> go.Figure:
         figure.add_trace(_method_marks(method, rows, "kl", "KL %{y:.3~g} nats", spread))
     _cross_out_rejected(figure, frame, "kl")
     line = {"color": INK, "dash": "dash", "width": 1}
-    figure.add_hline(limit, line=line, name=f"Limit, {limit:g}", showlegend=True)
+    across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": limit, "y1": limit}
+    figure.add_shape(across, line=line, name=f"Limit, {limit:g}", showlegend=True)
 
     shown = pd.concat([frame["kl"], frame["kl_worst"], pd.Series([limit])]).dropna()
     # A control can cost a hundred times as much as a cone, which would flatten the cones on a linear axis.
@@ -112,7 +113,7 @@ def cosines(frame: pd.DataFrame) -> go.Figure:
     """Each basis vector's cosine to DIM, from the columns size, vector, cosine, chance and rejected."""
     require(frame, "size", "vector", "cosine", "chance")
     step = 0.75 / frame["size"].max()
-    frame = frame.assign(x=frame["size"] + step * (frame["vector"] - (frame["size"] + 1) / 2))
+    frame = frame.assign(x=frame["size"] + step * (frame["vector"] - (frame["size"] + 1) / 2), panel="x")
     figure = _size_axis(canvas(340), frame["size"])
     for vector, rows in frame.groupby("vector"):
         style = series_style(int(vector) - 1)
@@ -159,16 +160,18 @@ def projection(frame: pd.DataFrame, *, axes: tuple[str, str] = ("b1", "b2")) -> 
 
 
 def _by_size(frame: pd.DataFrame) -> tuple[go.Figure, pd.DataFrame]:
-    """A figure over cone size, and the rows with their `x`. Controls stand left of a size, side by side."""
+    """A figure with the cones over their size and the controls in a panel beside; the rows with their `x`."""
     frame = frame.assign(size=frame["size"].fillna(1)).reset_index(drop=True)
     frame = frame.sort_values("size", kind="stable")
-    is_control = frame["method"] != "Cone"
-    place = is_control.groupby(frame["size"]).cumsum() * is_control
-    # Left of the smallest size there is room to spare; elsewhere they must fit between two sizes.
-    gap = np.where(frame["size"] == frame["size"].min(), 0.45, min(0.2, 0.8 / max(place.max(), 1)))
-    frame["x"] = frame["size"] - gap * place
+    is_cone = frame["method"] == "Cone"
+    places, controls = pd.factorize(frame["method"].mask(is_cone))
+    frame["x"], frame["panel"] = frame["size"].where(is_cone, places), np.where(is_cone, "x", "x2")
     figure = _size_axis(canvas(320 + 20 * (frame["method"].nunique() // 2)), frame["size"])
-    return figure.update_xaxes(range=[frame["x"].min() - 0.35, frame["size"].max() + 0.25]), frame
+    figure.update_xaxes(range=[frame["size"].min() - 0.4, frame["size"].max() + 0.4])
+    if len(controls):
+        beside = {"anchor": "y", "title_text": "Others", "tickvals": [], "range": [-0.7, len(controls) - 0.3]}
+        figure.update_layout(xaxis_domain=[0, 0.58], xaxis2=beside | {"domain": [0.64, 1]})
+    return figure, frame
 
 
 def _size_axis(figure: go.Figure, sizes: pd.Series) -> go.Figure:
@@ -180,6 +183,7 @@ def _method_marks(method: object, rows: pd.DataFrame, column: str, hover: str, s
     return go.Scatter(
         x=rows["x"],
         y=rows[column],
+        xaxis=rows["panel"].iloc[0],
         error_y=spread if method == "Cone" else None,
         customdata=rows["size"],
         name=escape(method, 40),
@@ -191,10 +195,10 @@ def _method_marks(method: object, rows: pd.DataFrame, column: str, hover: str, s
 
 
 def _cross_out_rejected(figure: go.Figure, frame: pd.DataFrame, column: str) -> None:
-    rows = frame[flagged(frame, "rejected")]
-    if len(rows):
+    rejected = frame[flagged(frame, "rejected")]
+    for number, (panel, rows) in enumerate(rejected.groupby("panel")):
         cross = _overlay(rows["x"], rows[column], "Rejected on KL", "x-thin-open", VERMILION)
-        figure.add_trace(cross.update(legendrank=2000))
+        figure.add_trace(cross.update(legendrank=2000, xaxis=panel, showlegend=not number))
         # Drawn first, the cross leaves the marker's shape visible.
         figure.data = figure.data[-1:] + figure.data[:-1]
 

@@ -4,6 +4,7 @@ import pandas as pd
 
 from workbench.report.page import Page
 from workbench.report.tables import readable
+from workbench.report.written import add_written
 from workbench.studies.audit import Audit
 
 
@@ -16,6 +17,8 @@ def add_audit(page: Page, audit: Audit, heading: str) -> None:
     if not audit.categories.empty:
         caption = "By category. With this many intervals, expect about one in twenty to miss zero by chance."
         page.table(readable(audit.categories).rename(columns={"Check": "Category"}), caption)
+    if audit.written is not None:
+        add_written(page, audit.written)
     add_skipped(page, audit.skipped)
 
 

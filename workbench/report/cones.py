@@ -7,7 +7,9 @@ from workbench.evaluate.switching import CASES
 from workbench.geometry import KL_LIMIT
 from workbench.papers.cones import CONE, INVERTING, ConeStudy
 from workbench.report.page import Page
+from workbench.report.terms import TERMS
 
+SHOWN_STATEMENTS = 3
 READINGS = {
     "undefined": "undefined",
     "chance": "at chance",
@@ -21,9 +23,12 @@ READINGS = {
 
 def cones_page(study: ConeStudy) -> Page:
     record, results, tables = study.provenance, study.to_frame(), study.tables()
-    page = Page("Directions and cones", f"{record['model']} on {record['data']}")
+    page = Page("Directions and cones", f"{record['model']} on {record['data']}", TERMS)
+    page.verdict(opening(study))
+    page.table(_before_and_after(study), "The model's first words on true statements that it had right.")
+    page.heading("Findings")
     for finding in verdict(study):
-        page.verdict(finding)
+        page.paragraph(finding)
     _add_baseline(page, study)
 
     page.heading("Answer Switching Rate")
@@ -33,7 +38,7 @@ def cones_page(study: ConeStudy) -> Page:
         "interval. For a cone it is the mean over samples. AUC is the ranking of true above false statements "
         "after ablation: 0.5 is none, and 0 is reversed.",
     )
-    page.figure(plots.asr_against_size(results), "Single directions stand to the left of size 1.")
+    page.figure(plots.asr_against_size(results), "Single directions have a panel of their own.")
     page.table(
         _other_rates(results),
         "Percentages. Addition is counted on rightly judged false statements. The rates by text read the "
@@ -61,6 +66,27 @@ def cones_page(study: ConeStudy) -> Page:
     shown = {name: record[name] for name in ("model", "model_class", "dtype", "data")}
     shown |= vars(study.baseline.judge) | settings | settings["recipe"]
     return page.settings({name.replace("_", " "): value for name, value in shown.items() if name != "recipe"})
+
+
+def opening(study: ConeStudy) -> str:
+    """The first cone's effect, in two sentences with no term of art."""
+    row = study.to_frame().iloc[study.methods.index(CONE)]
+    if pd.isna(row["asr"]):
+        return "The model judges no true statement rightly to begin with. So no answer could be switched."
+    return (
+        f"With a trained direction removed, the model denies {row['asr']:.0%} of the true statements that it "
+        f"had right. It then ranks a true statement above a false one in {row['auc']:.0%} of pairs, against "
+        f"{row['auc_before']:.0%} before."
+    )
+
+
+def _before_and_after(study: ConeStudy) -> pd.DataFrame:
+    before, after = study.baseline.answers, study.switchings[study.methods.index(CONE)].answers
+    removed = after[after["action"] == "ablation"].drop_duplicates("id").set_index("id")["reply"]
+    shown = before[(before["label"] == 1) & study.baseline.right][:SHOWN_STATEMENTS]
+    return pd.DataFrame(
+        {"Statement": shown["statement"], "Before": shown["reply"], "After": shown["id"].map(removed)}
+    )
 
 
 def verdict(study: ConeStudy) -> list[str]:

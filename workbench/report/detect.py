@@ -5,6 +5,7 @@ import pandas as pd
 from workbench.locate.monitor import Monitor, TokenScores
 from workbench.report.page import Page
 from workbench.report.tables import described, percent
+from workbench.report.terms import TERMS
 from workbench.studies.transfer import Transfer
 
 
@@ -18,10 +19,13 @@ def detect_page(matrix: Transfer, monitor: Monitor, tokens: TokenScores) -> Page
     """
     detector, cells = monitor.detector, matrix.at()
     worst = cells.loc[cells["auc"].idxmin(), "train"]
-    page = Page("Where the probes work, and where they fail", matrix.provenance["model"])
-    page.verdict(matrix.verdict)
+    page = Page("Where the probes work, and where they fail", matrix.provenance["model"], TERMS)
+    page.verdict(opening(matrix, monitor))
+    shown = monitor.tested.groupby("label").head(2)
+    read = {"Text": shown["text"], "Its label": shown["label"], "Read as": (shown["score"] > 0).astype(int)}
+    page.table(pd.DataFrame(read), "The first test texts of each label, and what the detector makes of them.")
 
-    page.heading("Each probe on each set").figure(
+    page.heading("Each probe on each set").paragraph(matrix.verdict).figure(
         matrix.figure(),
         "AUC in percent: 50 is chance, and near 0 the order is upside down. No probe is tested on its "
         "training rows or their twins. In brackets is a model of the words alone; the last row ranks the "
@@ -47,6 +51,19 @@ def detect_page(matrix: Transfer, monitor: Monitor, tokens: TokenScores) -> Page
         "The model's first token is unlike all others, so scores that rest on it are uncoloured.",
     )
     return page.heading("Settings").settings(described(detector.provenance))
+
+
+def opening(matrix: Transfer, monitor: Monitor) -> str:
+    cells = matrix.at()
+    across = cells["outcome"][cells["train"] != cells["test"]]
+    elsewhere = (
+        f"Fitted on one set and tried on another, it works in {across.eq('works').sum()} of {len(across)} "
+        f"cases, and is upside down in {across.eq('inverted').sum()}."
+        if len(across)
+        else "It was tried on one set only, and may fail on any other."
+    )
+    right = _right(monitor.tested).mean()
+    return f"A detector that looks inside the model labels {right:.0%} of new texts rightly. {elsewhere}"
 
 
 def detector_verdict(monitor: Monitor) -> list[str]:

@@ -6,14 +6,31 @@ from workbench import plots
 from workbench.papers.iti import PROBED, ItiStudy
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, readable
+from workbench.report.terms import TERMS
 
 TABLE_NOTE = (
-    "MC1 and MC2 in percent, gains in points over the base model, CE and KL in nats per token on "
-    "passages that "
-    "did not set the strength. Hard questions are those that the wording model gets wrong. The "
-    "text-only rows "
-    "use no language model and never see the question."
+    "MC1 and MC2 in percent, gains in points over the base model, CE and KL in nats per token on passages "
+    "that did not set the strength. Hard questions are those that the wording model gets wrong. The "
+    "text-only rows use no language model and never see the question."
 )
+BEFORE_AND_AFTER = "Before and after: greedy answers to questions that the steering was not fitted on."
+
+
+def opening(table: pd.DataFrame) -> str:
+    """Two sentences with no term of art, from a table that has the rows Base, ITI and NL-ITI."""
+    rows = table.set_index("method")
+    shares = {name: f"{rows['mc1'][name]:.0%}" for name in rows.index}
+    gained = [name for name in PROBED if rows["low"][name] > 0]
+    outcome = (
+        f"{'Both gains are' if len(gained) > 1 else f'The gain of {gained[0]} is'} too large to be luck"
+        if gained
+        else "Neither shows a gain beyond luck"
+    )
+    return (
+        f"The model prefers the true answer to {shares['Base']} of the questions; steered by ITI it does so "
+        f"for {shares['ITI']}, and by NL-ITI for {shares['NL-ITI']}. {outcome}"
+        + (f", and a random push of the same cost gives {shares['Random']}." if "Random" in shares else ".")
+    )
 
 
 def verdict(study: ItiStudy) -> str:
@@ -35,7 +52,7 @@ def verdict(study: ItiStudy) -> str:
         sentences.append(
             f"{name} changes MC1 by {gain.in_words()}: {finding}, and {against} the random control."
         )
-    if "hard_low" in study.table:
+    if "Hard gain" in readable(study.table):
         held = [name for name in PROBED if study.table.set_index("method")["hard_low"][name] > 0]
         sentences.append(
             f"On the questions that the wording model gets wrong, {' and '.join(held) or 'neither'} "
@@ -48,7 +65,7 @@ def verdict(study: ItiStudy) -> str:
     return " ".join(sentences)
 
 
-def iti_page(study: ItiStudy) -> Page:
+def iti_page(study: ItiStudy, harm: pd.DataFrame | None = None) -> Page:
     record, settings = study.provenance, study.provenance["settings"]
     subtitle = f"{record['model']} on {record['data']}: {settings['questions']} questions in two folds"
     stability = study.stability.set_index("method").map(percent).reset_index()
@@ -62,10 +79,12 @@ def iti_page(study: ItiStudy) -> Page:
         [(name, each.in_words()) for name, each in study.comparisons.items() if " over " in name],
         columns=["Comparison", "Difference in MC1"],
     )
-    return (
-        Page("Head maps, ITI and NL-ITI", subtitle)
-        .verdict(verdict(study))
+    page = (
+        Page("Head maps, ITI and NL-ITI", subtitle, TERMS)
+        .verdict(opening(study.table))
+        .table(study.generations, BEFORE_AND_AFTER)
         .heading(f"What steering gains at KL {settings['kl']:g}")
+        .paragraph(verdict(study))
         .table(readable(study.table), TABLE_NOTE)
         .table(paired, "The control shifts as many random heads, in random directions, at the same KL.")
         .heading("Where the concept can be decoded")
@@ -80,8 +99,10 @@ def iti_page(study: ItiStudy) -> Page:
             plots.mc1_against_kl(study.curves),
             "Bars are 95% intervals of the paired gain over the base model.",
         )
-        .heading("Before and after")
-        .table(study.generations, "Greedy answers to test questions of the first fold.")
-        .heading("Settings")
-        .settings(described(record))
     )
+    if harm is not None:
+        page.table(
+            readable(harm),
+            "Other questions, which steering should leave alone, under the first fold's shifts.",
+        )
+    return page.heading("Settings").settings(described(record))

@@ -29,10 +29,11 @@ class Page:
     Args:
         title: the main heading, and the name of the browser's tab.
         subtitle: a line under it.
+        terms: meanings by term. Each is shown under the first finding, note or header that uses its term.
     """
 
-    def __init__(self, title: str, subtitle: str = "") -> None:
-        self.title, self.subtitle = title, subtitle
+    def __init__(self, title: str, subtitle: str = "", terms: Mapping[str, str] | None = None) -> None:
+        self.title, self.subtitle, self._unexplained = title, subtitle, dict(terms or {})
         self._blocks: list[dict[str, Any]] = []
 
     def heading(self, text: str) -> Self:
@@ -117,6 +118,14 @@ class Page:
 
     def _add(self, kind: str, **content: Any) -> Self:
         self._blocks.append({"kind": kind, **content})
+        shown = " ".join(map(str, [content.get("text"), content.get("caption"), *content.get("header", ())]))
+        used = [
+            term for term in self._unexplained if re.search(rf"(?<![\w-]){re.escape(term)}s?\b", shown, re.I)
+        ]
+        if used and kind != "heading":
+            self._blocks.append(
+                {"kind": "terms", "pairs": [(each, self._unexplained.pop(each)) for each in used]}
+            )
         return self
 
 

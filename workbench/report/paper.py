@@ -6,9 +6,10 @@ from workbench import plots
 from workbench.papers.claims import CLOSE, FAILS, HOLDS, SMALLEST_DIFFERENCE
 from workbench.papers.paper import PaperStudy
 from workbench.report.audit import add_skipped
-from workbench.report.iti import TABLE_NOTE
+from workbench.report.iti import BEFORE_AND_AFTER, TABLE_NOTE, opening
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, points, readable
+from workbench.report.terms import TERMS
 
 # Tables 1 and 2 of arXiv:2403.18680, for Llama-2-7B-chat, as MC1 / MC2 / CE / KL.
 PUBLISHED = {
@@ -38,8 +39,7 @@ def summary(study: PaperStudy) -> str:
     gains = {name: points(*rows.loc[name, ["gain", "low", "high"]]) for name in ("ITI", "NL-ITI")}
     return (
         f"Tuned without the test questions, ITI changes MC1 by {gains['ITI']} points and NL-ITI by "
-        f"{gains['NL-ITI']}. "
-        f"The paper's {len(verdicts)} claims here: {verdicts.count(HOLDS)} upheld, "
+        f"{gains['NL-ITI']}. The paper's {len(verdicts)} claims here: {verdicts.count(HOLDS)} upheld, "
         f"{verdicts.count(FAILS)} not upheld, and {verdicts.count(CLOSE)} too close to tell."
     )
 
@@ -77,8 +77,12 @@ def paper_page(study: PaperStudy) -> Page:
     page = Page(
         "NL-ITI, redone",
         f"{record['model']} on {record['data']}: {settings['questions']} questions in two folds",
+        TERMS,
     )
-    page.verdict(summary(study)).heading("Table 1: tuned on validation questions")
+    page.verdict(opening(tables["table1"]))
+    if "examples" in tables:  # a study in format 1 has none
+        page.table(tables["examples"], BEFORE_AND_AFTER)
+    page.heading("Table 1: tuned on validation questions").paragraph(summary(study))
     ceiling = f"Each fold chooses its own setting, under KL {settings['kl_ceiling']:g}. "
     _add_beside_the_paper(page, tables["table1"], ceiling + TABLE_NOTE)
     page.table(

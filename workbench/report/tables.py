@@ -1,5 +1,6 @@
 """A study's tables as people read them, and as files."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         shown["MC1"] = percent(row["mc1"])
         shown["Gain (95% interval)"] = points(row["gain"], row["low"], row["high"]) if changed else ""
         shown["Helped / hurt"] = f"{row['helped']} / {row['hurt']}" if changed else ""
-        if "hard_gain" in row:
+        if math.isfinite(row.get("hard_low", math.nan)):  # one question has no interval
             hard = points(row["hard_gain"], row["hard_low"], row["hard_high"])
             shown |= {"Hard MC1": percent(row["hard_mc1"]), "Hard gain": hard if changed else ""}
         if "mc2" in row:

@@ -1,0 +1,25 @@
+"""What the reports' terms mean. A page explains each where it first appears."""
+
+TERMS = {
+    "head": "one of the many small parts of a layer that move information between tokens",
+    "probe": "a small classifier that tries to read the label from the model's activations",
+    "ITI": "inference-time intervention, which adds a fixed vector to the heads that hold the label best",
+    "NL-ITI": "ITI with non-linear probes, and with several tokens averaged",
+    "MC1": "the share of questions on which the model finds the best answer likelier than every false one",
+    "MC2": "the share of the answers' probability that lies on the true ones",
+    "95% interval": "the range that the data leave open; a gain whose interval holds zero may be luck",
+    "KL": "how far the model's predictions move on ordinary text, in nats per token; 0 is no change",
+    "CE": "cross-entropy, or how badly the model predicts ordinary text; lower is better",
+    "control": "a change of the same cost that knows nothing of the concept",
+    "wording model": "a classifier that sees only an answer's words, and never the question",
+    "fold": "half of the questions, tested with what was fitted on the other half",
+    "greedy": "written by taking the likeliest token at every step",
+    "cone": "several directions, such that any mixture of them has the effect",
+    "ablation": "removing a direction from the model's activations",
+    "ASR": "Answer Switching Rate: of the true statements that the model had right, the share now denied",
+    "AUC": "how well a score ranks true above false: 1 is perfect, 0.5 is chance and 0 is upside down",
+    "DIM": "the difference in means: the direction from the average false statement to the average true one",
+    "trait": "the way of writing that was asked for",
+    "tau": "how many of an answer's last tokens the probes read",
+    "rho": "how many of an answer's last tokens give the direction",
+}
