@@ -4,16 +4,17 @@ BIN = .venv/bin
 # Tiny models gain nothing from threads, so test files run side by side, on one thread each.
 WORKERS = -n auto --maxprocesses 4 --dist loadfile
 test test-slow test-hooked: export OMP_NUM_THREADS = 1
+test-site: export WORKBENCH_QUICK = 1
 # The tests that run a model, and so must pass on both TransformerLens classes.
 MODEL_TESTS = tests/model tests/evaluate tests/methods tests/studies tests/cones tests/explore tests/cli tests/locate tests/steering \
 	tests/released tests/test_hooks.py tests/test_hook_contract.py tests/test_habits.py tests/test_prompt.py \
 	tests/probes/test_sites.py tests/test_composition.py tests/test_notebooks.py
 
 .DEFAULT_GOAL := run
-.PHONY: run test test-slow test-hooked test-gpu lint figures bench
+.PHONY: run test test-slow test-hooked test-gpu test-site lint figures bench site
 
 run: .venv/.core
-	$(BIN)/workbench iti --out runs/iti
+	$(BIN)/workbench iti --data unknowns --harm knowns --primer none --passages 2 --no-curve --out runs/unknowns
 
 test: .venv/.dev
 	$(BIN)/pytest $(WORKERS) -m "not slow"
@@ -28,6 +29,9 @@ test-gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a CUDA GPU.')"
 	$(BIN)/pytest tests/test_gpu.py
 	$(BIN)/python benchmarks/run.py --llama-7b-shape
+
+site test-site: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

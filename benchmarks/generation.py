@@ -118,12 +118,15 @@ def chat(setup: Setup) -> list[dict[str, Any]]:
 
 
 def memory(setup: Setup) -> list[dict[str, Any]]:
-    """Whether the peak grows with the prompts. A process's peak never falls, so the few go first."""
-    model, prompts, peaks = setup.ours(), primed_questions(setup, setup.size(384, 6)), []
-    for some in (prompts[: len(prompts) // 3], prompts):
+    """Whether the peak grows with the prompts. A process's peak never falls, so the few go first.
+
+    Even the few fill the room that is kept for keys and values, below which the peak does grow.
+    """
+    model, prompts, peaks = setup.ours(), primed_questions(setup, setup.size(816, 6)), []
+    for some in (prompts[: len(prompts) // 2], prompts):
         wb.generate(model, some, max_new_tokens=8)
         peaks.append(peak_gb())
-    size, against = f"{len(prompts)} questions, 8 tokens", f"{peaks[0]:.2f} GB for a third of them"
+    size, against = f"{len(prompts)} questions, 8 tokens", f"{peaks[0]:.2f} GB for half of them"
     found = line(
         "Memory of generation", size, against, *peaks[::-1], Agreement(True, ""), peaks[1], at_most=1.1
     )

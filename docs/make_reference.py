@@ -108,14 +108,16 @@ def section(name: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def anchor(name: str) -> str:
+    return f"{'class' if name[0].isupper() else 'function'}-{name.lower()}"
+
+
 def page() -> str:
     names = sorted(wb.__all__, key=lambda name: (name[0].isupper(), name))
-    headings = [name.lower() for name in names]
-    # Of two headings that differ only in case, the second's anchor gets a number.
-    links = [
-        f"[{name}](#{name.lower()}{'-1' * (name.lower() in headings[:at])})" for at, name in enumerate(names)
-    ]
-    return "\n\n".join([OPENING, " · ".join(links), *map(section, names)]) + "\n"
+    # `audit` and `Audit` would get one anchor from their headings, so each name is given its own.
+    links = [f"[{name}](#{anchor(name)})" for name in names]
+    sections = [f'<a id="{anchor(name)}"></a>\n\n{section(name)}' for name in names]
+    return "\n\n".join([OPENING, " · ".join(links), *sections]) + "\n"
 
 
 if __name__ == "__main__":

@@ -1,0 +1,68 @@
+"""For MkDocs: the README is the first page, linked files come along, and linked notebooks are run."""
+
+import os
+import posixpath
+import re
+from pathlib import Path
+
+import nbformat
+from mkdocs.structure.files import File
+from nbclient import NotebookClient
+from nbconvert import HTMLExporter
+
+ROOT = Path(__file__).parent.parent
+LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+")
+SOLUTION = re.compile(r"```python\n(.*)```", re.DOTALL)
+
+
+def source_of(page: File) -> Path:
+    return ROOT / "README.md" if page.src_uri == "index.md" else Path(page.abs_src_path)
+
+
+def place_of(path: Path) -> str:
+    """Where a file of the repository stands in the site."""
+    if path == ROOT / "README.md":
+        return "index.md"
+    if path.is_relative_to(ROOT / "docs"):
+        return path.relative_to(ROOT / "docs").as_posix()
+    name = path.relative_to(ROOT).as_posix()
+    if path.suffix == ".ipynb":
+        return name.removesuffix(".ipynb") + ".html"
+    return name if path.suffix in (".svg", ".png", ".csv") else f"{name}.txt"
+
+
+def with_outputs(path: Path) -> str:
+    """A lesson as a page. Each exercise's check is run on its solution, which stays folded."""
+    notebook = nbformat.read(path, as_version=4)
+    stubs, solutions = (
+        [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
+        for tag in ("exercise", "solution")
+    )
+    unsolved = [cell.source for cell in stubs]
+    for stub, solution in zip(stubs, solutions, strict=True):
+        stub.source = SOLUTION.search(solution.source)[1]
+    os.environ["PLOTLY_RENDERER"] = "notebook"
+    NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": path.parent}}).execute()
+    for stub, source in zip(stubs, unsolved, strict=True):
+        stub.source = source
+    exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
+    return exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})[0]
+
+
+def on_files(files, config):
+    files.append(File.generated(config, "index.md", abs_src_path=str(ROOT / "README.md")))
+    for source in map(source_of, list(files.documentation_pages())):
+        for link in LINK.findall(source.read_text("utf-8")):
+            path = (source.parent / link).resolve()
+            if path.is_file() and place_of(path) not in files.src_uris:
+                content = with_outputs(path) if path.suffix == ".ipynb" else path.read_bytes()
+                files.append(File.generated(config, place_of(path), content=content))
+    return files
+
+
+def on_page_markdown(markdown, page, **_):
+    def moved(link: re.Match) -> str:
+        target = place_of((source_of(page.file).parent / link[0]).resolve())
+        return posixpath.relpath(target, posixpath.dirname(page.file.src_uri) or ".")
+
+    return LINK.sub(moved, markdown)
