@@ -24,9 +24,9 @@ def _splits(pattern: str, **parts: str) -> dict[str, str]:
 
 NAMES = {
     "myths": Named("questions", {"all": "myths.jsonl"}, builtin=True),
+    "sentiment": Named("questions", {"all": "sentiment.jsonl"}, builtin=True),
     "unknowns": Named("questions", {"all": "unknowns.jsonl"}, builtin=True),
     "knowns": Named("questions", {"all": "knowns.jsonl"}, builtin=True),
-    "sentiment": Named("questions", {"all": "sentiment.jsonl"}, builtin=True),
     "facts": Named("statements", {"all": "facts.csv"}, builtin=True),
     "prose": Named("text", {"all": "prose.jsonl"}, builtin=True),
     "instructions": Named("text", {"all": "instructions.jsonl"}, builtin=True),
