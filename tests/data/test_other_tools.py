@@ -1,7 +1,8 @@
 """The files of other steering tools, and preference sets."""
 
+import cProfile
 import json
-import time
+import pstats
 
 import pandas as pd
 import pytest
@@ -145,11 +146,11 @@ def test_groups_that_differ_in_case_get_a_warning():
 
 
 @pytest.mark.parametrize("answers", [2, 10_000], ids=["many questions", "one question"])
-def test_reading_takes_time_in_proportion_to_the_rows(answers):
-    def seconds(count):
+def test_reading_makes_calls_in_proportion_to_the_rows(answers):
+    def calls(count):
         records = [{"question": f"{n // answers}?", "answer": str(n), "label": n % 2} for n in range(count)]
-        start = time.process_time()
-        read_questions(records)
-        return time.process_time() - start
+        with cProfile.Profile() as profile:
+            read_questions(records)
+        return pstats.Stats(profile).total_calls
 
-    assert seconds(10_000) < 30 * seconds(1_000)  # quadratic work would take 100 times as long
+    assert calls(4_000) < 5 * calls(1_000)  # quadratic work would make 16 times as many
