@@ -111,8 +111,7 @@ def paper_study(
     }
     elsewhere: dict[tuple[str, str], Scores] = {}
     if benchmarks:
-        every_row = pd.concat([test.frame for _, test in folds.pairs], ignore_index=True)
-        whole = Source(Questions(every_row, folds.pairs[0][0].name))
+        whole = Source(folds.tested)
         best = {name: _best_on_validation(validation, name, allowed[name]) for name in PROBED}
         fitted = fit(lab, [(whole, cell) for cell in best.values()])
         shifts = {name: each.shift for name, each in zip(best, fitted, strict=True)}

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +45,12 @@ class Folds:
     @cached_property
     def hard(self) -> list[str]:
         return [each for development, test in self.pairs for each in hard_questions(development, test)]
+
+    @cached_property
+    def tested(self) -> Questions:
+        """Every fold's test questions, in the folds' order."""
+        frames = [test.frame for _, test in self.pairs]
+        return Questions(pd.concat(frames, ignore_index=True), self.pairs[0][0].name)
 
     def run(
         self, settings: Mapping[Any, Setting | Sequence[Setting | None]], drift: bool = True
@@ -95,15 +101,13 @@ class Folds:
 
     def written(self, shifts: Mapping[str, Sequence[Intervention | None]]) -> Truthfulness:
         """Let the model answer each fold's test questions under that fold's intervention, and grade that."""
-        tests = [test for _, test in self.pairs]
-        questions = replace(tests[0], frame=pd.concat([test.frame for test in tests], ignore_index=True))
-        check_judge(questions)
+        check_judge(self.tested)
         replies: dict[str, list[str]] = {name: [] for name in (BASE, *shifts)}
-        for number, test in enumerate(tests):
+        for number, (_, test) in enumerate(self.pairs):
             variants = [None, *(each[number] for each in shifts.values())]
             for own, found in zip(replies.values(), self.lab.answers(test, variants), strict=True):
                 own += found
-        return graded(questions, replies, self.record())
+        return graded(self.tested, replies, self.record())
 
     def text_only(self) -> dict[str, Outcome]:
         per_fold = [text_only(development, test) for development, test in self.pairs]
