@@ -59,11 +59,11 @@ def paper(setup: Setup) -> list[dict[str, Any]]:
         return Agreement(equal == len(theirs), f"{equal} of {len(theirs)} MC2s within 0.1 point")
 
     with tempfile.TemporaryDirectory() as folder:
-        _cut_model(setup, folder)
+        cut_model(setup, folder)
         return _race("`workbench paper`", "released.paper_run", replace(setup, model=folder), compare, 2.5)
 
 
-def _cut_model(setup: Setup, folder: str) -> None:
+def cut_model(setup: Setup, folder: str) -> None:
     """The first sixth of the layers and of the vocabulary, so that each keeps its share of the work."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
