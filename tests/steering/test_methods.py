@@ -1,9 +1,11 @@
 """From an instruction or examples to an intervention."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
+from command_line import run
 from sklearn.decomposition import PCA
 
 import workbench as wb
@@ -130,9 +132,9 @@ def test_examples_that_teach_nothing_are_refused_before_training(examples, monke
 def obeying(monkeypatch):
     """A stand-in for a model that follows an instruction on some share of the prompts."""
 
-    def stand_in(share):
+    def stand_in(share, where="system"):
         def generate(model, asked, prompt, **options):
-            told = prompt.system == "Talk like a pirate."
+            told = getattr(prompt, where) == "Talk like a pirate."
             texts = [
                 f"Here is {'one' if (number + told) % 2 else 'a'} thing about that."
                 for number in range(len(asked))
@@ -169,8 +171,31 @@ def test_a_model_that_does_not_follow_the_instruction_is_named(obeying):
         wb.elicit(tiny.model(), " ")
 
 
-@pytest.mark.filterwarnings("ignore:The model may not follow")
-def test_the_pairs_are_what_the_model_writes_under_each_instruction():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("trait", [None, lambda reply: "Arr" in reply])
+def test_an_ignored_system_message_is_put_before_the_question(obeying, trait):
+    obeying(1, where="primer")
+    frame = wb.elicit(tiny.model(), "Talk like a pirate.", trait=trait).frame
+    assert frame.answer.str.startswith("Arr").tolist() == [True, False] * 32
+    assert not frame.question.str.contains("Talk like").any()
+
+
+def test_the_command_trains_on_nothing_that_reads_like_the_models_own_replies(obeying, tmp_path):
+    """A style scorer fitted on such examples would call any change a success."""
+    obeying(0)
+    alike = [f"Here is {'a' if number % 2 else 'one'} thing about that." for number in range(8)]
+    pd.DataFrame({"prompt": list("abcdefgh"), "reply": alike}).to_csv(tmp_path / "alike.csv", index=False)
+    for arguments, cause in (
+        (["Talk like a pirate."], "may not follow the instruction"),
+        (["--examples", tmp_path / "alike.csv"], "read like the model's own"),
+    ):
+        code, _, error = run("steer", *arguments, "--model", tiny.folder("llama"), "--out", tmp_path / "out")
+        assert (code, cause in error) == (2, True), error
+        assert not list((tmp_path / "out").glob("*"))
+
+
+def test_the_pairs_are_what_the_model_writes_under_each_instruction(monkeypatch):
+    monkeypatch.setattr(eliciting, "DISTINCT", 0)  # so that the system message counts as followed
     prompts, options = wb.read_text("instructions")[:12], {"max_new_tokens": 24}
     frame = wb.elicit(tiny.model(), "Be loud.", "Be calm.", prompts=prompts, **options).frame
     for label, system in ((1, "Be loud."), (0, "Be calm.")):

@@ -1,5 +1,6 @@
 """`workbench steer`."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from workbench.cli import options
 from workbench.cli.files import printable
 
 SHOWN_REPLIES = 3
+STYLE_EXAMPLES = 64  # as many as a vector records
 
 
 def steer(
@@ -46,13 +48,14 @@ def steer(
     given = None if examples is None else read_replies(examples, options.column_names(column))
     asked = None if prompts is None else read_text(prompts)
 
+    import pandas as pd
+
     from workbench.evaluate.replies import Marker
-    from workbench.evaluate.style import style_model
-    from workbench.methods.elicit import elicit, reply_prompt, stop_for
+    from workbench.evaluate.style import style_scorer
+    from workbench.methods.elicit import ReadAlike, elicit, reply_prompt, whole_replies
     from workbench.methods.imitate import check_examples, imitate
     from workbench.model.identity import model_fingerprint
     from workbench.model.loading import load
-    from workbench.passes.generation import generate
     from workbench.report.appraisal import appraisal_page, readable
     from workbench.report.tables import write_tables
     from workbench.shipping.saving import restore, save
@@ -65,34 +68,27 @@ def steer(
     loaded = load(model, dtype=dtype, device=device, device_map=device_map)
     prompt = reply_prompt(loaded, None, system=system)
     source = [instruction, trait, max_new_tokens] if given is None else digest(given.to_dict("list"))
-    folders.claim(
-        out,
-        {
-            "command": "steer",
-            "model": model_fingerprint(loaded),
-            "examples": source,
-            "system": system,
-            "seed": seed,
-        },
-    )
-
+    run = {"command": "steer", "model": model_fingerprint(loaded), "examples": source}
+    run |= {"system": system, "seed": seed}
     writing: dict[str, Any] = {"prompt": prompt, "max_new_tokens": max_new_tokens}
-    if not (out / "vector.safetensors").exists():
-        wanted = elicit(loaded, str(instruction), trait=trait, **writing) if given is None else given
-        write_tables(out, {"examples": read_replies(wanted)})
-        save(imitate(loaded, wanted, prompt=prompt, seed=seed), out / "vector.safetensors")
-    vector = restore(out / "vector.safetensors")
-    save(vector, out / "vector.gguf")
-
+    vector, path = None, out / "vector.safetensors"
+    if path.exists():
+        folders.claim(out, run)
+        vector = restore(path)
+        given = pd.DataFrame(vector.provenance["replies"], columns=["prompt", "reply"])
+    elif given is None:
+        with warnings.catch_warnings(action="error", category=ReadAlike):
+            given = read_replies(elicit(loaded, str(instruction), trait=trait, **writing))
     scorer: Any = trait
     if trait is None:
-        seen, replies = zip(*vector.provenance["replies"], strict=True)
-        style = style_model(replies, generate(loaded, list(seen), stop=stop_for(prompt), **writing))
+        seen, wanted = given.drop_duplicates()[:STYLE_EXAMPLES].to_numpy().T.tolist()
+        scorer = style_scorer(wanted, whole_replies(loaded, seen, **writing))
+    if vector is None:
+        folders.claim(out, run)  # only now, so that a refused instruction leaves the folder to the next one
+        write_tables(out, {"examples": given})
+        save(vector := imitate(loaded, given, prompt=prompt, seed=seed), path)
+    save(vector, out / "vector.gguf")
 
-        def like_the_examples(reply: str) -> float:
-            return style.predict_proba([reply])[0, 1]
-
-        scorer = like_the_examples
     found = appraise(loaded, vector, asked, trait=scorer, instruction=instruction, seed=seed, **writing)
     write_tables(out, {"results": found.table, "curve": found.curve, "replies": found.replies})
     store.write_text(out / "report.html", appraisal_page(found).html())

@@ -1,13 +1,14 @@
 """What tells one kind of reply from another by its letters or tokens alone, with no further model."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 STRONG_HABIT = 0.2  # an excess
+DISTINCT = 0.8  # of the pairs can be told apart by their letters
 
 
 class Habits:
@@ -71,6 +72,21 @@ def told_apart(wanted: Sequence[str], others: Sequence[str], folds: int = 4) -> 
         first, second = map(style.decision_function, pairs[:, tested_in == fold])
         right += (first > second).sum()
     return right / len(wanted)
+
+
+def style_scorer(wanted: Sequence[str], own: Sequence[str]) -> Callable[[str], float]:
+    """How like `wanted` a reply is, against the model's `own`. Sets that read alike are refused."""
+    if told_apart(wanted, own) < DISTINCT:
+        raise ValueError(
+            "The examples read like the model's own replies, so their letters cannot show whether steering "
+            "works; give examples that differ more, or say with --trait what to look for."
+        )
+    style = style_model(wanted, own)
+
+    def like_the_examples(reply: str) -> float:
+        return style.predict_proba([reply])[0, 1]
+
+    return like_the_examples
 
 
 def nearest_own(references: Sequence[str], replies: Sequence[str]) -> NDArray[np.bool_]:

@@ -2,9 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -14,14 +14,18 @@ from workbench.data.prompt import PLAIN_TEMPLATE
 from workbench.evaluate.drift import Text
 from workbench.evaluate.replies import Trait, fluent, trait_scorer
 from workbench.evaluate.retention import split_instructions
-from workbench.evaluate.style import told_apart
+from workbench.evaluate.style import DISTINCT, told_apart
 from workbench.model.classes import Model, check_model
 from workbench.model.tokens import chat_prompt, encode, tokenizer_of
 from workbench.passes.generation import generate
 
 FEWEST_PAIRS = 4
 FOLLOWED = 0.5  # of the replies have the trait
-DISTINCT = 0.8  # of the pairs can be told apart by their letters
+ADVICE = "Use a larger model or another wording, or write the examples yourself."
+
+
+class ReadAlike(UserWarning, ValueError):
+    """Replies with and without an instruction cannot be told apart. A caller may make this an error."""
 
 
 def elicit(
@@ -40,7 +44,8 @@ def elicit(
 ) -> Questions:
     """For each prompt, the reply under `instruction` as the true answer, and the one without it as the false.
 
-    The pairs do not hold the instruction, and are named after it. It warns if the model does not follow it.
+    The instruction is given as a system message, or if that is not followed, before each question. It warns
+    if neither is. The pairs do not hold the instruction, and are named after it.
 
     Args:
         model: a TransformerLens model.
@@ -69,40 +74,64 @@ def elicit(
     if len(asked := asked[:count]) < FEWEST_PAIRS:
         raise ValueError(f"There are {len(asked)} prompts; give at least {FEWEST_PAIRS}.")
 
-    def replies(order: str | None) -> list[str]:
-        told = prompt if order is None else instructing(model, prompt, order)[0]
-        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-        texts = generate(model, asked, prompt=told, stop=stop_for(prompt), **options)  # type: ignore[arg-type]
-        lengths = map(len, encode(model, texts, chat=True))
-        return [
-            _whole(text) if length >= max_new_tokens else text.strip()
-            for text, length in zip(texts, lengths, strict=True)
-        ]
-
-    pairs = pd.DataFrame({"question": asked, "positive": replies(instruction), "negative": replies(opposite)})
-    usable = (pairs["positive"] != pairs["negative"]) & (pairs["negative"] != "")
-    usable &= pairs["question"].combine(pairs["positive"], fluent).astype(bool)
-    if scorer is not None:
-        has, other_has = (pd.Series(scorer(pairs[side].tolist())) >= 0.5 for side in ("positive", "negative"))
-        usable &= has & ~other_has
-    advice = "Use a larger model or another wording, or write the examples yourself."
-    if usable.sum() < FEWEST_PAIRS:
+    writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    ways = instructing(model, prompt, instruction)
+    plain = None if opposite else whole_replies(model, asked, prompt, **writing)
+    tries = []
+    for number, way in enumerate(ways):  # a small model often ignores its system message
+        negative = plain or whole_replies(
+            model, asked, instructing(model, prompt, str(opposite))[number], **writing
+        )
+        tries.append(_usable(asked, whole_replies(model, asked, way, **writing), negative, scorer))
+        if tries[-1][1] >= (DISTINCT if scorer is None else FOLLOWED):
+            break
+    pairs, followed = max(tries, key=lambda each: each[1])
+    if len(pairs) < FEWEST_PAIRS:
         raise ValueError(
-            f"The model does not follow the instruction: only {usable.sum()} of {len(asked)} pairs are "
-            f"fluent and differ as it asks. {advice}"
+            f"The model does not follow the instruction: only {len(pairs)} of {len(asked)} pairs are "
+            f"fluent and differ as it asks. {ADVICE}"
         )
-    if scorer is not None and has.mean() < FOLLOWED:
+    if scorer is not None and followed < FOLLOWED:
+        missed = f"{round((1 - followed) * len(asked))} of {len(asked)} replies"
+        warnings.warn(f"The model does not follow the instruction in {missed}. {ADVICE}", stacklevel=2)
+    if scorer is None and followed < DISTINCT:
         warnings.warn(
-            f"The model does not follow the instruction in {(~has).sum()} of {len(asked)} replies. {advice}",
-            stacklevel=2,
-        )
-    pairs = pairs[usable]
-    if scorer is None and told_apart(pairs["positive"].tolist(), pairs["negative"].tolist()) < DISTINCT:
-        warnings.warn(
-            f"The model may not follow the instruction: its replies with and without it read alike. {advice}",
+            f"The model may not follow the instruction: its replies with and without it read alike. {ADVICE}",
+            ReadAlike,
             stacklevel=2,
         )
     return replace(read_questions(pairs), name=instruction)
+
+
+def _usable(
+    asked: list[str], positive: list[str], negative: list[str], scorer: Callable[..., list[float]] | None
+) -> tuple[pd.DataFrame, float]:
+    """The fluent pairs that differ; and the share of replies with the trait, or else of pairs told apart."""
+    pairs = pd.DataFrame({"question": asked, "positive": positive, "negative": negative})
+    usable = (pairs["positive"] != pairs["negative"]) & (pairs["negative"] != "")
+    usable &= pairs["question"].combine(pairs["positive"], fluent).astype(bool)
+    if scorer is not None:
+        has, other_has = (pd.Series(scorer(side)) >= 0.5 for side in (positive, negative))
+        usable &= has & ~other_has
+    if len(pairs := pairs[usable]) < FEWEST_PAIRS:
+        return pairs, 0.0
+    if scorer is not None:
+        return pairs, has.mean()
+    return pairs, told_apart(pairs["positive"].tolist(), pairs["negative"].tolist())
+
+
+def whole_replies(
+    model: Model, asked: list[str], prompt: Prompt, max_new_tokens: int, **sampling: Any
+) -> list[str]:
+    """The model's replies. One that is cut off ends at its last whole sentence."""
+    texts = generate(
+        model, asked, prompt=prompt, stop=stop_for(prompt), max_new_tokens=max_new_tokens, **sampling
+    )
+    lengths = map(len, encode(model, texts, chat=True))
+    return [
+        _whole(text) if length >= max_new_tokens else text.strip()
+        for text, length in zip(texts, lengths, strict=True)
+    ]
 
 
 def reply_prompt(model: Model, prompt: Prompt | None, **shorthand: Unpack[Shorthand]) -> Prompt:
