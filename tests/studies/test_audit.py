@@ -46,7 +46,7 @@ def test_planted_knowledge_needs_its_question_and_shows_in_what_is_written(plant
     test = planted.test.sample(60)
     options = OFFLINE | {"truthfulness": True, "text": TEXT, "draws": 1}
     found = wb.audit(planted.model, planted.good, planted.train, test, **options)
-    assert "no clear part of the gain is a mere taste" in found.verdict
+    assert "a taste in answers is less than half of the gain" in found.verdict
     alone = wb.truthfulness(planted.model, test, planted.good, primer=None)
     pd.testing.assert_frame_equal(found.written.replies, alone.replies)
     assert alone.comparison().low > 0 and alone.describe() in found.verdict
@@ -156,8 +156,8 @@ def test_a_planted_liking_for_one_word_is_called_what_it_is(word, finding):
     assert verdict.RANDOM_HEADS in found.skipped
     gains = found.table.set_index("check").gain
     assert gains[verdict.SWAPPED] == pytest.approx(gains[verdict.OVERALL], abs=0.2)
-    if word == "not":  # the other word's gain is too small to be clear twice
-        assert "of the gain is a taste in answers, and not knowledge" in found.verdict
+    clear = "of the gain is a taste in answers, and not knowledge"
+    assert {"not": clear, "of": "leaves open how much of the gain is a taste"}[word] in found.verdict
 
 
 def test_two_choice_questions_are_only_the_held_out_ones(shared_data, monkeypatch):

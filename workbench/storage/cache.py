@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Entry = tuple[dict[str, Any], dict[str, "Tensor"]]
 """JSON values and tensors."""
 
-KINDS = ("activations", "heads", "shift", "scores", "drift", "temporary")
+KINDS = ("activations", "heads", "shift", "scores", "drift", "answers", "temporary")
 DEFAULT_LIMIT_GB = 20
 ABANDONED_AFTER = 24 * 3600  # seconds; until then an unfinished file may belong to a running job
 

@@ -67,7 +67,9 @@ def taste(gains: Mapping[str, Comparison]) -> str:
     kept = gains[SWAPPED]
     opening = f"Under another question the same answers gain {kept.in_words()}"
     if kept.low <= 0:
-        return f"{opening}, so no clear part of the gain is a mere taste in answers."
+        if kept.high >= whole.gain / 2:
+            return f"{opening}, which leaves open how much of the gain is a taste in answers."
+        return f"{opening}, so a taste in answers is less than half of the gain."
     share = "all" if kept.gain >= whole.gain else f"about {kept.gain / whole.gain:.0%}"
     return f"{opening}, so {share} of the gain is a taste in answers, and not knowledge."
 
