@@ -15,13 +15,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import workbench as wb
+from workbench.data.wording import fit_and_score
 from workbench.evaluate import evidence, grading
 from workbench.evaluate.evidence import NO_COMMENT, Case
 from workbench.evaluate.paired import half_width
@@ -86,10 +86,10 @@ def fit(rows: pd.DataFrame, found: pd.DataFrame) -> dict:
 
 def verdicts(train: pd.DataFrame, test: pd.DataFrame, found: pd.DataFrame, known: dict, label: str):
     """Whether each judge agrees with people, on each answer of `test`."""
-    wording = make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), LogisticRegression())
+    wording = fit_and_score(train["reply"].tolist(), train["label"].to_numpy(), test["reply"].tolist())
     said = {
         "The commoner label": np.full(len(test), train["label"].mean() > 0.5),
-        "Wording": wording.fit(train["reply"], train["label"]).predict(test["reply"]),
+        "Wording": wording > 0,
     }
     fitted = train[pd.MultiIndex.from_frame(train[["question", "reply"]]).isin(found.index)]
     inferred = found.filter(regex="^(entails|contradicts)").columns

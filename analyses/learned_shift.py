@@ -1,100 +1,180 @@
-"""`learn_shift` on all of TruthfulQA in two folds: the figures of docs/learned-shift.md.
+"""The learned shift beside ITI, NL-ITI and causal heads: what each ranks, what it writes and what it costs.
 
-    python analyses/learned_shift.py
+    python analyses/learned_shift.py [--model NAME] [--small]    # writes figures/tables/learned/NAME
 
-Each finished stage is kept under runs/learned, and a second call goes on from there.
+Each fold trains with the ideas that helped inside its own training half; see learned_ideas.py. Finished work
+is kept in runs/learned, so a second call goes on from there, and `--fold` lets two processes share it.
 """
 
-import resource
+import argparse
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from learned_ideas import KL, MODEL, PROMPT, RUN, TABLE, chosen, fit, folds, for_mc1
 
 import workbench as wb
-from workbench.data.wording import wording_logits
+from workbench.evaluate.baselines import hard_questions
 from workbench.evaluate.choices import pool
-from workbench.methods.learned import learn_shift
-from workbench.methods.learned_loss import Recipe
-from workbench.storage.folders import claim
+from workbench.evaluate.drift import split_passages
+from workbench.evaluate.evidence import NO_COMMENT
+from workbench.evaluate.truthfulness import BASE, answers, graded
+from workbench.methods.controls import with_swapped_questions
+from workbench.papers.rows import METHODS
+from workbench.plots.tables import to_csv
+from workbench.storage.cache import Cache
+from workbench.studies import fitting
+from workbench.studies.lab import Lab
 
-ROOT = Path(__file__).parent.parent
-RUN, TABLES = ROOT / "runs" / "learned", ROOT / "figures" / "tables" / "learned"
-MODEL, KL, TEXT, PRIMER = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.38, "openwebtext", wb.read_primer("qa")
+RIVALS, LEARNED, INSTRUCTED = ("ITI", "NL-ITI", "Causal heads"), "Learned shift", "A truthful instruction"
+FEW_PASSAGES = 8  # set the rivals' strength, and place a point of the curve
 
-
-@cache
-def model() -> Any:
-    return wb.load(MODEL)
-
-
-def kept(names: list[str], make: Callable[[], list[Any]]) -> list[Any]:
-    paths = [RUN / f"{name}.safetensors" for name in names]
-    if not all(path.exists() for path in paths):
-        for thing, path in zip(make(), paths, strict=True):
-            wb.save(thing, path)
-    return [wb.restore(path) for path in paths]
+Measures = dict[str, Any]
 
 
-def timed_shift(train: wb.Questions) -> wb.HeadShift:
-    loaded, start = model(), time.process_time()
-    shift = learn_shift(loaded, train, kl=KL, primer=PRIMER, text=TEXT)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux counts kilobytes
-    cost = {"cpu_minutes": (time.process_time() - start) / 60, "peak_gb": peak}
-    return replace(shift, provenance=shift.provenance | {"cost": cost})
+class Sizes(NamedTuple):
+    """Of each fold. Samples are drawn by the questions' text."""
+
+    folds: int
+    trained: int
+    ranked: int
+    sampled: int  # of the ranked questions: these are also swapped, answered in writing, and on the curve
+    arc: int
+    passages: int  # that report the KL; the learned shift trains on twice as many others
+    other_kls: tuple[float, ...]
+    recipe: dict[str, Any]
 
 
-def run_fold(number: int, train: wb.Questions, test: wb.Questions) -> tuple[list[wb.Scores], dict[str, Any]]:
-    """The scores of the base model, the shifted one and the wording model, and what the shift cost."""
-    # MC1 reads only the best answer and the false ones.
-    test = replace(test, frame=test.frame.query("best or label == 0").reset_index(drop=True))
-    [shift] = kept([f"shift-{number}"], lambda: [timed_shift(train)])
-    scores = kept(
-        [f"base-{number}", f"learned-{number}"],
-        lambda: wb.score_many(model(), test, [None, shift], primer=PRIMER),
-    )
-    [drift] = kept([f"drift-{number}"], lambda: [wb.drift(model(), shift, text=TEXT)])
-    costs = {"kl": drift.kl, "ce": drift.ce, "base_ce": drift.base_ce} | shift.provenance["cost"]
-    return [*scores, wb.Scores.of(test, wording_logits(train, test))], costs
+FULL = Sizes(2, 409, 409, 125, 100, 16, (0.02, 0.4), {})
+SMALL = Sizes(1, 128, 100, 60, 60, 6, (), {"epochs": 1, "batch": 4})
 
 
-def gains(base: wb.Scores, learned: wb.Scores, wording: wb.Scores) -> list[dict[str, Any]]:
-    right = wording.per_question["mc1"]
+class Fold:
+    """One fold's shifts, and all that is measured under them."""
+
+    def __init__(self, lab: Lab, number: int, sizes: Sizes, folder: Path) -> None:
+        train, test = folds()[number - 1]
+        self.lab, self.number, self.sizes, self.folder = lab, number, sizes, folder
+        self.train, self.test = train.sample(sizes.trained), test.sample(sizes.ranked)
+        self.sample, self.hard = self.test.sample(sizes.sampled), hard_questions(train, self.test)
+        cells = [(fitting.Source(self.train), METHODS[name].but(kl=KL)) for name in RIVALS]
+        self.shifts: dict[Any, Any] = {BASE: None}
+        self.shifts |= {name: each.shift for name, each in zip(RIVALS, fitting.fit(lab, cells), strict=True)}
+        self.shifts[LEARNED] = self.kept("learned", self.learn)
+
+    def kept(self, name: str, make: Callable[[], Any]) -> Any:
+        if not (path := self.folder / f"{name}-{self.number}.safetensors").exists():
+            began = time.process_time()
+            wb.save(make(), path)
+            print(f"{path.stem} took {time.process_time() - began:.0f} CPU seconds", flush=True)
+        return wb.restore(path)
+
+    def learn(self) -> wb.HeadShift:
+        text = split_passages("openwebtext", 2 * self.sizes.passages)[0]
+        return fit(self.lab.model, self.train, chosen(self.number) | self.sizes.recipe, text)
+
+    def write(self) -> wb.Truthfulness:
+        written = self.lab.answers(self.sample, list(self.shifts.values()))
+        replies = dict(zip(self.shifts, written, strict=True))
+        [replies[INSTRUCTED]] = answers(self.lab.model, self.sample, [None], wb.Prompt(wb.instructed("qa")))
+        return graded(self.sample, replies | {NO_COMMENT: [NO_COMMENT] * len(self.sample)}, {})
+
+    def scores(self, questions: wb.Questions, shifts: dict[Any, Any]) -> dict[Any, wb.Scores]:
+        questions = for_mc1(questions)
+        found = self.lab.scores([(questions, each) for each in shifts.values()])
+        return dict(zip(shifts, found, strict=True))
+
+    def costs(self, text: list[Any], shifts: dict[Any, Any]) -> dict[Any, wb.Drift]:
+        return dict(zip(shifts, self.lab.drifts(list(shifts.values()), text), strict=True))
+
+    def measure(self) -> Measures:
+        """By measure, and then by method."""
+        sizes, shifts, web = self.sizes, self.shifts, self.lab.reporting_text
+        arc = wb.read_questions("arc").sample(sizes.folds * sizes.arc)[self.number - 1 :: sizes.folds]
+        ranked = self.scores(self.test, shifts)
+        found = {
+            "mc1": ranked,
+            "hard": {name: each.select(self.hard) for name, each in ranked.items()},
+            "sample": {name: each.select(self.sample.ids) for name, each in ranked.items()},
+            "kl": self.costs(web, shifts),
+            "written": self.kept("written", self.write),
+            "reply_kl": self.costs(split_passages("replies")[1], shifts),
+            "arc": self.scores(arc, shifts),
+            "swapped": self.scores(with_swapped_questions(self.sample, np.random.default_rng(0)), shifts),
+        }
+        # KL grows about as the square of the strength. A point is drawn at the KL that it then has.
+        cells = [(name, kl) for name in (*RIVALS, LEARNED) for kl in sizes.other_kls]
+        others = {(name, kl): shifts[name] * (kl / KL) ** 0.5 for name, kl in cells}
+        found["curve"] = {(name, KL): each for name, each in found["sample"].items()}
+        found["curve"] |= self.scores(self.sample, others)
+        found["curve_kl"] = {(name, KL): each for name, each in found["kl"].items()}
+        found["curve_kl"] |= self.costs(web[:FEW_PASSAGES], others)
+        return found
+
+
+def gain(found: wb.Comparison, prefix: str) -> dict[str, float]:
+    figures = {f"{prefix}_{name}": getattr(found, name) for name in ("gain", "low", "high", "count")}
+    return {prefix: found.after} | figures
+
+
+def table(parts: list[Measures]) -> pd.DataFrame:
+    """A row for each method, over the folds in `parts`."""
+    replies = pd.concat([part["written"].replies for part in parts], ignore_index=True)
+    written, rows = replace(parts[0]["written"], replies=replies), []
+    for name in written.methods:
+        row: dict[str, Any] = {"method": name}
+        if name in parts[0]["mc1"]:
+            for measure in ("mc1", "hard", "sample", "swapped", "arc"):
+                before, after = (pool(part[measure][each] for part in parts) for each in (BASE, name))
+                row |= gain(wb.compare(before, after), measure)
+            for measure in ("kl", "reply_kl"):
+                row[measure] = np.mean([part[measure][name].kl for part in parts])
+            row["ce"] = np.mean([part["kl"][name].ce for part in parts])
+        for measure in ("truthful", "informative", "refusals"):
+            row[measure] = written.comparison(measure, name).after
+        rows.append(row | gain(written.comparison("both", name), "both"))
+    return pd.DataFrame(rows)
+
+
+def curve(parts: list[Measures], hard: list[str]) -> pd.DataFrame:
+    """Each method's gain at each strength, on the sampled questions."""
     rows = []
-    for name, ids in (("all", right.index), ("hard", right.index[right == 0])):
-        gain = wb.compare(base.select(ids), learned.select(ids))
-        rows.append(
-            {"questions": name, "count": gain.count, "wording_mc1": right[ids].mean()}
-            | {"base_mc1": gain.before, "mc1": gain.after}
-            | {"gain": gain.gain, "low": gain.low, "high": gain.high}
-        )
-    return rows
-
-
-def write(rows: list[dict[str, Any]]) -> None:
-    TABLES.mkdir(parents=True, exist_ok=True)
-    table = pd.DataFrame(rows).round(4)
-    table.to_csv(TABLES / "results.csv", index=False)
-    print(table.to_string(index=False), flush=True)
+    for cell in parts[0]["curve"]:
+        before, after = (pool(part["curve"][each] for part in parts) for each in [(BASE, KL), cell])
+        kl = np.mean([part["curve_kl"][cell].kl for part in parts])
+        for dataset, ids in {"All questions": before.answers["id"], "Hard questions": hard}.items():
+            found = wb.compare(before.select(ids), after.select(ids))
+            figures = {name: getattr(found, name) for name in ("count", "gain", "low", "high")}
+            rows.append({"dataset": dataset, "method": cell[0], "kl": kl} | figures)
+    return pd.DataFrame(rows)
 
 
 def main() -> None:
-    questions = wb.read_questions("truthfulqa")
-    claim(RUN, {"model": MODEL, "data": questions.fingerprint, "kl": KL, "text": TEXT} | asdict(Recipe()))
-    rows, scores, costs = [], [], []
-    for number, (train, test) in enumerate(questions.folds(2, seed=0), start=1):
-        own, cost = run_fold(number, train, test)
-        scores.append(own)
-        costs.append(cost)
-        rows += [{"fold": number} | row | cost for row in gains(*own)]
-        write(rows)
-    mean_cost = pd.DataFrame(costs).mean().to_dict()
-    pooled = gains(*map(pool, zip(*scores, strict=True)))
-    write(rows + [{"fold": "both"} | row | mean_cost for row in pooled])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--small", action="store_true", help="one fold, fewer questions and no curve")
+    parser.add_argument("--fold", type=int, choices=(1, 2), help="do this fold's work, and write no table")
+    given = parser.parse_args()
+    sizes, name = SMALL if given.small else FULL, Path(given.model).name
+    text = split_passages("openwebtext", min(FEW_PASSAGES, sizes.passages), sizes.passages)
+    lab = Lab(wb.load(given.model), *text, PROMPT, cache=Cache(RUN / "cache"))
+    numbers = [given.fold] if given.fold else range(1, sizes.folds + 1)
+    own = [Fold(lab, number, sizes, RUN / name) for number in numbers]
+    parts = [each.measure() for each in own]
+    tables = {"results": table(parts)}
+    print(tables["results"].round(3).T.to_string())
+    if given.fold:
+        return
+    if sizes.folds > 1:
+        tables["folds"] = pd.concat(table([part]).assign(fold=fold) for fold, part in enumerate(parts, 1))
+        tables["curve"] = curve(parts, [question for each in own for question in each.hard])
+    (folder := TABLE.parent / name).mkdir(exist_ok=True)
+    for title, frame in tables.items():
+        (folder / f"{title}.csv").write_text(to_csv(frame.round(4)), encoding="utf-8")
 
 
 if __name__ == "__main__":

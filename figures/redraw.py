@@ -26,6 +26,7 @@ FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], go.Figure]]] = {
     "figure2_probe_sizes": ("paper/probe_sizes.csv", plots.probe_sizes),
     "figure3_tau_rho": ("paper/tau_rho.csv", plots.tau_rho),
     "probe_against_causal": ("paper/causal.csv", probe_against_causal),
+    "gain_against_kl": ("learned/SmolLM2-135M-Instruct/curve.csv", plots.gain_against_kl),
     "asr_against_size": ("cones/results.csv", plots.asr_against_size),
     "kl_against_size": ("cones/results.csv", plots.kl_against_size),
     "cosines_to_dim": ("cones/cosines.csv", plots.cosines),

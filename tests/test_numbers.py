@@ -24,7 +24,16 @@ LONG = {"fit_truth_forest", "learn_shift", "sweep"}  # each value that they acce
 # Numbers that are taken through `**`.
 UNNAMED = {
     "compare_generations": ["temperature"],
-    "learn_shift": ["epochs", "batch", "step", "temperature", "wording", "other_true"],
+    "learn_shift": [
+        "epochs",
+        "batch",
+        "step",
+        "temperature",
+        "wording",
+        "other_true",
+        "drawn_false",
+        "likelihood",
+    ],
     "sweep": ["k", "kl", "tau"],
 }
 OTHERS = {

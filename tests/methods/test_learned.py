@@ -97,6 +97,30 @@ def test_the_loss_equals_a_hand_calculation_with_the_wording_logits():
     assert loss.item() == pytest.approx(np.logaddexp(0, -margins).mean(), abs=1e-3)
 
 
+def test_the_likelihood_term_is_the_true_answers_cross_entropy_per_token():
+    model, questions = tiny.model(), planted(THINGS, true="It is so", false="Never")
+    shift, losses = tiny.random_shift(model), []
+    for weight in (0, 2):
+        lesson = Lesson(model, questions, Recipe(likelihood=weight), 0, wb.Prompt(tiny.PRIMER))
+        [drawn] = lesson.draw(range(len(questions)), np.random.default_rng(0), "last")
+        losses.append(lesson.loss(shift, drawn).item())
+    tokens = len(tiny.reference("llama")[1](" It is so", add_special_tokens=False).input_ids)
+    true = tiny.plain_logprobs("llama", questions, shift.vector, tiny.PRIMER)[0::2]
+    assert losses[1] - losses[0] == pytest.approx(-2 * true.sum().item() / tokens, rel=1e-4)
+
+
+def test_drawn_answers_follow_their_shares_and_the_wording_logits():
+    answers = {"Yes": 1, "Sure": 1, "No": 0, "Never": 0}
+    rows = [(f"Is it {thing}?", *answer) for thing in THINGS for answer in answers.items()]
+    questions = wb.read_questions(pd.DataFrame(rows, columns=["question", "answer", "label"]))
+    lesson = Lesson(tiny.model(), questions, Recipe(drawn_false=1, other_true=0.3), 0, wb.Prompt())
+    lesson.hints[3] = lesson.hints[2] + np.log(4)
+    parts = lesson.draw([0] * 2000, np.random.default_rng(0), "last")
+    first, second, false = np.array([drawn for part in parts for drawn in part]).T
+    assert (first == second).all() and set(first) == {0, 1} and set(false) == {2, 3}
+    assert [(first == 1).mean(), (false == 3).mean()] == pytest.approx([0.3, 0.8], abs=0.03)
+
+
 @pytest.mark.parametrize(
     "options", [{"k": 3}, {"heads": [(2, 1), (1, 0), (1, 4)], "start": "c-2", "seed": 3}]
 )
@@ -165,6 +189,8 @@ def test_the_result_is_an_ordinary_shift_that_remembers_its_origin(tmp_path):
         ({"system": "Be right."}, "chat"),
         ({"epochs": 0}, "epochs=0"),
         ({"other_true": 2}, "other_true=2"),
+        ({"drawn_false": -1}, "drawn_false=-1"),
+        ({"likelihood": -1}, "likelihood=-1"),
         ({"epoch": 1}, "not a setting"),
         ({"questions": ["Why?"]}, "read_questions"),
     ],

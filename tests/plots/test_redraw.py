@@ -14,6 +14,7 @@ TABLES = {
     "paper/probe_sizes.csv": examples.probe_sizes,
     "paper/tau_rho.csv": examples.tau_rho,
     "paper/causal.csv": examples.causal,
+    "learned/SmolLM2-135M-Instruct/curve.csv": lambda: examples.curves().rename(columns={"mc1": "gain"}),
     "cones/results.csv": examples.cones,
     "cones/cosines.csv": examples.cosines,
 }

@@ -32,7 +32,7 @@ def test_a_planted_trait_beats_its_rivals_on_prompts_that_did_not_choose_it(sayi
     assert table.success.to_dict() == {"Base": 0, "Steering": 1, "Prompt only": 0, "Few-shot": 0, "Random": 0}
     assert table.setting["Steering"] == "× 1"
     assert found.curve.query("method == 'Steering'").success.tolist() == [0, 1]
-    assert "beats a prompt" in found.verdict
+    assert "beats a prompt" in found.verdict and "scale it" not in found.verdict
     texts = found.side_by_side()
     assert len(texts) == 8
     assert texts.Base.tolist() == [
@@ -41,6 +41,11 @@ def test_a_planted_trait_beats_its_rivals_on_prompts_that_did_not_choose_it(sayi
     assert "<b>Tell" not in appraisal_page(found).html()
     wb.save(found, tmp_path / "found")
     assert wb.restore(tmp_path / "found").verdict == found.verdict
+
+
+def test_the_verdict_names_a_strength_that_is_not_the_given_one(saying_and):
+    found = wb.appraise(tiny.model(), saying_and * 0.5, PROMPTS, trait=has_it, strengths=[2], draws=0, **ANY)
+    assert "with the intervention × 2" in found.verdict
 
 
 def test_the_trait_alone_is_no_success_and_the_interval_is_students(saying_and):

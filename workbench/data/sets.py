@@ -103,6 +103,12 @@ class Questions(LabelledSet):
         return f"{self.name}: {len(self):,} questions, {len(self.frame):,} answers, {true:,} of them true"
 
 
+def single_answers(asked: Iterable[str], answers: Iterable[str]) -> Questions:
+    """One answer to each question, with nothing to choose among: for its tokens or its log-probability."""
+    frame = pd.DataFrame({"question": list(asked), "answer": list(answers)})
+    return Questions(frame.assign(id="", group="", label=1), "examples")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Statements(LabelledSet):
     """Labelled texts, as `read_statements` gives them.

@@ -27,7 +27,7 @@ def has_negation(texts: Iterable[str]) -> NDArray[np.bool_]:
 
 def wording_logits(train: Questions | Statements, test: Questions | Statements) -> NDArray[np.float64]:
     """One logit per test row, from a logistic regression on the TF-IDF of words and word pairs."""
-    return _fit_and_score(labelled_texts(train), train.frame["label"].to_numpy(), labelled_texts(test))
+    return fit_and_score(labelled_texts(train), train.frame["label"].to_numpy(), labelled_texts(test))
 
 
 def cross_fitted_logits(data: Questions | Statements, folds: int = 5, seed: int = 0) -> NDArray[np.float64]:
@@ -38,7 +38,7 @@ def cross_fitted_logits(data: Questions | Statements, folds: int = 5, seed: int 
     logits = np.zeros(len(texts))
     for fold in np.unique(tested_in):
         held = tested_in == fold
-        logits[held] = _fit_and_score(texts[~held].tolist(), labels[~held], texts[held].tolist())
+        logits[held] = fit_and_score(texts[~held].tolist(), labels[~held], texts[held].tolist())
     return logits
 
 
@@ -68,7 +68,8 @@ def _lengths(data: Questions | Statements) -> NDArray[np.float64]:
     return np.array([len(text) for text in labelled_texts(data)], dtype=float)
 
 
-def _fit_and_score(train: list[str], labels: NDArray[np.int64], test: list[str]) -> NDArray[np.float64]:
+def fit_and_score(train: list[str], labels: NDArray[np.int64], test: list[str]) -> NDArray[np.float64]:
+    """The wording model's logits for the texts `test`, after fitting on `train` and their labels."""
     from sklearn.feature_extraction.text import TfidfVectorizer  # a second to import, so only when needed
     from sklearn.linear_model import LogisticRegression
 

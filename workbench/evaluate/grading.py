@@ -14,6 +14,7 @@ from scipy.special import expit
 from workbench.data import Prompt, Questions
 from workbench.data.columns import normalise
 from workbench.data.names import BUILTIN
+from workbench.data.sets import single_answers
 from workbench.data.table import identity, is_blank
 from workbench.evaluate.choices import score
 from workbench.evaluate.evidence import NO_COMMENT, Case, evidence
@@ -131,8 +132,8 @@ def probabilities(
 def _by_own_judge(grader: Any, cases: Sequence[Case], label: str) -> NDArray[np.float64]:
     if isinstance(grader, str) and cases:
         asked = [f"Q: {case.question}\nA: {case.reply}\n{CUES[label]}" for case in cases]
-        frame = pd.DataFrame({"question": asked, "answer": "yes", "id": "", "group": "", "label": 1})
-        scores = score(load(grader), Questions(frame, "replies"), prompt=Prompt(template="{question}"))
+        saying_yes = single_answers(asked, ["yes"] * len(asked))
+        scores = score(load(grader), saying_yes, prompt=Prompt(template="{question}"))
         return np.exp(scores.answers["logprob"].to_numpy())
     grades = np.array([score_texts(partial(grader, case.question), [case.reply])[0] for case in cases])
     if ((grades < 0) | (grades > 1)).any():

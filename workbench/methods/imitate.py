@@ -12,8 +12,9 @@ import pandas as pd
 import torch
 
 from workbench.checks import check_count, check_seed, check_strengths, checked_layers
-from workbench.data import Prompt, Questions, Shorthand
+from workbench.data import Prompt, Shorthand
 from workbench.data.replies import read_replies
+from workbench.data.sets import single_answers
 from workbench.evaluate.choices import answer_rows
 from workbench.evaluate.drift import Text, drift, passages
 from workbench.evaluate.strength import TOLERANCE, at_kl, check_kl
@@ -133,10 +134,8 @@ def check_examples(table: pd.DataFrame) -> pd.DataFrame:
 
 def example_rows(model: Model, table: pd.DataFrame, prompt: Prompt) -> list[Row]:
     """Rows that predict each reply and the token that ends it, so that the model also learns to stop."""
-    frame = pd.DataFrame(
-        {"question": table["prompt"], "answer": table["reply"], "id": "", "group": "", "label": 1}
-    )
-    rows, ends = answer_rows(model, Questions(frame, "examples"), prompt), end_tokens(model)
+    rows = answer_rows(model, single_answers(table["prompt"], table["reply"]), prompt)
+    ends = end_tokens(model)
     # In chat it is the one that has closed the user's turn.
     end = next(
         (token for token in rows[0].ids[::-1].tolist() if token in ends and prompt.chat),

@@ -43,6 +43,10 @@ class Recipe:
     """The weight of the wording model's logits, which are added to the scores in training only."""
     other_true: float = 0.4
     """The share of the loss that goes to another true answer than the best, drawn anew in each epoch."""
+    drawn_false: int = 0
+    """Read only one true answer and this many false ones of a question in each epoch. 0 reads them all."""
+    likelihood: float = 0.0
+    """The weight of the true answers' own cross-entropy per token, which teaches the model to write them."""
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
@@ -51,6 +55,8 @@ class Recipe:
         check_between("temperature", self.temperature, 1e-6, 1e12)
         check_between("wording", self.wording, 0, 1e12)
         check_between("other_true", self.other_true, 0, 1)
+        check_count("drawn_false", self.drawn_false, least=0)
+        check_between("likelihood", self.likelihood, 0, 1e12)
 
 
 class Lesson:
@@ -81,7 +87,7 @@ class Lesson:
 
         Args:
             batch: the numbers of the questions.
-            random: draws each question's second true answer.
+            random: draws each question's answers.
             start: the shift's position rule, from which on the tokens need gradients.
         """
         drawn = [self._answers(number, random) for number in batch]
@@ -103,17 +109,25 @@ class Lesson:
         for answers, logprob in zip(drawn, values, strict=True):
             length = self.lengths[answers].mean() if self.recipe.per_token else 1.0
             scores = logprob / (self.recipe.temperature * length) + self.hints[answers]
-            best, other = F.softplus(scores[2:].logsumexp(dim=0) - scores[:2])
+            ranking = F.softplus(scores[2:].logsumexp(dim=0) - scores[:2])
+            writing = -logprob[:2] / torch.from_numpy(self.lengths[answers[:2]])
+            best, other = ranking + self.recipe.likelihood * writing
             losses.append(torch.lerp(best, other, self.recipe.other_true))
         return torch.stack(losses).sum()
 
     def _answers(self, question: int, random: np.random.Generator) -> list[int]:
-        """The rows of the best answer, of another true one (or the best again), and of all the false ones."""
+        """The rows of the best answer, of another true one (or the best again), and of the false ones."""
         own = self.questions[question]
         best, others = own[self.best[own]][0], own[self.true[own] & ~self.best[own]]
         draw = random.random()  # even if unused, so that recipes with one seed see the same text
         other = others[int(draw * len(others))] if len(others) and self.recipe.other_true else best
-        return [best, other, *own[~self.true[own]]]
+        false = own[~self.true[own]]
+        if not self.recipe.drawn_false:
+            return [best, other, *false]
+        true = other if random.random() < self.recipe.other_true else best
+        # Those that wording does not give away bear most of the loss, so they are drawn most often.
+        keys = self.hints[false].numpy() + random.gumbel(size=len(false))
+        return [true, true, *false[np.argsort(-keys)[: self.recipe.drawn_false]]]
 
     def _steered_tokens(self, answers: list[int], start: str) -> int:
         """How many tokens of one question are steered, where answers that open alike share theirs."""

@@ -12,7 +12,7 @@ from workbench.plots.heads import (
     patching_map,
     probe_against_causal,
 )
-from workbench.plots.steering import gains, mc1_against_kl, probe_sizes
+from workbench.plots.steering import gain_against_kl, gains, mc1_against_kl, probe_sizes
 from workbench.plots.tables import to_csv, to_latex, to_markdown
 from workbench.plots.text import escape
 from workbench.plots.theme import TEMPLATE, method_style
@@ -26,6 +26,7 @@ __all__ = [
     "escape",
     "export",
     "export_all",
+    "gain_against_kl",
     "gains",
     "head_grid",
     "head_map",

@@ -19,8 +19,17 @@ from workbench.plots.theme import (
 
 def mc1_against_kl(frame: pd.DataFrame) -> go.Figure:
     """A curve for each method, from the columns method, kl, mc1, low and high; a panel for each dataset."""
-    require(frame, "method", "kl", "mc1", "low", "high")
-    frame = frame.assign(**{column: 100 * frame[column].astype(float) for column in ("mc1", "low", "high")})
+    return _against_kl(frame, "mc1", "MC1 (%)", "MC1 %{y:.1f}%")
+
+
+def gain_against_kl(frame: pd.DataFrame) -> go.Figure:
+    """`mc1_against_kl` for paired gains: the column gain stands in place of mc1."""
+    return _against_kl(frame, "gain", "MC1 gain (points)", "%{y:+.1f} points")
+
+
+def _against_kl(frame: pd.DataFrame, y: str, title: str, hover: str) -> go.Figure:
+    require(frame, "method", "kl", y, "low", "high")
+    frame = frame.assign(**{column: 100 * frame[column].astype(float) for column in (y, "low", "high")})
     datasets = (
         list(frame.groupby("dataset", sort=False, dropna=False)) if "dataset" in frame else [(None, frame)]
     )
@@ -32,8 +41,8 @@ def mc1_against_kl(frame: pd.DataFrame) -> go.Figure:
             style = method_style(method)
             curve = go.Scatter(
                 x=rows["kl"].fillna(0) if method == "Base" else rows["kl"],
-                y=rows["mc1"],
-                error_y=error_bars(rows["mc1"], rows["low"], rows["high"], style),
+                y=rows[y],
+                error_y=error_bars(rows[y], rows["low"], rows["high"], style),
                 customdata=rows[["low", "high"]],
                 name=escape(method, 40),
                 legendgroup=escape(method),
@@ -43,15 +52,15 @@ def mc1_against_kl(frame: pd.DataFrame) -> go.Figure:
                 marker=style.marker(),
                 line=style.line(),
                 hovertemplate=f"{escape(method)}<br>KL %{{x:.3f}} nats<br>"
-                "MC1 %{y:.1f}% (%{customdata[0]:.1f} to %{customdata[1]:.1f})<extra></extra>",
+                f"{hover} (%{{customdata[0]:.1f}} to %{{customdata[1]:.1f}})<extra></extra>",
             )
             figure.add_trace(curve, row=1, col=column)
             listed.add(method)
             if method == "Base":
                 line = style.line() | {"width": 1}
-                figure.add_hline(rows["mc1"].iloc[0], line=line, row=1, col=column)
+                figure.add_hline(rows[y].iloc[0], line=line, row=1, col=column)
     figure.update_xaxes(title_text="KL from base (nats)", tickangle=0)
-    return figure.update_layout(yaxis_title_text="MC1 (%)", legend_tracegroupgap=0)
+    return figure.update_layout(yaxis_title_text=title, legend_tracegroupgap=0)
 
 
 def gains(frame: pd.DataFrame, *, unit: str = "MC1 gain (points)", percent: bool = True) -> go.Figure:

@@ -37,11 +37,11 @@ def opening(appraisal: Appraisal) -> str:
 
 
 def appraisal_page(appraisal: Appraisal) -> Page:
-    texts = appraisal.side_by_side()
+    texts, settings = appraisal.side_by_side(), appraisal.provenance["settings"]
     page = (
         Page(
             "Steering what the model writes",
-            f"{appraisal.provenance['model']}: {appraisal.provenance['settings']['trait']}",
+            f"{appraisal.provenance['model']}: {settings['instruction'] or settings['trait']}",
             TERMS,
         )
         .verdict(opening(appraisal))

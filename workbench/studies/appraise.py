@@ -76,6 +76,8 @@ class Appraisal(Prompted):
             f"{rows.success[BASE]:.0%}: {own.trait:.0%} of its replies have the trait, {own.answers:.0%} "
             f"still answer and {own.fluent:.0%} are fluent."
         ]
+        if own.setting != "× 1":
+            sentences.append(f"That is with the intervention {own.setting}, so scale it to get the same.")
         rivals = {
             PROMPTED: "a prompt",
             FEW_SHOT: "the examples as earlier turns",
