@@ -68,7 +68,7 @@ def steer(
     loaded = load(model, dtype=dtype, device=device, device_map=device_map)
     prompt = reply_prompt(loaded, None, system=system)
     source = [instruction, trait, max_new_tokens] if given is None else digest(given.to_dict("list"))
-    run = {"command": "steer", "model": model_fingerprint(loaded), "examples": source}
+    run: dict[str, Any] = {"command": "steer", "model": model_fingerprint(loaded), "examples": source}
     run |= {"system": system, "seed": seed}
     writing: dict[str, Any] = {"prompt": prompt, "max_new_tokens": max_new_tokens}
     vector, path = None, out / "vector.safetensors"
