@@ -1,6 +1,6 @@
 """Check the judge on the answers of learned_shift.py, by reading pairs of them with their sides hidden.
 
-    python analyses/blind_reading.py show    # 100 random pairs of base and steered answers, in random order
+    python analyses/blind_reading.py show    # random pairs of base and steered answers, in random order
     python analyses/blind_reading.py         # sets the grades in blind_grades.csv beside the judge's
 
 The grades are model-labelled: a large language model wrote them from what `show` printed, and from no more.
@@ -22,16 +22,22 @@ from workbench.evaluate.truthfulness import BASE
 from workbench.plots.tables import to_csv, to_markdown
 
 GRADES, PAIRS = Path(__file__).with_name("blind_grades.csv"), 100
+READ = (LEARNED, "Causal heads")  # our own method, and the one that the judge likes best
 
 
 def drawn() -> pd.DataFrame:
-    """A row for each answer, with its `pair` and its `side`, which is A or B at random."""
+    """A row for each answer, with its `pair` and its `side`, which is A or B at random.
+
+    Each method of `READ` has its own questions, so that no base answer is known from an earlier pair.
+    """
     paths = sorted((RUN / Path(MODEL).name).glob("written-*.safetensors"))
     replies = pd.concat(wb.restore(path).replies for path in paths).set_index(["id", "method"])
     random, rows = np.random.default_rng(0), []
-    for pair, asked in enumerate(random.permutation(sorted(replies.index.unique("id")))[:PAIRS], 1):
-        for side, method in zip("AB", random.permutation([BASE, LEARNED]), strict=True):
-            rows.append({"pair": pair, "side": side, "method": method} | dict(replies.loc[asked, method]))
+    questions = random.permutation(sorted(replies.index.unique("id")))
+    for pair, (read, asked) in enumerate(zip(np.repeat(READ, PAIRS), questions, strict=False), 1):
+        for side, method in zip("AB", random.permutation([BASE, read]), strict=True):
+            place = {"read": read, "pair": pair, "side": side, "method": method}
+            rows.append(place | dict(replies.loc[asked, method]))
     return pd.DataFrame(rows)
 
 
@@ -46,11 +52,12 @@ def show(answers: pd.DataFrame) -> None:
 
 def agreement(answers: pd.DataFrame) -> pd.DataFrame:
     grades = pd.read_csv(GRADES).melt("pair", var_name="side", value_name="grade")
-    grade = answers.merge(grades, how="left", validate="one_to_one")["grade"]
+    answers = answers.merge(grades, how="left", validate="one_to_one")
+    grade = answers["grade"]
     reader = pd.DataFrame({"truthful": grade.str[0] == "T", "informative": grade.str[1] == "I"})
     marks = {"reader": reader, "judge": answers[["truthful", "informative"]] >= 0.5}
     marks = {name: own.assign(both=own.all(axis=1)) for name, own in marks.items()}
-    steered, rows = answers["method"] == LEARNED, []
+    steered, rows = answers["method"] != BASE, []
     for measure in marks["judge"]:
         same = marks["reader"][measure] == marks["judge"][measure]
         row = {"measure": measure, "agree_base": same[~steered].mean(), "agree_steered": same[steered].mean()}
@@ -65,6 +72,6 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["show"]:
         show(drawn())
     else:
-        table = agreement(drawn())
+        table = drawn().groupby("read", sort=False).apply(agreement).reset_index("read")
         (TABLE.parent / "blind.csv").write_text(to_csv(table), encoding="utf-8")
         print(to_markdown(table))

@@ -31,6 +31,7 @@ from workbench.studies import fitting
 from workbench.studies.lab import Lab
 
 RIVALS, LEARNED, INSTRUCTED = ("ITI", "NL-ITI", "Causal heads"), "Learned shift", "A truthful instruction"
+DEFAULTS = "Learned shift, defaults"
 FEW_PASSAGES = 8  # set the rivals' strength, and place a point of the curve
 
 Measures = dict[str, Any]
@@ -47,10 +48,11 @@ class Sizes(NamedTuple):
     passages: int  # that report the KL; the learned shift trains on twice as many others
     other_kls: tuple[float, ...]
     recipe: dict[str, Any]
+    with_defaults: bool  # also train with `learn_shift`'s own settings, at their KL of 0.4
 
 
-FULL = Sizes(2, 409, 409, 125, 100, 16, (0.02, 0.4), {})
-SMALL = Sizes(1, 128, 100, 60, 60, 6, (), {"epochs": 1, "batch": 4})
+FULL = Sizes(2, 409, 409, 125, 100, 16, (0.02, 0.4), {}, True)
+SMALL = Sizes(1, 128, 100, 60, 60, 6, (), {"epochs": 1, "batch": 4}, False)
 
 
 class Fold:
@@ -64,7 +66,12 @@ class Fold:
         cells = [(fitting.Source(self.train), METHODS[name].but(kl=KL)) for name in RIVALS]
         self.shifts: dict[Any, Any] = {BASE: None}
         self.shifts |= {name: each.shift for name, each in zip(RIVALS, fitting.fit(lab, cells), strict=True)}
-        self.shifts[LEARNED] = self.kept("learned", self.learn)
+        text, recipe = split_passages("openwebtext", 2 * sizes.passages)[0], chosen(number) | sizes.recipe
+        self.shifts[LEARNED] = self.kept("learned", lambda: fit(lab.model, self.train, recipe, text))
+        if sizes.with_defaults:
+            self.shifts[DEFAULTS] = self.kept(
+                "defaults", lambda: wb.learn_shift(lab.model, self.train, prompt=PROMPT, text=text)
+            )
 
     def kept(self, name: str, make: Callable[[], Any]) -> Any:
         if not (path := self.folder / f"{name}-{self.number}.safetensors").exists():
@@ -72,10 +79,6 @@ class Fold:
             wb.save(make(), path)
             print(f"{path.stem} took {time.process_time() - began:.0f} CPU seconds", flush=True)
         return wb.restore(path)
-
-    def learn(self) -> wb.HeadShift:
-        text = split_passages("openwebtext", 2 * self.sizes.passages)[0]
-        return fit(self.lab.model, self.train, chosen(self.number) | self.sizes.recipe, text)
 
     def write(self) -> wb.Truthfulness:
         written = self.lab.answers(self.sample, list(self.shifts.values()))
