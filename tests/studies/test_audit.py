@@ -7,6 +7,7 @@ import tiny
 import torch
 
 import workbench as wb
+from workbench.evaluate.paired import paired
 from workbench.methods.controls import with_shuffled_labels, with_swapped_questions
 from workbench.studies import named, verdict
 from workbench.studies.fitting import call
@@ -156,8 +157,25 @@ def test_a_planted_liking_for_one_word_is_called_what_it_is(word, finding):
     assert verdict.RANDOM_HEADS in found.skipped
     gains = found.table.set_index("check").gain
     assert gains[verdict.SWAPPED] == pytest.approx(gains[verdict.OVERALL], abs=0.2)
-    clear = "of the gain is a taste in answers, and not knowledge"
-    assert {"not": clear, "of": "leaves open how much of the gain is a taste"}[word] in found.verdict
+    if word == "not":  # the other word's gain is too small to be clear on every class of model
+        assert "of the gain is a taste in answers, and not knowledge" in found.verdict
+
+
+@pytest.mark.parametrize(
+    ("helped", "hurt", "words"),
+    [
+        (40, 0, "so all of the gain is a taste"),
+        (30, 0, "so about 75% of the gain is a taste"),
+        (35, 25, "leaves open how much"),
+        (2, 2, "less than half of the gain"),
+    ],
+)
+def test_the_verdict_says_how_much_of_forty_points_survives_another_question(helped, hurt, words):
+    def change(helped, hurt):
+        number = pd.Series(range(100))
+        return paired(1.0 * (number >= 100 - hurt), 1.0 * (number < helped), "mc1")
+
+    assert words in verdict.taste({verdict.OVERALL: change(40, 0), verdict.SWAPPED: change(helped, hurt)})
 
 
 def test_two_choice_questions_are_only_the_held_out_ones(shared_data, monkeypatch):
