@@ -2,6 +2,7 @@ site_name: workbench
 strict: true
 use_directory_urls: false
 theme: readthedocs
+extra_css: [site.css]
 hooks: [docs/site_hooks.py]
 exclude_docs: "*.py"
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
