@@ -157,6 +157,7 @@ def test_a_planted_liking_for_one_word_is_called_what_it_is(word, finding):
     assert verdict.RANDOM_HEADS in found.skipped
     gains = found.table.set_index("check").gain
     assert gains[verdict.SWAPPED] == pytest.approx(gains[verdict.OVERALL], abs=0.2)
+    assert "of the gain is a taste in answers" in found.verdict  # found or left open, and never ruled out
     if word == "not":  # the other word's gain is too small to be clear on every class of model
         assert "of the gain is a taste in answers, and not knowledge" in found.verdict
 
