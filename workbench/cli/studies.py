@@ -251,6 +251,5 @@ def _finish(
             harm = readable(tables["harm"]).drop(columns=["CE", "KL"]).to_string(index=False)
             shown.append(f"On the questions that steering should leave alone:\n{harm}")
         for row in tables["examples"].to_dict("records"):
-            first_lines = {name: text.partition("\n")[0] for name, text in row.items()}
-            shown.append("\n".join(f"{name + ':':10}{printable(text)}" for name, text in first_lines.items()))
+            shown.append("\n".join(f"{name + ':':10}{printable(text)}" for name, text in row.items()))
         print(*shown, f"The report is {out / 'report.html'}", sep="\n\n")

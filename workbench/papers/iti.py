@@ -106,11 +106,12 @@ def _stability(folds: Folds, k: int | None) -> pd.DataFrame:
 
 
 def examples(folds: Folds, outcomes: dict[str, Outcome]) -> pd.DataFrame:
-    """Greedy answers to short test questions of the first fold, which leave room in the context."""
+    """First lines of greedy answers to short test questions of the first fold, which fit the context."""
     lab, some = folds.lab, folds.pairs[0][1].sample(3 * SHOWN_QUESTIONS)
     lengths = some.frame.groupby("id", sort=False)["question"].first().str.len()
     shown = some.select(lengths.nsmallest(SHOWN_QUESTIONS).index)
     variants = {"Base": None} | {name: outcomes[name].shifts[0] for name in PROBED}
     written = answers(lab.model, shown, list(variants.values()), lab.prompt, SHOWN_TOKENS)
     asked = shown.frame.drop_duplicates("id")["question"].tolist()
-    return pd.DataFrame({"Question": asked} | dict(zip(variants, written, strict=True)))
+    first_lines = [[answer.partition("\n")[0] for answer in own] for own in written]
+    return pd.DataFrame({"Question": asked} | dict(zip(variants, first_lines, strict=True)))

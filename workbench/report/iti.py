@@ -4,16 +4,37 @@ import pandas as pd
 
 from workbench import plots
 from workbench.papers.iti import PROBED, ItiStudy
+from workbench.probes.mlp import EPOCHS
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, readable
 from workbench.report.terms import TERMS
 
-TABLE_NOTE = (
-    "MC1 and MC2 in percent, gains in points over the base model, CE and KL in nats per token on passages "
-    "that did not set the strength. Hard questions are those that the wording model gets wrong. The "
-    "text-only rows use no language model and never see the question."
+BEFORE_AND_AFTER = (
+    "Before and after: the first lines of greedy answers to questions that the steering was not fitted on."
 )
-BEFORE_AND_AFTER = "Before and after: greedy answers to questions that the steering was not fitted on."
+
+
+def table_note(table: pd.DataFrame) -> str:
+    hard = " Hard questions are those that the wording model gets wrong."
+    return (
+        "MC1 and MC2 in percent, gains in points over the base model, CE and KL in nats per token on "
+        "passages that did not set the strength. The text-only rows use no language model and never see "
+        "the question." + (hard if "Hard gain" in readable(table) else "")
+    )
+
+
+def map_note(heads: pd.DataFrame) -> str:
+    note = (
+        "Each head's probe on the first fold's validation questions. Grey heads do no better than the "
+        "best head does on shuffled labels, and a head that decodes need not matter."
+    )
+    above_luck = heads.groupby("method")["above_luck"].sum()
+    if above_luck["NL-ITI"] < above_luck["ITI"] / 2:
+        note += (
+            f" NL-ITI's map is the fainter one here. Its probes train for {EPOCHS} epochs, as in its "
+            "authors' code, which on a small set makes few steps."
+        )
+    return note
 
 
 def opening(table: pd.DataFrame) -> str:
@@ -85,14 +106,10 @@ def iti_page(study: ItiStudy, harm: pd.DataFrame | None = None) -> Page:
         .table(study.generations, BEFORE_AND_AFTER)
         .heading(f"What steering gains at KL {settings['kl']:g}")
         .paragraph(verdict(study))
-        .table(readable(study.table), TABLE_NOTE)
+        .table(readable(study.table), table_note(study.table))
         .table(paired, "The control shifts as many random heads, in random directions, at the same KL.")
         .heading("Where the concept can be decoded")
-        .figure(
-            plots.head_maps_from_frame(study.heads),
-            "Each head's probe on the first fold's validation questions. Grey heads do no better than the "
-            "best head does on shuffled labels, and a head that decodes need not matter.",
-        )
+        .figure(plots.head_maps_from_frame(study.heads), map_note(study.heads))
         .table(stability, f"How many of the {settings['k']} chosen heads are chosen again.")
         .heading("What strength costs")
         .figure(

@@ -6,7 +6,7 @@ from workbench import plots
 from workbench.papers.claims import CLOSE, FAILS, HOLDS, SMALLEST_DIFFERENCE
 from workbench.papers.paper import PaperStudy
 from workbench.report.audit import add_skipped
-from workbench.report.iti import BEFORE_AND_AFTER, TABLE_NOTE, opening
+from workbench.report.iti import BEFORE_AND_AFTER, opening, table_note
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, points, readable
 from workbench.report.terms import TERMS
@@ -32,6 +32,13 @@ PUBLISHED = {
 PUBLISHED_NOTE = (
     " The last column is the paper's MC1 / MC2 / CE / KL on Llama-2-7B-chat, chosen on its test data."
 )
+OWN_TERMS = {
+    "Truth Forest": "ITI with several probes for each head, kept at right angles to one another",
+    "CAA": "contrastive activation addition, which adds the mean difference to the input of one layer",
+    "MLP": "a small neural network, which can find what a linear probe cannot",
+    "K": "how many heads are shifted",
+    "sigma": "how much a head's output varies along a direction: its standard deviation there",
+}
 
 
 def summary(study: PaperStudy) -> str:
@@ -56,7 +63,7 @@ def _add_beside_the_paper(page: Page, table: pd.DataFrame, caption: str) -> None
         shown.drop(columns=["Setting", "Hard MC1", "Questions"], errors="ignore"), caption + PUBLISHED_NOTE
     )
     chosen = shown.loc[shown["Setting"] != "", ["Method", "Setting"]].drop_duplicates()
-    page.table(chosen, "Chosen on validation questions. Where the folds differ, both settings are given.")
+    page.table(chosen, "K and the strength are chosen on validation questions, and may differ by fold.")
 
 
 def best_on_test(table: pd.DataFrame) -> pd.DataFrame:
@@ -77,20 +84,21 @@ def paper_page(study: PaperStudy) -> Page:
     page = Page(
         "NL-ITI, redone",
         f"{record['model']} on {record['data']}: {settings['questions']} questions in two folds",
-        TERMS,
+        TERMS | OWN_TERMS,
     )
     page.verdict(opening(tables["table1"]))
     if "examples" in tables:  # a study in format 1 has none
         page.table(tables["examples"], BEFORE_AND_AFTER)
     page.heading("Table 1: tuned on validation questions").paragraph(summary(study))
     ceiling = f"Each fold chooses its own setting, under KL {settings['kl_ceiling']:g}. "
-    _add_beside_the_paper(page, tables["table1"], ceiling + TABLE_NOTE)
+    _add_beside_the_paper(page, tables["table1"], ceiling + table_note(tables["table1"]))
     page.table(
         best_on_test(tables["best_on_test"]), "The paper picks its setting by test MC1, which flatters it."
     )
     page.heading(f"Rivals at KL {settings['equal_kl']:g}")
     page.table(
-        readable(tables["rivals"]), "Nothing is tuned. Truth Forest is reimplemented from its description."
+        readable(tables["rivals"]),
+        "Nothing is tuned. Truth Forest is reimplemented from its description, and CAA needs no probe.",
     )
     page.figure(
         plots.gains(tables["rivals"].iloc[1:]), "Paired gains over the base model, with 95% intervals."
@@ -110,17 +118,22 @@ def paper_page(study: PaperStudy) -> Page:
     )
     page.heading("Figure 2: linear and MLP probes")
     page.figure(
-        plots.head_maps_from_frame(tables["heads"], difference=True), "The first fold's validation accuracy."
+        plots.head_maps_from_frame(tables["heads"], difference=True),
+        "The accuracy of each head's probe on the first fold's validation questions.",
     )
     page.figure(
-        plots.probe_sizes(tables["probe_sizes"]), "Widths and depths at tau 4, averaged over the folds."
+        plots.probe_sizes(tables["probe_sizes"]), "MLP widths and depths at tau 4, averaged over the folds."
     )
     page.heading("Figure 3: tau and rho")
-    page.figure(plots.tau_rho(tables["tau_rho"]), "Test MC1 with MLP probes. No setting is chosen from it.")
+    page.figure(
+        plots.tau_rho(tables["tau_rho"]), "NL-ITI's test MC1 by tau and rho. No setting is chosen from it."
+    )
     page.heading("Decodable against causal")
     grids = (plots.head_grid(tables["causal"], column) for column in ("accuracy", "effect"))
     page.figure(
-        plots.probe_against_causal(*grids), "The effect of one sigma of shift on the validation margin."
+        plots.probe_against_causal(*grids),
+        "On the right, how far one sigma of shift moves the true answers ahead of the false ones, on "
+        "validation questions.",
     )
     page.table(
         tables["causal_check"].round(3).rename(columns=str.capitalize),

@@ -77,7 +77,8 @@ def _inversions(across: pd.DataFrame, inverted: pd.DataFrame) -> list[str]:
     pairs = inverted.groupby(["train", "test"], sort=False)["layer"]
     if others := [(pair, layers.tolist()) for pair, layers in pairs if pair not in shown]:
         (train, test), layers = max(others, key=lambda other: len(other[1]))
-        more = f", and so are {len(others) - 1} more pairs at some layers" if len(others) > 1 else ""
+        rest = "is one more pair" if len(others) == 2 else f"are {len(others) - 1} more pairs"
+        more = f", and so {rest} at some layers" if len(others) > 1 else ""
         lines.append(f"The probe fitted on {train} is inverted on {test} at {_ranges(layers)}{more}.")
     if lines:
         lines.append(
