@@ -13,6 +13,7 @@ from nbconvert import HTMLExporter
 ROOT = Path(__file__).parent.parent
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+")
 SOLUTION = re.compile(r"```python\n(.*)```", re.DOTALL)
+WARNED_FROM = re.compile(r"^\S+\.py:\d+: (?=\w*Warning: )", re.MULTILINE)
 
 
 def source_of(page: File) -> Path:
@@ -45,6 +46,8 @@ def with_outputs(path: Path) -> str:
     NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": path.parent}}).execute()
     for stub, source in zip(stubs, unsolved, strict=True):
         stub.source = source
+    for output in (each for cell in notebook.cells for each in cell.get("outputs", []) if "text" in each):
+        output.text = WARNED_FROM.sub("", output.text)  # a path on the machine that built the site
     exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
     return exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})[0]
 

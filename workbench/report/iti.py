@@ -24,10 +24,10 @@ def table_note(table: pd.DataFrame) -> str:
 
 
 def map_note(heads: pd.DataFrame) -> str:
-    note = (
-        "Each head's probe on the first fold's validation questions. Grey heads do no better than the "
-        "best head does on shuffled labels, and a head that decodes need not matter."
-    )
+    note = "Each head's probe on the first fold's validation questions. A head that decodes need not matter."
+    if "above_luck" not in heads:  # a study in format 1
+        return note
+    note += " Grey heads do no better than the best head does on shuffled labels."
     above_luck = heads.groupby("method")["above_luck"].sum()
     if above_luck["NL-ITI"] < above_luck["ITI"] / 2:
         note += (
