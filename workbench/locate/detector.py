@@ -1,7 +1,7 @@
 """A probe that is used on new text: fitted on labelled sets, with its layer chosen on held-out ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -16,7 +16,6 @@ from torch import Tensor
 
 from workbench.checks import check_count, check_seed, checked_heads, checked_layer
 from workbench.data import Prompt, Shorthand
-from workbench.data.prompt import Prompted
 from workbench.geometry import Direction
 from workbench.hooks import HeadShift
 from workbench.locate.monitor import Monitor, TokenScores, fit_monitor
@@ -29,6 +28,7 @@ from workbench.origin import check_origin
 from workbench.passes.capture import capture, site_shape
 from workbench.probes import linear, topics
 from workbench.probes.linear import Features
+from workbench.result import Result
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -39,7 +39,7 @@ C_GRID = (0.001, 0.01, 0.1, 1.0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Detector(Prompted):
+class Detector(Result):
     """A linear probe at one layer or head, which scores any text by itself. `fit_detector` makes one."""
 
     weight: Float[Tensor, " width"]
@@ -66,6 +66,13 @@ class Detector(Prompted):
     """Each `set`'s `accuracy` and `auc` when held out. These rows chose the layer, so they flatter it."""
     provenance: dict[str, Any] = field(default_factory=dict)
     """The model, the data and the settings that made it."""
+    _: KW_ONLY
+    prompt: Prompt | None = None
+    """The format that it reads texts in. None, as in a detector made by hand, is the plain one."""
+    held_out: str = "groups"
+    """What validation held out in turn: "groups" or "topics"."""
+    luck: float | None = None
+    """The validation accuracy that the same search exceeds on only 5% of shuffled labels, if it is known."""
 
     def score(self, model: Model, texts: Any) -> NDArray[np.float64]:
         """One logit for each text; above 0 means label 1. It does not depend on the other texts.
@@ -139,9 +146,8 @@ class Detector(Prompted):
         return validation_by_layer(self.candidates, self.layer)
 
     def describe(self) -> str:
-        held = self.provenance.get("settings", {}).get("held_out", "groups")
         where = f"layer {self.layer}" + (f" ({self.site})" if self.head is None else f", head {self.head}")
-        return f"{self.kind} at {where}, validation accuracy {self.accuracy:.1%} on held-out {held}"
+        return f"{self.kind} at {where}, validation accuracy {self.accuracy:.1%} on held-out {self.held_out}"
 
     def to_frame(self) -> pd.DataFrame:
         return self.validation.copy()
@@ -231,6 +237,8 @@ def fit_detector(
         candidates=(units if site == "heads" else units[["layer"]]).join(candidates),
         validation=validation,
         provenance=provenance(model, **settings, held_out=held_out) | topics.record_of(sets),
+        prompt=prompt,
+        held_out=held_out,
     )
 
 

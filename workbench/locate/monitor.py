@@ -59,6 +59,8 @@ class Monitor(Result):
     """How many ordinary texts set the threshold."""
     tested: pd.DataFrame
     """Each test example's `set`, `text`, `label`, `score`, and whether it was `flagged`."""
+    worst_rate: float | None = None
+    """The top of the 95% interval of its true false-positive rate on such texts, if it is known."""
 
     @property
     def recall(self) -> float:

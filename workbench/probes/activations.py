@@ -1,10 +1,10 @@
-"""A model's activations on labelled examples, kept per token so that any pooling needs no second pass."""
+"""A model's activations on examples, kept per token so that any pooling needs no second pass."""
 
 import hashlib
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
@@ -16,9 +16,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.checks import checked_layer
-from workbench.data.prompt import Prompted
+from workbench.data.prompt import Prompt
 from workbench.data.splits import split_groups
 from workbench.probes.slab import Slab
+from workbench.result import Result
 
 Tokens = int | Literal["peek"]
 """How an example becomes one vector: the mean over its last tokens, or its Random Peek token."""
@@ -29,16 +30,31 @@ POOLING_BLOCK = 2**18  # values read at a time: few enough to be summed while in
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Activations(Prompted):
+class Activations(Result):
     """One site of every layer, at the last tokens of each example's span. `collect` makes them."""
 
     slab: Slab
     """Slot i is the i-th token from the end of the span, and zero past the span's start.
     One more slot, the last, is the Random Peek token: a token drawn uniformly from the span."""
     examples: pd.DataFrame
-    """One row per example: id, group, text, label, length (tokens in the span), row (index in the slab)."""
+    """One row per example: id, group, text, label, length (tokens in the span), row (index in the slab).
+    Plain texts have no label."""
     provenance: dict[str, Any]
     """The model, data and settings that made them."""
+    _: KW_ONLY
+    site: str = "heads"
+    """Where they were read: "heads", "resid", "attn" or "mlp"."""
+    window: int = 0
+    """How many last tokens were kept: the largest tau or rho. 0 stands for all that the slab holds."""
+    prompt: Prompt | None = None
+    """The format of the examples, or None if they were made by hand."""
+    follow_up: bool = False
+    """Whether they were read on a further question after each answer."""
+    intervention: str | None = None
+    """In words, the intervention that they were read under, if any."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "window", self.window or self.slab.shape[2] - 1)
 
     @classmethod
     def from_tensor(
@@ -80,16 +96,6 @@ class Activations(Prompted):
         return len(self.examples)
 
     @property
-    def site(self) -> str:
-        """Where they were read: "heads", "resid", "attn" or "mlp"."""
-        return self.provenance.get("settings", {}).get("site", "heads")
-
-    @property
-    def window(self) -> int:
-        """How many last tokens were kept: the largest tau or rho."""
-        return self.provenance.get("settings", {}).get("window", self.slab.shape[2] - 1)
-
-    @property
     def shape(self) -> tuple[int, int, int]:
         """(layers, heads in a layer, d_head), or outside the heads (layers, 1, d_model)."""
         layers, _, _, heads, d_head = self.slab.shape
@@ -97,6 +103,12 @@ class Activations(Prompted):
 
     @property
     def labels(self) -> Int[Tensor, " example"]:
+        """1 for a true example and 0 for a false one."""
+        if "label" not in self.examples:
+            raise ValueError(
+                "These activations are of plain texts, which have no labels; collect them from questions "
+                "or statements, or add the labels with activations.with_labels(labels)."
+            )
         return torch.tensor(self.examples["label"].to_numpy(dtype=np.int64))
 
     @property
@@ -156,7 +168,9 @@ class Activations(Prompted):
     def describe(self) -> str:
         layers, heads, d_head = self.shape
         units = f"{heads} heads" if self.site == "heads" else self.site
-        return f"{len(self)} examples, {layers} layers x {units} x {d_head}, window {self.window}"
+        examples = f"{len(self)} {'examples' if 'label' in self.examples else 'unlabelled texts'}"
+        under = f", read under {self.intervention}" if self.intervention else ""
+        return f"{examples}, {layers} layers x {units} x {d_head}, window {self.window}{under}"
 
     def to_frame(self) -> pd.DataFrame:
         return self.examples.drop(columns="row")

@@ -19,7 +19,6 @@ from workbench.probes.chunks import Part, chunks
 from workbench.probes.maps import LOPSIDED, HeadMap
 from workbench.probes.network import Weights, accuracy_of, losses_of, network_logits
 from workbench.progress import Stage
-from workbench.storage.memory import remembered
 
 WIDEST_HIDDEN = 2**14
 
@@ -38,7 +37,6 @@ Fit = Callable[[Part, Part], Fitted]
 """From training and validation examples to each head's probe."""
 
 
-@remembered
 def probe(
     activations: Activations,
     kind: str = "logistic",
@@ -48,6 +46,7 @@ def probe(
     hidden: Sequence[int] = (16,),
     validation: float = 0.2,
     folds: int | None = None,
+    recipe: str = "converged",
 ) -> HeadMap:
     """Fit one probe per head, or per layer at the other sites, and score it on groups that it has not seen.
 
@@ -73,6 +72,7 @@ def probe(
 
     elif kind == "mlp":
         heads_at_once, settings["hidden"] = mlp.HEADS_AT_ONCE, _checked_widths(hidden)
+        settings["recipe"] = recipe
 
         def fit(train: Part, held_out: Part) -> Fitted:
             return Fitted(*mlp.fit_mlp(*train, *held_out, settings["hidden"], seed))
@@ -142,6 +142,12 @@ def map_heads(
         luck=max(majority, luck.luck_level(mean["shuffled"], cross_validated=folds is not None)),
         majority=majority,
         agreement=luck.agreement(mean["right in half"], mean["loss in half"]),
+        site=activations.site,
+        prompt=activations.prompt,
+        fingerprint=activations.fingerprint,
+        seed=int(seed),
+        folds=split.get("folds"),
+        recipe=settings.get("recipe"),
     )
     _warn_if_lopsided(activations.labels, head_map.accuracy.max().item(), majority)
     return head_map, by_layer(_joined([each.others or {} for each in fitted]))

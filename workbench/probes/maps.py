@@ -1,7 +1,7 @@
 """A number for every head: how well the concept is decoded there, or how much shifting there matters."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +10,10 @@ import pandas as pd
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from workbench.data.prompt import Prompted
+from workbench.data.prompt import Prompt
 from workbench.probes.activations import Tokens
 from workbench.probes.network import network_logits
+from workbench.result import Result
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -32,7 +33,7 @@ def check_k(k: int | None, heads: int) -> int:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class HeadMap(Prompted):
+class HeadMap(Result):
     """Every unit's probe, with its score on held-out examples. A unit that decodes need not matter.
 
     A unit is a head, or at the other sites a whole layer, which then counts as head 0.
@@ -57,11 +58,24 @@ class HeadMap(Prompted):
     """The accuracy of always giving the label that is commoner among the held-out examples."""
     agreement: Float[Tensor, " k"] | None = None
     """`stability(k)` for every k from 1 up."""
+    _: KW_ONLY
+    site: str = "heads"
+    """Where the probes read: "heads", "resid", "attn" or "mlp"."""
+    prompt: Prompt | None = None
+    """The format of the examples. None, like the next two, in a map made by hand."""
+    fingerprint: str | None = None
+    """That of the activations which were probed."""
+    seed: int | None = None
+    """What set the split."""
+    folds: int | None = None
+    """In how many folds it was cross-validated, or None for a single split."""
+    recipe: str | None = None
+    """How MLP probes were trained: "converged" or "paper". None for the other kinds."""
 
     @property
-    def site(self) -> str:
-        """Where the probes read: "heads", "resid", "attn" or "mlp"."""
-        return self.provenance.get("settings", {}).get("site", "heads")
+    def hidden(self) -> list[int]:
+        """The widths of the probes' hidden layers. A linear probe has none."""
+        return [self.weights[f"bias{depth}"].shape[-1] for depth in range(len(self.weights) // 2 - 1)]
 
     @property
     def above_luck(self) -> Bool[Tensor, "layer head"] | None:
@@ -180,19 +194,21 @@ class HeadMap(Prompted):
     def _setting(self) -> str:
         pooling = "Random Peek" if self.tau == "peek" else f"tau {self.tau}"
         site = "" if self.site == "heads" else f" on {self.site}"
-        folds = self.provenance.get("settings", {}).get("folds")
-        split = f", {folds} folds" if folds else ""
+        split = f", {self.folds} folds" if self.folds else ""
         return f"{'MLP' if self.kind == 'mlp' else self.kind} probes{site}, {pooling}{split}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CausalMap(Prompted):
+class CausalMap(Result):
     """What shifting each head alone would do to the answers."""
 
     effect: Float[Tensor, "layer head"]
     """The signed, first-order change of the validation margin, in nats per sigma of shift."""
     provenance: dict[str, Any]
     """The model, the data and the settings."""
+    _: KW_ONLY
+    prompt: Prompt | None = None
+    """The format of the questions, or None in a map made by hand."""
 
     def top(self, k: int | None = None) -> list[tuple[int, int]]:
         """The (layer, head) of the heads that raise the margin most, best first.

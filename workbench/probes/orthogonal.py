@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from workbench.data.prompt import Prompt
 from workbench.probes import logistic
 from workbench.probes.activations import Activations
 from workbench.probes.chunks import Part
@@ -22,7 +23,6 @@ from workbench.probes.fitting import Fitted, check_probed, map_heads
 from workbench.probes.lbfgs import minimise
 from workbench.probes.maps import HeadMap
 from workbench.result import Result
-from workbench.storage.memory import remembered
 
 ORTHOGONALITY = 0.05  # lambda
 WEIGHT_PENALTY = 1e-4  # mu
@@ -42,6 +42,11 @@ class OrthogonalProbes(Result):
     provenance: dict[str, Any]
     """The model, the data and the settings."""
 
+    @property
+    def prompt(self) -> Prompt | None:
+        """The format of the examples."""
+        return self.head_map.prompt
+
     def to_frame(self) -> pd.DataFrame:
         """One row per head, best first, with the largest absolute cosine between two of its probes."""
         frame = self.head_map.to_frame()
@@ -52,7 +57,6 @@ class OrthogonalProbes(Result):
         return f"{self.cosines.shape[-1]} a head; {self.head_map.describe()}"
 
 
-@remembered
 def orthogonal_probes(activations: Activations, *, count: int = 3, seed: int = 0) -> OrthogonalProbes:
     """Fit `count` probes per head, on the training and validation groups that `probe` uses for this seed.
 
