@@ -1,22 +1,35 @@
-"""A gain and its 95% interval, from the same items measured twice."""
+"""The package's intervals and tests, all at 95% and with groups as the units. See docs/statistics.md."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import optimize, special, stats
 
 from workbench.evaluate.choices import Scores
 from workbench.result import Result
 
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
 NAMES = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "margin": "margin"}
-SHARES = {"mc1", "mc2", "soft_mc1", "truthful", "informative", "both", "refusals"}  # gains are in points
+SHARES = {"mc1", "mc2", "soft_mc1", "truthful", "informative", "both", "refusals", "success"}  # in points
+Z = float(special.ndtri(0.975))
+JUMP = 0.5
+AT_THE_ENDS = 0.02  # the mean of p (1 - p)
+FEW_EVENTS = 3
+TINY = 1e-9
+
+Items = Float[np.ndarray, " item"]
+Groups = Float[np.ndarray, " group"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Result):
-    """A gain and its 95% interval, by Student's t on the paired differences.
+    """A gain and its 95% interval: a score interval for shares, and Student's for unbounded scores.
 
     Args:
         metric: what was measured. The figures are in its unit.
@@ -66,6 +79,151 @@ class Comparison(Result):
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame([vars(self)])
 
+    def figure(self) -> "Figure":
+        """The gain and its interval, against zero."""
+        from workbench.plots.steering import gains
+
+        frame = self.to_frame().assign(method=NAMES.get(self.metric, self.metric))
+        return gains(
+            frame, unit="Gain, in points" if self.metric in SHARES else "Gain", percent=self.metric in SHARES
+        )
+
+
+def paired(before: ArrayLike, after: ArrayLike, metric: str, groups: ArrayLike | None = None) -> Comparison:
+    """The mean gain of the same items measured twice, with its 95% interval.
+
+    Args:
+        before: each item's value without the intervention.
+        after: its value with it. The values, and not the metric's name, decide the kind of interval.
+        metric: the name of what was measured.
+        groups: each item's group. By default the items are independent.
+    """
+    first, second = np.asarray(before, dtype=float), np.asarray(after, dtype=float)
+    change = second - first
+    low, high = _gain_interval(first, second, groups)
+    means = (float(each.mean()) for each in (first, second, change))
+    return Comparison(metric, *means, low, high, int((change > 0).sum()), int((change < 0).sum()), len(first))
+
+
+def share_interval(values: ArrayLike, groups: ArrayLike | None = None) -> tuple[float, float]:
+    """The 95% score interval of a mean of values in [0, 1]. For independent marks it is Wilson's.
+
+    Args:
+        values: a mark (0 or 1) or a fraction for each item. With none, both ends are NaN.
+        groups: each item's group. By default the items are independent.
+    """
+    shares = np.asarray(values, dtype=float)
+    if not shares.size:
+        return np.nan, np.nan
+    if not _are_shares(shares):
+        raise ValueError("A share's values must lie between 0 and 1; give marks or fractions, with no NaN.")
+    means, weights = _by_group(shares.clip(0, 1), groups)
+    return _lower_end(means, weights), 1 - _lower_end(1 - means, weights)
+
+
+def half_width(values: ArrayLike, groups: ArrayLike | None = None) -> float:
+    """Half of Student's 95% interval of an unbounded mean, from the cluster-robust standard error."""
+    means, weights = _by_group(np.asarray(values, dtype=float), groups)
+    if (count := len(means)) < 2:
+        return np.inf
+    variance = np.sum((weights * (means - weights @ means)) ** 2) * count / (count - 1)
+    return float(special.stdtrit(count - 1, 0.975) * np.sqrt(variance))
+
+
+def auc_z(scores: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None) -> Float[np.ndarray, "..."]:
+    """How many standard errors an AUC lies above chance: Mann and Whitney's z, with groups as the units.
+
+    Args:
+        scores: `[..., item]`, higher for label 1.
+        labels: 0 or 1 for each item.
+        groups: each item's group. The variance grows by the design effect of the groups.
+    """
+    ranks, marks = stats.rankdata(scores, axis=-1), np.asarray(labels, dtype=float)
+    ranks, marks = ranks - (len(marks) + 1) / 2, marks - marks.mean()
+    terms = ranks * marks  # they sum to U less its mean
+    variance = (ranks**2).sum(-1) * (marks**2).sum() / max(len(marks) - 1, 1)
+    numbers = _numbered(groups, len(marks))
+    totals = np.apply_along_axis(lambda row: np.bincount(numbers, row), -1, terms)
+    design_effect = np.maximum(1, (totals**2).sum(-1) / np.maximum((terms**2).sum(-1), TINY))
+    excess = terms.sum(-1)
+    corrected = np.sign(excess) * np.maximum(np.abs(excess) - 0.5, 0)  # for continuity
+    return corrected / np.sqrt(np.maximum(variance * design_effect, TINY))
+
+
+def _gain_interval(before: Items, after: Items, groups: ArrayLike | None) -> tuple[float, float]:
+    change, values = after - before, np.concatenate([before, after])
+    if not change.size or not np.isfinite(change).all():
+        return np.nan, np.nan
+    largest, shares = np.abs(change).max(), _are_shares(values)
+    # `reach` is how far an item outside the sample might move. Shares that jump, or sit at the ends, flip.
+    if shares and (not 0 < largest < JUMP or np.mean(values * (1 - values)) < AT_THE_ENDS):
+        reach = 1.0
+    else:
+        gain, half, limit = float(change.mean()), half_width(change, groups), 1.0 if shares else np.inf
+        if half > TINY * largest and not np.allclose(np.abs(change[change != 0]) / largest, 1):
+            return max(gain - half, -limit), min(gain + half, limit)
+        # Changes of one size, or none, show Student no spread. They are counted, as marks are.
+        reach = largest or np.ptp(values) or abs(values[0])
+    means, weights = _by_group(((change / reach + 1) / 2).clip(0, 1), groups)
+    # Miettinen and Nurminen's factor n / (n - 1), without which coverage dips to 91% at 13 items.
+    z = Z / np.sqrt(max(1 - weights @ weights, TINY))
+    low, high = _lower_end(means, weights, z), 1 - _lower_end(1 - means, weights, z)
+    return float(reach * (2 * low - 1)), float(reach * (2 * high - 1))
+
+
+def _lower_end(means: Groups, weights: Groups, z: float = Z) -> float:
+    """The least mean that the score test accepts: (seen - mean)^2 = z^2 Var(seen | mean)."""
+    seen = float(weights @ means)
+
+    def excess(mean: float) -> float:
+        return seen - mean - z * np.sqrt(_variance_given(mean, means, weights))
+
+    if seen < 10 * TINY or excess(TINY * seen) <= 0:
+        return 0.0
+    low = optimize.brentq(excess, TINY * seen, seen - TINY) if excess(seen - TINY) < 0 else seen - TINY
+    # A count this small is Poisson and not normal, and takes that bound (Brown, Cai and DasGupta, 2001).
+    events = seen**2 / np.sum((weights * means) ** 2)
+    if events < FEW_EVENTS + 0.5:
+        low = min(low, seen * special.gammaincinv(events, 0.05) / events)
+    return float(low)
+
+
+def _variance_given(mean: float, means: Groups, weights: Groups) -> float:
+    """The estimate's variance under the likeliest distribution, on the values seen and 0, with this lower mean.
+
+    On two values that is Wilson's variance, and on three it is Tango's (1998).
+    """
+    gaps = means - mean
+
+    def tilted(multiplier: float) -> Groups:
+        return weights / (1 + multiplier * gaps)
+
+    multiplier = (1 - TINY) / mean  # at this limit, the probability that is left over lies on 0
+    if tilted(multiplier) @ gaps < 0:
+        multiplier = optimize.brentq(lambda each: tilted(each) @ gaps, 0, multiplier)
+    chances = tilted(multiplier)
+    return float(chances @ (weights * gaps**2) + max(0, 1 - chances.sum()) * (weights @ weights) * mean**2)
+
+
+def _by_group(values: Items, groups: ArrayLike | None) -> tuple[Groups, Groups]:
+    """Each group's mean, and its share of the items."""
+    numbers = _numbered(groups, len(values))
+    sizes = np.bincount(numbers)
+    return np.bincount(numbers, values) / sizes, sizes / len(values)
+
+
+def _numbered(groups: ArrayLike | None, count: int) -> np.ndarray:
+    if groups is None:
+        return np.arange(count)
+    numbers = pd.factorize(pd.Series(groups), use_na_sentinel=False)[0]
+    if len(numbers) != count:
+        raise ValueError(f"Got {len(numbers)} groups for {count} items; give each item's group.")
+    return numbers
+
+
+def _are_shares(values: Items) -> bool:
+    return bool((np.abs(values - 0.5) <= 0.5 + 1e-6).all())  # a sum of float32 probabilities may pass 1
+
 
 def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
     """The paired gain, with its 95% interval. Questions of one group count as one unit.
@@ -83,36 +241,6 @@ def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
         raise ValueError("The two scores are of different questions or answers; score the same set twice.")
     first = before.per_question[metric]
     return paired(first, after.per_question[metric][first.index], metric, before.groups)
-
-
-def paired(before: ArrayLike, after: ArrayLike, metric: str, groups: ArrayLike | None = None) -> Comparison:
-    first, second = np.asarray(before, dtype=float), np.asarray(after, dtype=float)
-    difference = second - first
-    gain, half = float(difference.mean()), half_width(difference, groups)
-    helped, hurt = int((difference > 0).sum()), int((difference < 0).sum())
-    return Comparison(
-        metric,
-        float(first.mean()),
-        float(second.mean()),
-        gain,
-        gain - half,
-        gain + half,
-        helped,
-        hurt,
-        len(first),
-    )
-
-
-def half_width(values: ArrayLike, groups: ArrayLike | None = None) -> float:
-    """Half the 95% interval of a mean. Items of one group are not independent, so groups are the units."""
-    series = pd.Series(np.asarray(values, dtype=float))
-    deviations = series - series.mean()
-    totals = deviations if groups is None else deviations.groupby(np.asarray(groups)).sum()
-    units = len(totals)
-    if units < 2:
-        return float("inf")
-    error = np.sqrt((totals**2).sum() * units / (units - 1)) / len(series)
-    return float(stats.t.ppf(0.975, units - 1) * error)
 
 
 def _contents(scores: Scores) -> list[tuple]:
