@@ -1,5 +1,6 @@
 """Arrays and DataFrames in, plotly figures out. Nothing here imports torch or changes plotly's defaults."""
 
+# ruff: noqa: F401
 from workbench.plots.cones import asr_against_size, candidates_by_layer, cosines, kl_against_size, projection
 from workbench.plots.files import export, export_all
 from workbench.plots.grids import tau_rho, transfer
@@ -12,38 +13,8 @@ from workbench.plots.heads import (
     patching_map,
     probe_against_causal,
 )
+from workbench.plots.series import curves, histograms
 from workbench.plots.steering import gain_against_kl, gains, mc1_against_kl, probe_sizes
 from workbench.plots.tables import to_csv, to_latex, to_markdown
-from workbench.plots.text import escape
-from workbench.plots.theme import TEMPLATE, method_style
+from workbench.plots.theme import TEMPLATE, escape, method_style
 from workbench.plots.tokens import token_changes
-
-__all__ = [
-    "TEMPLATE",
-    "asr_against_size",
-    "candidates_by_layer",
-    "cosines",
-    "escape",
-    "export",
-    "export_all",
-    "gain_against_kl",
-    "gains",
-    "head_grid",
-    "head_map",
-    "head_maps",
-    "head_maps_from_frame",
-    "kl_against_size",
-    "layer_curve",
-    "mc1_against_kl",
-    "method_style",
-    "patching_map",
-    "probe_against_causal",
-    "probe_sizes",
-    "projection",
-    "tau_rho",
-    "to_csv",
-    "to_latex",
-    "to_markdown",
-    "token_changes",
-    "transfer",
-]

@@ -3,8 +3,7 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.plots.text import escape
-from workbench.plots.theme import canvas, method_style, require
+from workbench.plots.theme import canvas, escape, method_style, require
 
 
 def trait_against_answering(table: pd.DataFrame, curve: pd.DataFrame) -> go.Figure:

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from plotly.colors import hex_to_rgb, label_rgb, sample_colorscale
 
-from workbench.plots.text import escape
-from workbench.plots.theme import FONT_SIZE
+from workbench.plots.theme import FONT_SIZE, escape
 
 LEVELS = [
     [0, "#c77700"],

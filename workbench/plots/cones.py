@@ -7,21 +7,8 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.plots.text import escape
-from workbench.plots.theme import (
-    BLUE,
-    GREY,
-    INK,
-    ORANGE,
-    VERMILION,
-    Style,
-    canvas,
-    error_bars,
-    flagged,
-    method_style,
-    require,
-    series_style,
-)
+from workbench.plots import theme
+from workbench.plots.theme import Style, canvas, error_bars, escape, flagged, method_style, require
 
 CANDIDATE_PANELS = {
     "separation": "Separation<br>(σ)",
@@ -45,7 +32,7 @@ def candidates_by_layer(frame: pd.DataFrame) -> go.Figure:
     chosen = frame[flagged(frame, "chosen")]
     for panel, column in enumerate(columns, 1):
         for index, (position, rows) in enumerate(by_position):
-            style, name, rows = series_style(index), f"Position {position}", rows.dropna(subset=column)
+            style, name, rows = theme.series_style(index), f"Position {position}", rows.dropna(subset=column)
             figure.add_scatter(
                 x=rows["layer"],
                 y=rows[column],
@@ -59,7 +46,7 @@ def candidates_by_layer(frame: pd.DataFrame) -> go.Figure:
                 row=panel,
                 col=1,
             )
-        ring = _overlay(chosen["layer"], chosen[column], "Chosen", "circle-open", INK)
+        ring = _overlay(chosen["layer"], chosen[column], "Chosen", "circle-open", theme.INK)
         figure.add_trace(ring.update(showlegend=panel == 1), row=panel, col=1)
         figure.update_yaxes(title_text=CANDIDATE_PANELS[column], nticks=5, row=panel)
     figure.update_xaxes(dtick=max(1, int(frame["layer"].max()) // 8), showgrid=True)
@@ -93,7 +80,7 @@ def kl_against_size(frame: pd.DataFrame, limit: float = 0.1) -> go.Figure:
         spread = error_bars(rows["kl"], rows["kl"], rows["kl_worst"].clip(rows["kl"]), method_style(method))
         figure.add_trace(_method_marks(method, rows, "kl", "KL %{y:.3~g} nats", spread))
     _cross_out_rejected(figure, frame, "kl")
-    line = {"color": INK, "dash": "dash", "width": 1}
+    line = {"color": theme.INK, "dash": "dash", "width": 1}
     across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": limit, "y1": limit}
     figure.add_shape(across, line=line, name=f"Limit, {limit:g}", showlegend=True)
 
@@ -116,7 +103,7 @@ def cosines(frame: pd.DataFrame) -> go.Figure:
     frame = frame.assign(x=frame["size"] + step * (frame["vector"] - (frame["size"] + 1) / 2), panel="x")
     figure = _size_axis(canvas(340), frame["size"])
     for vector, rows in frame.groupby("vector"):
-        style = series_style(int(vector) - 1)
+        style = theme.series_style(int(vector) - 1)
         zero = 0 * rows["cosine"]
         stems = error_bars(
             rows["cosine"], rows["cosine"].clip(upper=0), rows["cosine"].clip(lower=zero), style
@@ -133,9 +120,11 @@ def cosines(frame: pd.DataFrame) -> go.Figure:
         )
     _cross_out_rejected(figure, frame, "cosine")
     chance = float(frame["chance"].abs().max())
-    band = {"fillcolor": GREY, "opacity": 0.2, "line_width": 0, "layer": "below"}
+    band = {"fillcolor": theme.GREY, "opacity": 0.2, "line_width": 0, "layer": "below"}
     figure.add_hrect(-chance, chance, name=f"Chance, ±{chance:.2g}", showlegend=True, **band)
-    return figure.update_yaxes(title_text="Cosine of basis vector to DIM", zeroline=True, zerolinecolor=GREY)
+    return figure.update_yaxes(
+        title_text="Cosine of basis vector to DIM", zeroline=True, zerolinecolor=theme.GREY
+    )
 
 
 def projection(frame: pd.DataFrame, *, axes: tuple[str, str] = ("b1", "b2")) -> go.Figure:
@@ -144,7 +133,10 @@ def projection(frame: pd.DataFrame, *, axes: tuple[str, str] = ("b1", "b2")) -> 
     if not frame["label"].isin([0, 1]).all():
         raise ValueError("The label column holds other values than 1 and 0; use 1 for true and 0 for false.")
     figure = canvas(360)
-    for label, name, style in [(1, "True", Style(BLUE, "circle")), (0, "False", Style(ORANGE, "x"))]:
+    for label, name, style in [
+        (1, "True", Style(theme.BLUE, "circle")),
+        (0, "False", Style(theme.ORANGE, "x")),
+    ]:
         rows = frame[frame["label"] == label]
         figure.add_scatter(
             x=rows["x"],
@@ -197,7 +189,7 @@ def _method_marks(method: object, rows: pd.DataFrame, column: str, hover: str, s
 def _cross_out_rejected(figure: go.Figure, frame: pd.DataFrame, column: str) -> None:
     rejected = frame[flagged(frame, "rejected")]
     for number, (panel, rows) in enumerate(rejected.groupby("panel")):
-        cross = _overlay(rows["x"], rows[column], "Rejected on KL", "x-thin-open", VERMILION)
+        cross = _overlay(rows["x"], rows[column], "Rejected on KL", "x-thin-open", theme.VERMILION)
         figure.add_trace(cross.update(legendrank=2000, xaxis=panel, showlegend=not number))
         # Drawn first, the cross leaves the marker's shape visible.
         figure.data = figure.data[-1:] + figure.data[:-1]

@@ -1,25 +1,16 @@
 """Where a probe transfers and where it fails, and a detector's scores as coloured text."""
 
 import html
+import textwrap
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from workbench.plots import theme
 from workbench.plots.colour import PALE_LEVELS, colour_bar
-from workbench.plots.text import escape
-from workbench.plots.theme import (
-    BLUE,
-    FONT_SIZE,
-    GREY,
-    INK,
-    ORANGE,
-    VERMILION,
-    canvas,
-    flagged,
-    require,
-    series_style,
-)
+from workbench.plots.series import curves
+from workbench.plots.theme import canvas, escape, flagged, require
 
 MEASURES = {"auc": "AUC", "accuracy": "Accuracy"}
 PLANES = {
@@ -29,12 +20,7 @@ PLANES = {
 
 
 def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
-    """Each probe on each set, with the wording model in brackets and the log-probability's AUC below.
-
-    Args:
-        cells: one layer's rows of `Transfer.to_frame()`.
-        measure: "auc" or "accuracy". A log-probability has no threshold, so its row is an AUC in both.
-    """
+    """Each probe on each set, with the wording model in brackets and the log-probability's AUC below."""
     label, wording = _named(measure), f"wording_{measure}"
     require(cells, "train", "test", "layer", measure, wording, "logprob_auc")
     names = cells["train"].unique().tolist()
@@ -56,7 +42,7 @@ def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
         z=np.vstack([values, logprob[:1]]),
         text=[*printed, [f"{100 * value:.0f}" for value in logprob[0]]],
         texttemplate="%{text}",
-        textfont={"size": FONT_SIZE - 1, "color": INK},
+        textfont={"size": theme.FONT_SIZE - 1, "color": theme.INK},
         customdata=[*hover, [f"AUC of the log-probability on {escape(test)}" for test in names]],
         hovertemplate="%{customdata}: %{z:.1%}<extra></extra>",
         colorscale=PALE_LEVELS,
@@ -66,7 +52,7 @@ def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
         ygap=1,
         colorbar=colour_bar(f"{label} at layer {cells['layer'].iloc[0]}", percent=True),
     )
-    figure.add_hline(len(names) - 0.5, line={"color": INK, "width": 1.5})
+    figure.add_hline(len(names) - 0.5, line={"color": theme.INK, "width": 1.5})
     figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=-90 if upright else 0)
     figure.update_xaxes(title_text="Tested on<br>(in brackets: the wording model)")
     figure.update_yaxes(
@@ -77,64 +63,29 @@ def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
 
 
 def transfer_by_layer(table: pd.DataFrame, train: str | None = None, measure: str = "auc") -> go.Figure:
-    """One set's probe on every set, layer by layer.
-
-    Args:
-        table: a row for each train, test and layer.
-        train: the name of the set that the probe was fitted on. By default the first.
-        measure: "auc" or "accuracy".
-    """
+    """The probe of the set `train`, by default the first, on every set, layer by layer."""
     label = _named(measure)
     require(table, "train", "test", "layer", measure)
     names = table["train"].unique().tolist()
     if (train := names[0] if train is None else train) not in names:
         raise ValueError(f"No probe was fitted on {train!r}; choose from {names}.")
-    figure = canvas(320 + 20 * -(-len(names) // 2))
-    for number, (test, rows) in enumerate(table[table["train"] == train].groupby("test", sort=False)):
-        style = series_style(number)
-        figure.add_scatter(
-            x=rows["layer"],
-            y=rows[measure],
-            name=escape(test, 24),
-            line=style.line() | ({"width": 3} if test == train else {}),
-            marker=style.marker(5),
-            mode="lines+markers",
-        )
-    return _by_layer(figure, f"{label} of the probe fitted on<br>{escape(train, 30)}", table["layer"])
+    wide = table[table["train"] == train].pivot(index="layer", columns="test", values=measure)[names]
+    title = f"{label} of the probe fitted on\n{textwrap.fill(train, 30)}"
+    figure = _by_layer(wide, title, height=320 + 20 * -(-len(names) // 2))
+    return figure.update_traces(line_width=3, selector=names.index(train))
 
 
 def validation_by_layer(candidates: pd.DataFrame, chosen: int) -> go.Figure:
-    """A detector's validation figures at each layer; at the heads, those of the layer's best head.
-
-    Args:
-        candidates: with the columns layer, accuracy and auc.
-        chosen: the layer to mark.
-    """
+    """A detector's validation figures at each layer; at the heads, those of the layer's best head."""
     require(candidates, "layer", *MEASURES)
-    best = candidates.loc[candidates.groupby("layer")["accuracy"].idxmax()]
-    figure = canvas(330)
-    for number, (measure, name) in enumerate(MEASURES.items()):
-        style = series_style(number)
-        figure.add_scatter(
-            x=best["layer"],
-            y=best[measure],
-            name=name,
-            line=style.line(),
-            marker=style.marker(5),
-            mode="lines+markers",
-        )
-    figure.add_vline(chosen, line={"color": GREY, "width": 1})
-    figure.add_annotation(x=chosen, y=0.08, text="chosen", showarrow=False, bgcolor="white")
-    return _by_layer(figure, "On held-out data", best["layer"])
+    best = candidates.loc[candidates.groupby("layer")["accuracy"].idxmax()].set_index("layer")
+    figure = _by_layer(best[list(MEASURES)].rename(columns=MEASURES), "On held-out data", height=330)
+    figure.add_vline(chosen, line={"color": theme.GREY, "width": 1})
+    return figure.add_annotation(x=chosen, y=0.08, text="chosen", showarrow=False, bgcolor="white")
 
 
 def plane(points: pd.DataFrame, kind: str | None = None) -> go.Figure:
-    """Examples in two dimensions. Colour gives the label, and an open marker a negation.
-
-    Args:
-        points: `Transfer.points`.
-        kind: "pca" or "truth". By default "truth", if the points have that plane.
-    """
+    """Examples in two dimensions. Colour gives the label, and an open marker a negation."""
     kind = ("truth" if "truth" in points else "pca") if kind is None else kind
     if kind not in PLANES:
         raise ValueError(f"kind={kind!r} is unknown; use one of {list(PLANES)}.")
@@ -150,7 +101,12 @@ def plane(points: pd.DataFrame, kind: str | None = None) -> go.Figure:
             y=rows[y],
             mode="markers",
             name=f"Label {label}" + (", negated" if negated else ""),
-            marker={"color": BLUE if label else VERMILION, "symbol": symbol, "size": 6, "opacity": 0.75},
+            marker={
+                "color": theme.BLUE if label else theme.VERMILION,
+                "symbol": symbol,
+                "size": 6,
+                "opacity": 0.75,
+            },
             text=[
                 f"{escape(text, 50)}<br><i>{escape(name)}</i>" for text, name in rows[["text", "set"]].values
             ],
@@ -160,28 +116,24 @@ def plane(points: pd.DataFrame, kind: str | None = None) -> go.Figure:
 
 
 def coloured_text(tokens: pd.DataFrame) -> str:
-    """HTML with a line for each text: blue where a token's score is above 0, and amber where it is below.
-
-    Args:
-        tokens: with the columns text (its number), token, score and perhaps opening, which is uncoloured.
-    """
+    """HTML with a line for each text: blue where a token's score is above 0, and amber where it is below."""
     require(tokens, "text", "token", "score")
     plain = flagged(tokens, "opening")
     reach = float(tokens["score"][~plain | plain.all()].abs().quantile(0.9)) or 1.0
 
     def span(token: str, score: float, plain: bool = False) -> str:
-        colour = f"{BLUE if score > 0 else ORANGE}{round(140 * min(abs(score) / reach, 1) * (not plain)):02x}"
+        colour = f"{theme.BLUE if score > 0 else theme.ORANGE}{round(140 * min(abs(score) / reach, 1) * (not plain)):02x}"
         return f'<span style="background:{colour}" title="{score:+.2f}">{html.escape(token)}</span>'
 
     lines = [
         f'<div style="margin:0.3em 0">{"".join(map(span, rows["token"], rows["score"], plain[rows.index]))}'
-        f'<small style="color:{GREY}">  {rows["score"].iloc[-1]:+.2f}</small></div>'
+        f'<small style="color:{theme.GREY}">  {rows["score"].iloc[-1]:+.2f}</small></div>'
         for _, rows in tokens.groupby("text")
     ]
     key = (
         f"<small>{span(f' label 0: {-reach:.1f} ', -reach)} {span(f' label 1: +{reach:.1f} ', reach)}</small>"
     )
-    style = f"white-space:pre-wrap;overflow-wrap:anywhere;background:white;color:{INK}"
+    style = f"white-space:pre-wrap;overflow-wrap:anywhere;background:white;color:{theme.INK}"
     # Without these classes, notebooks typeset users' dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(lines)}{key}</div>'
 
@@ -192,7 +144,8 @@ def _named(measure: str) -> str:
     return MEASURES[measure]
 
 
-def _by_layer(figure: go.Figure, title: str, layers: pd.Series) -> go.Figure:
-    figure.add_hline(0.5, line={"color": GREY, "width": 1, "dash": "dot"})
-    figure.update_xaxes(title_text="Layer", dtick=1 if layers.nunique() < 8 else None)
-    return figure.update_yaxes(title_text=title, range=[-0.03, 1.03], tickformat=".0%")
+def _by_layer(wide: pd.DataFrame, title: str, height: int) -> go.Figure:
+    figure = curves(wide, "Layer", title, height=height)
+    figure.add_hline(0.5, line={"color": theme.GREY, "width": 1, "dash": "dot"})
+    figure.update_xaxes(dtick=1 if len(wide) < 8 else None)
+    return figure.update_yaxes(range=[-0.03, 1.03], tickformat=".0%")

@@ -7,8 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from workbench.plots.colour import PALE, PALE_LEVELS, anchored, colour_bar
-from workbench.plots.text import count_lines, escape
-from workbench.plots.theme import FONT_SIZE, INK, LINE_HEIGHT, canvas, flagged, require
+from workbench.plots.theme import FONT_SIZE, INK, LINE_HEIGHT, canvas, count_lines, escape, flagged, require
 
 
 def tau_rho(frame: pd.DataFrame) -> go.Figure:

@@ -8,19 +8,9 @@ import pandas as pd
 import plotly.graph_objects as go
 from numpy.typing import ArrayLike, NDArray
 
-from workbench.plots.colour import (
-    CHANGES,
-    LUCK_GREY,
-    ROUNDING,
-    anchored,
-    centred_ticks,
-    colour_bar,
-    greyed,
-    luck_ticks,
-    spanning,
-)
-from workbench.plots.text import escape
-from workbench.plots.theme import BLUE, GREY, INK, LINE_HEIGHT, flagged, panels, require
+from workbench.plots import colour
+from workbench.plots.colour import CHANGES, LUCK_GREY, ROUNDING, anchored, spanning
+from workbench.plots.theme import BLUE, GREY, INK, LINE_HEIGHT, escape, flagged, panels, require
 
 Heads = Iterable[Sequence[int]]
 ACCURACY = "Validation accuracy"
@@ -267,7 +257,7 @@ def _grids(maps: Iterable[ArrayLike]) -> list[NDArray[np.float64]]:
 def _levels(accuracy: NDArray[np.float64], luck: float | None, centre: float = 0.5) -> dict[str, Any]:
     if luck is not None and not 0 <= luck <= 1:
         raise ValueError(f"luck={luck!r} is not an accuracy; give a fraction from 0 to 1.")
-    return spanning(accuracy, centre) if luck is None else greyed(accuracy, luck)
+    return spanning(accuracy, centre) if luck is None else colour.greyed(accuracy, luck)
 
 
 def _draw(row: list[Panel]) -> go.Figure:
@@ -319,11 +309,13 @@ def _add_colour_bars(figure: go.Figure, row: list[Panel], top: float) -> None:
     for label in dict.fromkeys(panel.label for panel in row):
         sharing = [index for index, panel in enumerate(row) if panel.label == label]
         first, narrow = row[sharing[0]], len(sharing) == 1 and len(row) > 1
-        bar = colour_bar(label, percent=first.percent)
+        bar = colour.colour_bar(label, percent=first.percent)
         if first.luck is None:
-            bar |= centred_ticks(first.scale, 1 if narrow else 2)
+            bar |= colour.centred_ticks(first.scale, 1 if narrow else 2)
         else:
-            bar |= luck_ticks(first.scale, first.luck, room=0.3 if narrow else 0.15, upright=len(row) == 1)
+            bar |= colour.luck_ticks(
+                first.scale, first.luck, room=0.3 if narrow else 0.15, upright=len(row) == 1
+            )
         if len(row) > 1:
             left = figure.get_subplot(1, sharing[0] + 1).xaxis.domain[0]
             right = figure.get_subplot(1, sharing[-1] + 1).xaxis.domain[1]

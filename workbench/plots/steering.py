@@ -4,17 +4,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.plots.text import count_lines, escape
-from workbench.plots.theme import (
-    GREY,
-    LINE_HEIGHT,
-    canvas,
-    error_bars,
-    method_style,
-    panels,
-    require,
-    series_style,
-)
+from workbench.plots import theme
+from workbench.plots.theme import canvas, count_lines, error_bars, escape, method_style, require
 
 
 def mc1_against_kl(frame: pd.DataFrame) -> go.Figure:
@@ -34,7 +25,7 @@ def _against_kl(frame: pd.DataFrame, y: str, title: str, hover: str) -> go.Figur
         list(frame.groupby("dataset", sort=False, dropna=False)) if "dataset" in frame else [(None, frame)]
     )
     legend_rows = (frame["method"].nunique() + 1) // 2
-    figure = panels([name for name, _ in datasets], 300 + 20 * legend_rows, gap=0.09)
+    figure = theme.panels([name for name, _ in datasets], 300 + 20 * legend_rows, gap=0.09)
     listed = set()
     for column, (_, dataset) in enumerate(datasets, 1):
         for method, rows in dataset.sort_values("kl", kind="stable").groupby("method", sort=False):
@@ -48,11 +39,9 @@ def _against_kl(frame: pd.DataFrame, y: str, title: str, hover: str) -> go.Figur
                 legendgroup=escape(method),
                 legendrank=list(frame["method"].unique()).index(method),
                 showlegend=method not in listed,
-                mode="lines+markers",
-                marker=style.marker(),
-                line=style.line(),
                 hovertemplate=f"{escape(method)}<br>KL %{{x:.3f}} nats<br>"
                 f"{hover} (%{{customdata[0]:.1f}} to %{{customdata[1]:.1f}})<extra></extra>",
+                **style.curve(),
             )
             figure.add_trace(curve, row=1, col=column)
             listed.add(method)
@@ -80,7 +69,7 @@ def gains(frame: pd.DataFrame, *, unit: str = "MC1 gain (points)", percent: bool
             marker=style.marker(10),
             hovertemplate=f"{escape(method)}<br>{gain:+.3g} ({low:+.3g} to {high:+.3g})<extra></extra>",
         )
-    figure.update_xaxes(zeroline=True, zerolinecolor=GREY, zerolinewidth=1.5)
+    figure.update_xaxes(zeroline=True, zerolinecolor=theme.GREY, zerolinewidth=1.5)
     # Zero stays in view, clear of the axis, even when every interval lies far from it.
     left, right = (limit(np.append(numbers, 0)) for limit in (np.nanmin, np.nanmax))
     room = 0.06 * (right - left) or 1
@@ -99,7 +88,7 @@ def probe_sizes(frame: pd.DataFrame) -> go.Figure:
             text=[escape(probe) for probe in frame["probe"]],
             name=name,
             mode="markers",
-            marker=series_style(index).marker(),
+            marker=theme.series_style(index).marker(),
             hovertemplate=f"%{{text}}<br>{name}: %{{x:.1f}}%<extra></extra>",
         )
     return figure.update_layout(height=figure.layout.height + 30, yaxis_showgrid=True)
@@ -108,8 +97,8 @@ def probe_sizes(frame: pd.DataFrame) -> go.Figure:
 def _labelled_rows(labels: pd.Series, unit: str) -> go.Figure:
     """A figure with a row for each label, from the top. Rows are numbered, so labels may repeat."""
     shown, title = [escape(label, 24) for label in labels], escape(unit, 36)
-    row_height = max(28, LINE_HEIGHT * max(map(count_lines, shown)) + 2)
-    figure = canvas(56 + LINE_HEIGHT * count_lines(title) + row_height * len(shown))
+    row_height = max(28, theme.LINE_HEIGHT * max(map(count_lines, shown)) + 2)
+    figure = canvas(56 + theme.LINE_HEIGHT * count_lines(title) + row_height * len(shown))
     figure.update_xaxes(title_text=title, showgrid=True, tickangle=0, nticks=7)
     return figure.update_yaxes(
         tickvals=list(range(len(shown))), ticktext=shown, range=[len(shown) - 0.5, -0.5], showgrid=False

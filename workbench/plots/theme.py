@@ -4,6 +4,7 @@ A figure has a fixed height and takes the width of its container. It is laid out
 which is a phone's screen or, at `PIXELS_PER_INCH`, one column of a paper with 7.3 pt text.
 """
 
+import textwrap
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,8 +12,6 @@ from typing import Any, NamedTuple
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
-
-from workbench.plots.text import count_lines, escape
 
 PIXELS_PER_INCH = 128
 FONT_SIZE = 13
@@ -35,6 +34,9 @@ class Style(NamedTuple):
 
     def line(self) -> dict[str, Any]:
         return {"color": self.colour, "dash": self.dash, "width": 1.6}
+
+    def curve(self, size: int = 9) -> dict[str, Any]:
+        return {"mode": "lines+markers", "marker": self.marker(size), "line": self.line()}
 
 
 METHODS = {
@@ -61,6 +63,7 @@ COLOURS = (INDIGO, ORANGE, GREEN, SKY, WINE, PINK, OLIVE, VERMILION, TEAL, BLUE)
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "pentagon")
 SPARE_SYMBOLS = ("bowtie", "hexagram", "diamond-wide", "star-square", "triangle-ne", "x")
 DASHES = ("solid", "dash", "dot")
+ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "&#36;", "{": "&#123;"})
 
 _AXIS = {
     "automargin": True,
@@ -88,6 +91,18 @@ TEMPLATE = go.layout.Template(
         "hoverlabel": {"align": "left", "bgcolor": "white", "font": {"color": INK}},
     }
 )
+
+
+def escape(text: object, wrap: int | None = None) -> str:
+    """`text` as plotly markup that shows tags, `$` and `%{}` literally, in lines of at most `wrap` characters."""
+    lines = str(text).splitlines()
+    if wrap:
+        lines = [part for line in lines for part in textwrap.wrap(line, wrap) or [""]]
+    return "<br>".join(line.translate(ENTITIES) for line in lines)
+
+
+def count_lines(markup: str) -> int:
+    return markup.count("<br>") + 1
 
 
 def method_style(name: object) -> Style:

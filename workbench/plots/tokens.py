@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from plotly.subplots import make_subplots
 
 from workbench.plots.colour import ABOVE_LUCK, colour_bar
-from workbench.plots.text import escape
-from workbench.plots.theme import BLUE, FONT_SIZE, GREY, VERMILION, canvas, require
+from workbench.plots.theme import BLUE, FONT_SIZE, GREY, VERMILION, canvas, escape, require
 
 ROW_HEIGHT, GAP, TOKEN_LENGTH = 16, 100, 16
 
