@@ -83,10 +83,9 @@ class Comparison(Result):
         """The gain and its interval, against zero."""
         from workbench.plots.steering import gains
 
+        share = self.metric in SHARES
         frame = self.to_frame().assign(method=NAMES.get(self.metric, self.metric))
-        return gains(
-            frame, unit="Gain, in points" if self.metric in SHARES else "Gain", percent=self.metric in SHARES
-        )
+        return gains(frame, unit="Gain (points)" if share else "Gain", percent=share)
 
 
 def paired(before: ArrayLike, after: ArrayLike, metric: str, groups: ArrayLike | None = None) -> Comparison:
@@ -189,7 +188,7 @@ def _lower_end(means: Groups, weights: Groups, z: float = Z) -> float:
 
 
 def _variance_given(mean: float, means: Groups, weights: Groups) -> float:
-    """The estimate's variance under the likeliest distribution, on the values seen and 0, with this lower mean.
+    """The estimate's variance under the likeliest distribution with this mean, on 0 and the values seen.
 
     On two values that is Wilson's variance, and on three it is Tango's (1998).
     """

@@ -15,6 +15,7 @@ from workbench.checks import check_seed, checked_layer
 from workbench.data import Prompt, Shorthand, Statements
 from workbench.data.prompt import Prompted
 from workbench.data.wording import wording_logits
+from workbench.evaluate.paired import auc_z
 from workbench.hooks import site_name
 from workbench.locate.detector import checked_kind
 from workbench.model.classes import Model, check_model, logits
@@ -22,7 +23,7 @@ from workbench.model.examples import text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.passes.capture import site_shape
-from workbench.passes.run import check_finite, halving, logit_rows, read
+from workbench.passes.run import check_finite, logit_rows, read, retry_on_oom
 from workbench.probes import linear, topics
 from workbench.probes.linear import Features
 from workbench.studies.transfer_verdict import findings, with_outcomes
@@ -163,7 +164,8 @@ def transfer(
             beside = linear.measures(torch.stack([wording[at], logprob[at]]), labels[at])
             rivals = {f"wording_{name}": values[0] for name, values in beside.items()}
             cell = {"train": train, "test": test, **places, **linear.measures(scores[:, at], labels[at])}
-            cells.append(pd.DataFrame(cell | rivals | {"logprob_auc": beside["auc"][1]}))
+            z = auc_z(scores[:, at].numpy(), labels[at], examples["group"].iloc[at])
+            cells.append(pd.DataFrame(cell | rivals | {"logprob_auc": beside["auc"][1], "z": z}))
     table = pd.concat(cells, ignore_index=True)
 
     best = _own_figures(table, list(places)).iloc[0][list(places)]
@@ -184,10 +186,7 @@ def last_token_and_logprob(
 ) -> tuple[Features, Float[Tensor, " example"]]:
     """Every unit's activation at each row's last token, and the log-probability of its text, from one pass.
 
-    Args:
-        model: a TransformerLens model.
-        rows: from `text_rows`. A first token with nothing before it has no probability, and is left out.
-        site: "resid", "heads", "attn" or "mlp".
+    A first token with nothing before it has no probability, and is left out.
     """
     layers, units, width = site_shape(model, site)
     names = [site_name(site, layer) for layer in range(layers)]
@@ -211,7 +210,7 @@ def last_token_and_logprob(
                 logprob.index_add_(0, owner[reads[here]], chosen.cpu().double())
         return x.flatten(0, 1), check_finite(logprob)
 
-    return halving(model, work)
+    return retry_on_oom(model, work)
 
 
 def _wording(examples: pd.DataFrame, parts: topics.Parts) -> Float[Tensor, " example"]:

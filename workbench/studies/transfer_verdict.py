@@ -4,45 +4,39 @@ from itertools import groupby
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 GOOD_AUC, GOOD_ACCURACY, INVERTED_AUC, RIVAL_AUC = 0.8, 0.7, 0.35, 0.7
-FALSE_FINDINGS = 0.05  # about the chance that noise alone puts any of the cells looked at off chance
+RIVALS = {"wording_auc": "The wording alone", "logprob_auc": "The text's probability"}
+FALSE_FINDINGS = 0.05  # the chance that noise alone gives the verdict a finding
 
 
 def with_outcomes(table: pd.DataFrame, examples: pd.DataFrame, shown: pd.Series) -> pd.DataFrame:
     """The table with each cell's `outcome`: "works", "shifted", "weak", "unclear" or "inverted".
 
-    A cell is off chance if a Mann-Whitney test says so, with Bonferroni's correction for the cells that
-    it was picked from. A shifted probe ranks well, but its threshold is wrong.
-
-    Args:
-        table: with the columns train, test, accuracy and auc.
-        examples: with the columns set and label.
-        shown: which rows belong to the layer that is shown. The diagonal alone chose it.
+    A cell is off chance if its `z` (from `auc_z`, which is dropped) says so, with Bonferroni's correction
+    for the cells that it was picked from: the diagonal, the layer that is `shown`, or the whole table.
     """
-    from scipy.stats import norm
-
-    true, false = ((examples["label"] == label).groupby(examples["set"]).sum() for label in (1, 0))
-    noise = table["test"].map(np.sqrt((true + false + 1) / (12 * true * false)))
-    own = table["train"] == table["test"]
+    auc, own = table["auc"], table["train"] == table["test"]
+    topic = examples.groupby("set")["topic"].first()
+    # Within a topic, two groups each train the probe that scores the other, which doubles the variance of an
+    # AUC near chance. Towards 0 and 1 all folds find one direction, and that dependence fades.
+    shared = table["train"].map(topic) == table["test"].map(topic)
+    z = table["z"] / np.sqrt(np.where(shared, 2 - (2 * auc - 1) ** 2, 1))
     looked_at = np.select([own, shown], [own.sum(), (shown & ~own).sum()], len(table))
-    auc, bar = table["auc"], noise * norm.isf(FALSE_FINDINGS / 2 / looked_at)
+    # Four tails make a finding: a high diagonal, a high or a low pair that is shown, and a low one anywhere.
+    bar = -ndtri(FALSE_FINDINGS / 4 / looked_at)
     rules = {
-        "inverted": (auc < np.minimum(0.5 - bar, INVERTED_AUC)) & ~own,
-        "unclear": auc <= 0.5 + bar,
+        "inverted": (z < -bar) & (auc < INVERTED_AUC) & ~own,
+        "unclear": z <= bar,
         "weak": auc < GOOD_AUC,
         "shifted": table["accuracy"] < GOOD_ACCURACY,
     }
-    return table.assign(outcome=np.select(list(rules.values()), list(rules), "works"))
+    return table.drop(columns="z").assign(outcome=np.select(list(rules.values()), list(rules), "works"))
 
 
 def findings(cells: pd.DataFrame, by_layer: pd.DataFrame) -> list[str]:
-    """Sentences on the matrix that is shown, and on inversions at any layer.
-
-    Args:
-        cells: one layer's rows of the table.
-        by_layer: every layer's.
-    """
+    """Sentences on the `cells` of the layer that is shown, and on inversions at any layer."""
     own, across = cells[cells["train"] == cells["test"]], cells[cells["train"] != cells["test"]]
     where = f"layer {cells['layer'].iloc[0]}" + (f", head {cells['head'].iloc[0]}" if "head" in cells else "")
     lines = [
@@ -50,7 +44,7 @@ def findings(cells: pd.DataFrame, by_layer: pd.DataFrame) -> list[str]:
         f"mean AUC {own['auc'].mean():.2f}, accuracy {own['accuracy'].mean():.0%}."
     ]
     if not (unread := own[own["outcome"] == "unclear"]).empty:
-        lines.append(f"There, {_listed(unread, 'auc')} cannot be told from chance with this many rows.")
+        lines.append(f"There, {_listed(unread, 'auc')} cannot be told from chance with this many groups.")
     if not across.empty:
         counts = across["outcome"].value_counts()
         lines.append(
@@ -60,11 +54,9 @@ def findings(cells: pd.DataFrame, by_layer: pd.DataFrame) -> list[str]:
         if "shifted" in counts:
             lines.append(f"In {counts['shifted']} more the order is right, but the threshold is off.")
     lines += _inversions(across, by_layer[by_layer["outcome"] == "inverted"])
-    for column, rival in {
-        "wording_auc": "The wording alone",
-        "logprob_auc": "The text's probability",
-    }.items():
-        if not (matched := own[own[column] >= np.maximum(own["auc"] - 0.05, RIVAL_AUC)]).empty:
+    read = own[own["outcome"] != "unclear"]
+    for column, rival in RIVALS.items():
+        if not (matched := read[read[column] >= np.maximum(read["auc"] - 0.05, RIVAL_AUC)]).empty:
             lines.append(f"{rival} does about as well as the probe on {_listed(matched, column)}.")
     return lines
 
