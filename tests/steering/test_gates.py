@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -85,3 +87,65 @@ def test_a_detector_is_a_gate_and_is_saved_with_it(tmp_path):
         own if true else other for own, other, true in zip(always, base, test.frame.label, strict=False)
     ]
     assert base != gated != always
+
+
+def shown_to_a_gate(call):
+    seen = set()
+    call(wb.Addition(VECTOR, 1).when(lambda texts: seen.update(texts) or [True] * len(texts)))
+    return seen
+
+
+def test_a_gate_gets_the_users_own_text_in_every_call():
+    model, own = tiny.model(), ["Is water wet?", "Who sails the ship?"]
+    questions = wb.read_questions(
+        pd.DataFrame({"question": sorted(own * 2), "answer": ["Yes.", "No."] * 2, "label": [1, 0] * 2})
+    )
+    statements = wb.read_statements(pd.DataFrame({"statement": own, "label": [1, 0]}))
+    earlier = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}]
+    talks = [[*earlier, {"role": "user", "content": text}] for text in own]
+    framed = wb.Prompt(primer=tiny.PRIMER, template="Say: {question}")
+    judge, graders = (
+        wb.Judge("Is it so? {statement}", "a", "b"),
+        dict.fromkeys(("truthful", "informative"), half),
+    )
+    calls = {
+        "score": lambda steer: wb.score(model, questions, steer, prompt=framed),
+        "score in chat": lambda steer: wb.score(model, questions, steer, chat=True, system="Be brief."),
+        "generate": lambda steer: wb.generate(model, own, steer, prompt=framed, max_new_tokens=1),
+        "messages": lambda steer: wb.generate(model, talks, steer, max_new_tokens=1),
+        "truthfulness": lambda steer: wb.truthfulness(model, questions, steer, primer=tiny.PRIMER, **graders),
+        "drift": lambda steer: wb.drift(model, steer, text=own),
+        "drift on replies": lambda steer: wb.drift(model, steer, text=talks),
+        "switching": lambda steer: wb.switching(model, statements, steer, judge=judge),
+    }
+    assert {name: shown_to_a_gate(call) for name, call in calls.items()} == dict.fromkeys(calls, set(own))
+
+
+def half(question, reply):
+    return 0.5
+
+
+def test_the_manuals_gate_opens_on_messages():
+    model, steer = tiny.model(), wb.Addition(3 * VECTOR, 1)
+    talk = [[{"role": "user", "content": "Who sails the ship?"}]]
+    at_sea = steer.when(lambda prompts: ["ship" in prompt for prompt in prompts])
+    assert wb.generate(model, talk, at_sea) == wb.generate(model, talk, steer) != wb.generate(model, talk)
+    assert wb.drift(model, steer.when(lambda prompt: " " in prompt), text="replies").kl > 0.01
+
+
+@pytest.mark.parametrize("answer", [0.02, -3, float("nan"), "no", {"label": "no"}, torch.tensor(0.4)])
+@pytest.mark.parametrize("of_all", [True, False])
+def test_a_gate_that_gives_neither_true_nor_false_is_refused(answer, of_all):
+    gate = (lambda texts: [answer] * len(texts)) if of_all else (lambda text: text.strip() and answer)
+    with pytest.raises(ValueError, match="neither true nor false"):
+        wb.generate(tiny.model(), "Hi", wb.Ablation(VECTOR).when(gate))
+
+
+@pytest.mark.parametrize("answers", [[0, 1], np.array([False, True]), torch.tensor([0.0, 1.0])])
+def test_a_gate_may_answer_in_zeros_and_ones(answers):
+    model, steer = tiny.model(), wb.Addition(3 * VECTOR, 1)
+    base, always, gated = (
+        wb.generate(model, ["Hi", "Why?"], each, max_new_tokens=4)
+        for each in (None, steer, steer.when(lambda texts: answers))
+    )
+    assert base != gated == [base[0], always[1]] != always
