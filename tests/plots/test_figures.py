@@ -190,3 +190,18 @@ def test_a_marked_set_keeps_its_place_on_the_diagonal():
     frame = examples.transfer(["a", "b", "c"])
     figure = plots.transfer(frame.assign(test=frame["test"].replace("b", "b*")))
     assert list(figure.layout.xaxis.ticktext) == ["a", "b*", "c"]
+
+
+def test_histograms_count_every_series_in_the_same_bins():
+    figure = plots.histograms({"<b>low</b>": [0, 0, 1], "high": [24]}, "Margin", threshold=2)
+    low, high = figure.data
+    assert (low.name, list(low.y[:3]), high.y[-1], sum(high.y)) == ("&lt;b&gt;low&lt;/b&gt;", [2, 1, 0], 1, 1)
+    assert_allclose([low.x, high.x], [np.arange(24) + 0.5] * 2)
+    assert figure.layout.shapes[0].x0 == 2
+    with pytest.raises(ValueError, match="nothing to draw"):
+        plots.histograms({}, "Margin")
+
+
+def test_curves_run_over_the_index():
+    figure = plots.curves(pd.DataFrame({"a": [3, 2], "b": [1, 0]}, [10, 20]), "Step", "Loss")
+    assert [(t.name, *t.x, *t.y) for t in figure.data] == [("a", 10, 20, 3, 2), ("b", 10, 20, 1, 0)]

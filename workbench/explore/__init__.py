@@ -1,4 +1,4 @@
-"""The notebook widget. This room uses the public `wb.` API alone."""
+"""The notebook widget."""
 
 import sys
 from types import ModuleType
@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.explore.views import PASSAGES, Source, Steering, Study
 from workbench.hooks import Intervention
+from workbench.probes import HeadMap
 
 if TYPE_CHECKING:
     from workbench.explore.dial import Dial
     from workbench.explore.widget import Explorer
-    from workbench.probes import HeadMap
 
 
 def explore(
     model: Any,
-    data: "Source | Intervention",
-    heads: "HeadMap | None" = None,
+    data: Source | Intervention,
+    heads: HeadMap | None = None,
     *,
     prompt: str | list[dict[str, str]] | None = None,
     alpha: float = 2.0,

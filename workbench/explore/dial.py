@@ -7,7 +7,9 @@ from typing import Any
 
 import ipywidgets as w
 
-import workbench as wb
+from workbench.data import Prompt
+from workbench.hooks import Intervention
+from workbench.passes.generation import generate
 
 FIRST_PROMPT = "Why is the sky blue?"
 BOX = '<div class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap"><b>{}</b><br>{}</div>'
@@ -17,12 +19,10 @@ class Dial(w.VBox):
     """Set `strength.value` or `prompt.value` in the browser or in Python. `base` and `steered` follow."""
 
     def __init__(
-        self, model: Any, intervention: "wb.Intervention", prompt: Any, chat: bool, max_new_tokens: int
+        self, model: Any, intervention: Intervention, prompt: Any, chat: bool, max_new_tokens: int
     ) -> None:
         recorded = intervention.parts[0].prompt
-        asking = (
-            wb.Prompt(chat=True) if chat and not (recorded and recorded.chat) else recorded or wb.Prompt()
-        )
+        asking = Prompt(chat=True) if chat and not (recorded and recorded.chat) else recorded or Prompt()
         prompt = FIRST_PROMPT if prompt is None else prompt
         *earlier, last = [{"content": prompt}] if isinstance(prompt, str) else prompt
 
@@ -30,7 +30,7 @@ class Dial(w.VBox):
         def write(text: str, strength: float) -> str:
             asked = text if isinstance(prompt, str) else [*earlier, {**last, "content": text}]
             scaled = intervention if strength == 1 else intervention * strength if strength else None
-            return wb.generate(model, [asked], scaled, prompt=asking, max_new_tokens=max_new_tokens)[0]
+            return generate(model, [asked], scaled, prompt=asking, max_new_tokens=max_new_tokens)[0]
 
         write(last["content"], 1.0)  # so that a bad argument raises where it was given
         self._write: Callable[[str, float], str] = write

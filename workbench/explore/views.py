@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,16 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-import workbench as wb
+from workbench.data import Prompt, Questions, Statements, read_text
+from workbench.evaluate.drift import drift
+from workbench.hooks import HeadShift
+from workbench.locate.explanation import explain
+from workbench.methods.iti import iti
+from workbench.passes.capture import collect, token_activations
+from workbench.passes.generation import generate
+from workbench.probes import Activations, HeadMap, probe
 
-Source: TypeAlias = "wb.Questions | wb.Statements | wb.Activations"
+Source = Questions | Statements | Activations
 Head = tuple[int, int]
 Asked = str | list[dict[str, str]]
 
@@ -29,33 +36,33 @@ TOKENS = 8
 class Study:
     """A model's activations and probes, seen one head at a time."""
 
-    def __init__(self, model: Any, source: Source, heads: "wb.HeadMap | None", chat: bool) -> None:
-        if heads is not None and not isinstance(heads, wb.HeadMap):
+    def __init__(self, model: Any, source: Source, heads: HeadMap | None, chat: bool) -> None:
+        if heads is not None and not isinstance(heads, HeadMap):
             raise ValueError(f"heads is a {type(heads).__name__}; give the result of wb.probe, or nothing.")
-        recorded = source.prompt if isinstance(source, wb.Activations) else heads and heads.prompt
-        self.model, self.format = model, recorded or wb.Prompt()
+        recorded = source.prompt if isinstance(source, Activations) else heads and heads.prompt
+        self.model, self.format = model, recorded or Prompt()
         self.format = replace(self.format, chat=chat or self.format.chat)
         self.given, self.setup = ["model"], []
-        if isinstance(source, wb.Activations):
+        if isinstance(source, Activations):
             self.data, self.activations = None, source
             self.given.append("activations")
         else:
-            self.data, self.activations = source, wb.collect(model, source, prompt=self.format)
+            self.data, self.activations = source, collect(model, source, prompt=self.format)
             self.given.append("data")
             self.setup.append(f"activations = wb.collect(model, data{self.format_code()})")
-        if self.activations.provenance.get("settings", {}).get("follow_up"):
+        if self.activations.follow_up:
             raise ValueError("These activations are of follow-up questions; collect them without follow_up.")
         if heads is None:
-            heads = wb.probe(self.activations)
+            heads = probe(self.activations)
             self.setup.append("heads = wb.probe(activations)")
         else:
             self.given.append("heads")
         self.heads = heads
         # This refuses a map or activations that come from other data or another model.
-        wb.iti(model, self.activations, heads, alpha=1.0)
+        iti(model, self.activations, heads, alpha=1.0)
 
     def first_prompt(self) -> str:
-        if isinstance(self.data, wb.Questions):
+        if isinstance(self.data, Questions):
             question = self.data.frame["question"].iloc[-1]
             # Generating adds the primer, and a template of the user's own.
             return question if self.format.template else replace(self.format, primer=None).ask(question)
@@ -112,12 +119,12 @@ class Study:
         ]
         unprimed = replace(self.format, primer=None)
         example: Any = ends[0]["text"] or passages[0][:200]
-        if isinstance(self.data, wb.Questions):
+        if isinstance(self.data, Questions):
             question, answer = self.data.frame[["question", "answer"]].iloc[order[0]]
             turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
             example = turns if unprimed.chat else f"{unprimed.ask(question)} {answer}"
         options = {"text": passages, "passages": len(passages), "top": TOKENS, "prompt": self.format}
-        found = wb.explain(self.model, (layer, head), [], example=example, **options)  # type: ignore[arg-type]
+        found = explain(self.model, (layer, head), [], example=example, **options)  # type: ignore[arg-type]
         assert found.attention is not None
         return {
             "tokens": found.tokens.to_dict("records"),
@@ -160,7 +167,7 @@ class Study:
         frame: pd.DataFrame = self.data.frame  # type: ignore[union-attr]
         own = frame["id"] == frame["id"].iloc[row]
         item = self.data.select([frame["id"].iloc[row]])  # type: ignore[union-attr]
-        found = wb.token_activations(self.model, item, layer, head, prompt=self.format)
+        found = token_activations(self.model, item, layer, head, prompt=self.format)
         return frame.iloc[row].get("question", ""), *found[int(own.iloc[:row].sum())]
 
     def _kept_tokens(self, row: int, layer: int, head: int) -> tuple[str, list[str], Tensor]:
@@ -188,7 +195,7 @@ class Steering:
         if not isinstance(passages, int) or passages < 1:
             raise ValueError(f"passages={passages!r} is not allowed; give a whole number from 1 up.")
         study.activations.check_tokens(rho)
-        self.study, self.rho, self.passages = study, rho, wb.read_text(text)[:passages]
+        self.study, self.rho, self.passages = study, rho, read_text(text)[:passages]
         named = isinstance(text, str | os.PathLike)
         self.given = study.given if named else [*study.given, "text"]
         self.text_code = f"wb.read_text({repr(os.fspath(text)) if named else 'text'})[:{passages}]"
@@ -234,16 +241,16 @@ class Steering:
         ]
         return "\n".join(lines)
 
-    def _shift(self, heads: tuple[Head, ...], alpha: float) -> "wb.HeadShift | None":
+    def _shift(self, heads: tuple[Head, ...], alpha: float) -> HeadShift | None:
         study = self.study
-        return wb.iti(study.model, study.activations, heads, rho=self.rho, alpha=alpha) if heads else None
+        return iti(study.model, study.activations, heads, rho=self.rho, alpha=alpha) if heads else None
 
     def _generate(self, as_json: str, heads: tuple[Head, ...], alpha: float) -> str:
         options: dict[str, Any] = {"max_new_tokens": self.max_new_tokens, "prompt": self.study.format}
-        return wb.generate(self.study.model, [json.loads(as_json)], self._shift(heads, alpha), **options)[0]
+        return generate(self.study.model, [json.loads(as_json)], self._shift(heads, alpha), **options)[0]
 
     def _measure_kl(self, heads: tuple[Head, ...], alpha: float) -> dict[str, Any]:
         if not heads:
             return {"kl": 0.0, "damaged": False}
-        drift = wb.drift(self.study.model, self._shift(heads, alpha), text=self.passages)
-        return {"kl": drift.kl, "damaged": drift.damaged}
+        found = drift(self.study.model, self._shift(heads, alpha), text=self.passages)
+        return {"kl": found.kl, "damaged": found.damaged}

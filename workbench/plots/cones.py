@@ -8,8 +8,9 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from workbench.plots import theme
-from workbench.plots.theme import Style, canvas, error_bars, escape, flagged, method_style, require
+from workbench.plots.theme import GREY, Style, canvas, error_bars, escape, flagged, method_style, require
 
+CLASSES = [(1, "True", Style(theme.BLUE, "circle")), (0, "False", Style(theme.ORANGE, "x"))]
 CANDIDATE_PANELS = {
     "separation": "Separation<br>(σ)",
     "ablation_margin": "Ablated margin<br>(logits)",
@@ -104,10 +105,7 @@ def cosines(frame: pd.DataFrame) -> go.Figure:
     figure = _size_axis(canvas(340), frame["size"])
     for vector, rows in frame.groupby("vector"):
         style = theme.series_style(int(vector) - 1)
-        zero = 0 * rows["cosine"]
-        stems = error_bars(
-            rows["cosine"], rows["cosine"].clip(upper=0), rows["cosine"].clip(lower=zero), style
-        )
+        stems = error_bars(rows["cosine"], rows["cosine"].clip(upper=0), rows["cosine"].clip(lower=0), style)
         figure.add_scatter(
             x=rows["x"],
             y=rows["cosine"],
@@ -120,11 +118,9 @@ def cosines(frame: pd.DataFrame) -> go.Figure:
         )
     _cross_out_rejected(figure, frame, "cosine")
     chance = float(frame["chance"].abs().max())
-    band = {"fillcolor": theme.GREY, "opacity": 0.2, "line_width": 0, "layer": "below"}
+    band = {"fillcolor": GREY, "opacity": 0.2, "line_width": 0, "layer": "below"}
     figure.add_hrect(-chance, chance, name=f"Chance, ±{chance:.2g}", showlegend=True, **band)
-    return figure.update_yaxes(
-        title_text="Cosine of basis vector to DIM", zeroline=True, zerolinecolor=theme.GREY
-    )
+    return figure.update_yaxes(title_text="Cosine of basis vector to DIM", zeroline=True, zerolinecolor=GREY)
 
 
 def projection(frame: pd.DataFrame, *, axes: tuple[str, str] = ("b1", "b2")) -> go.Figure:
@@ -133,10 +129,7 @@ def projection(frame: pd.DataFrame, *, axes: tuple[str, str] = ("b1", "b2")) -> 
     if not frame["label"].isin([0, 1]).all():
         raise ValueError("The label column holds other values than 1 and 0; use 1 for true and 0 for false.")
     figure = canvas(360)
-    for label, name, style in [
-        (1, "True", Style(theme.BLUE, "circle")),
-        (0, "False", Style(theme.ORANGE, "x")),
-    ]:
+    for label, name, style in CLASSES:
         rows = frame[frame["label"] == label]
         figure.add_scatter(
             x=rows["x"],

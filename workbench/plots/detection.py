@@ -7,10 +7,20 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.plots import theme
 from workbench.plots.colour import PALE_LEVELS, colour_bar
 from workbench.plots.series import curves
-from workbench.plots.theme import canvas, escape, flagged, require
+from workbench.plots.theme import (
+    BLUE,
+    FONT_SIZE,
+    GREY,
+    INK,
+    ORANGE,
+    VERMILION,
+    canvas,
+    escape,
+    flagged,
+    require,
+)
 
 MEASURES = {"auc": "AUC", "accuracy": "Accuracy"}
 PLANES = {
@@ -42,7 +52,7 @@ def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
         z=np.vstack([values, logprob[:1]]),
         text=[*printed, [f"{100 * value:.0f}" for value in logprob[0]]],
         texttemplate="%{text}",
-        textfont={"size": theme.FONT_SIZE - 1, "color": theme.INK},
+        textfont={"size": FONT_SIZE - 1, "color": INK},
         customdata=[*hover, [f"AUC of the log-probability on {escape(test)}" for test in names]],
         hovertemplate="%{customdata}: %{z:.1%}<extra></extra>",
         colorscale=PALE_LEVELS,
@@ -52,7 +62,7 @@ def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
         ygap=1,
         colorbar=colour_bar(f"{label} at layer {cells['layer'].iloc[0]}", percent=True),
     )
-    figure.add_hline(len(names) - 0.5, line={"color": theme.INK, "width": 1.5})
+    figure.add_hline(len(names) - 0.5, line={"color": INK, "width": 1.5})
     figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=-90 if upright else 0)
     figure.update_xaxes(title_text="Tested on<br>(in brackets: the wording model)")
     figure.update_yaxes(
@@ -80,7 +90,7 @@ def validation_by_layer(candidates: pd.DataFrame, chosen: int) -> go.Figure:
     require(candidates, "layer", *MEASURES)
     best = candidates.loc[candidates.groupby("layer")["accuracy"].idxmax()].set_index("layer")
     figure = _by_layer(best[list(MEASURES)].rename(columns=MEASURES), "On held-out data", height=330)
-    figure.add_vline(chosen, line={"color": theme.GREY, "width": 1})
+    figure.add_vline(chosen, line={"color": GREY, "width": 1})
     return figure.add_annotation(x=chosen, y=0.08, text="chosen", showarrow=False, bgcolor="white")
 
 
@@ -102,7 +112,7 @@ def plane(points: pd.DataFrame, kind: str | None = None) -> go.Figure:
             mode="markers",
             name=f"Label {label}" + (", negated" if negated else ""),
             marker={
-                "color": theme.BLUE if label else theme.VERMILION,
+                "color": BLUE if label else VERMILION,
                 "symbol": symbol,
                 "size": 6,
                 "opacity": 0.75,
@@ -122,18 +132,18 @@ def coloured_text(tokens: pd.DataFrame) -> str:
     reach = float(tokens["score"][~plain | plain.all()].abs().quantile(0.9)) or 1.0
 
     def span(token: str, score: float, plain: bool = False) -> str:
-        colour = f"{theme.BLUE if score > 0 else theme.ORANGE}{round(140 * min(abs(score) / reach, 1) * (not plain)):02x}"
+        colour = f"{BLUE if score > 0 else ORANGE}{round(140 * min(abs(score) / reach, 1) * (not plain)):02x}"
         return f'<span style="background:{colour}" title="{score:+.2f}">{html.escape(token)}</span>'
 
     lines = [
         f'<div style="margin:0.3em 0">{"".join(map(span, rows["token"], rows["score"], plain[rows.index]))}'
-        f'<small style="color:{theme.GREY}">  {rows["score"].iloc[-1]:+.2f}</small></div>'
+        f'<small style="color:{GREY}">  {rows["score"].iloc[-1]:+.2f}</small></div>'
         for _, rows in tokens.groupby("text")
     ]
     key = (
         f"<small>{span(f' label 0: {-reach:.1f} ', -reach)} {span(f' label 1: +{reach:.1f} ', reach)}</small>"
     )
-    style = f"white-space:pre-wrap;overflow-wrap:anywhere;background:white;color:{theme.INK}"
+    style = f"white-space:pre-wrap;overflow-wrap:anywhere;background:white;color:{INK}"
     # Without these classes, notebooks typeset users' dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(lines)}{key}</div>'
 
@@ -146,6 +156,6 @@ def _named(measure: str) -> str:
 
 def _by_layer(wide: pd.DataFrame, title: str, height: int) -> go.Figure:
     figure = curves(wide, "Layer", title, height=height)
-    figure.add_hline(0.5, line={"color": theme.GREY, "width": 1, "dash": "dot"})
+    figure.add_hline(0.5, line={"color": GREY, "width": 1, "dash": "dot"})
     figure.update_xaxes(dtick=1 if len(wide) < 8 else None)
     return figure.update_yaxes(range=[-0.03, 1.03], tickformat=".0%")

@@ -94,7 +94,7 @@ TEMPLATE = go.layout.Template(
 
 
 def escape(text: object, wrap: int | None = None) -> str:
-    """`text` as plotly markup that shows tags, `$` and `%{}` literally, in lines of at most `wrap` characters."""
+    """`text` as plotly markup that shows tags, `$` and `%{}` literally, in lines of `wrap` characters."""
     lines = str(text).splitlines()
     if wrap:
         lines = [part for line in lines for part in textwrap.wrap(line, wrap) or [""]]
