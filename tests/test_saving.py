@@ -1,22 +1,28 @@
 import dataclasses
 import json
+import pprint
+import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import tiny
 import torch
 from safetensors.torch import save_file
 
 import workbench as wb
-from workbench.shipping import format, saving
+from workbench.data.splits import digest
+from workbench.model.identity import provenance
+from workbench.shipping import format, migrations
 from workbench.storage import store
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*/*.safetensors"))
 SHIFT = wb.HeadShift(torch.arange(24.0).reshape(2, 3, 4), start="c-2", provenance={"model": "m"})
 
 
-def test_every_kind_has_a_fixture():
-    assert {path.stem for path in FIXTURES} == set(saving.KINDS)
+@pytest.mark.parametrize("version", range(2, format.VERSION + 1))
+def test_every_kind_has_a_fixture(version):
+    assert {path.stem for path in FIXTURES if path.parent.name == f"v{version}"} == set(format.KINDS)
 
 
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: f"{path.parent.name}-{path.stem}")
@@ -40,34 +46,51 @@ def _known_to(old, new):
     return [_known_to(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
 
 
-@pytest.mark.parametrize("kind", sorted(set(saving.KINDS) - {"Sweep"}))
+@pytest.mark.parametrize("kind", sorted(set(format.KINDS) - {"Sweep"}))
 def test_the_format_stores_every_field(kind):
     attributes = {field.name for field in dataclasses.fields(format.class_of(kind)) if field.init}
-    assert set(saving.KINDS[kind].attributes.values()) == attributes
+    assert set(format.KINDS[kind][1].split()) == attributes
 
 
-def test_a_field_can_be_renamed_and_an_old_version_migrated(tmp_path, monkeypatch):
-    wb.save(wb.Addition(torch.ones(3), 2), tmp_path / "old")
+def test_each_earlier_version_has_its_migrations():
+    assert set(migrations.MIGRATIONS) == set(range(1, format.VERSION))
+    assert all(own.keys() <= format.KINDS.keys() for own in migrations.MIGRATIONS.values())
 
-    @dataclasses.dataclass
-    class Addition:
-        start: str
-        provenance: dict
-        direction: torch.Tensor
-        block: int
-        after: bool
 
-    def count_from_one(fields):
-        return fields | {"layer": fields["layer"] + 1}
+@pytest.mark.parametrize("suffix", ["safetensors", "gguf"])
+def test_the_examples_in_a_version_2_vector_become_fingerprints(suffix, tmp_path):
+    old = Path(__file__).parent / "fixtures" / "imitated" / f"version-2.{suffix}"
+    steer = wb.restore(old)
+    assert steer.prompt == wb.Prompt("Secret primer.", chat=True, system="Secret system.")
+    assert set(steer.seen) == {digest(f"Secret question {number}?") for number in range(6)}
+    steer.check(tiny.model("llama"))
+    with pytest.raises(ValueError, match="another model"):
+        steer.check(tiny.model("llama", 1))
+    for name in ("again.safetensors", "again.gguf"):
+        wb.save(steer, tmp_path / name)
+        assert wb.restore(tmp_path / name).seen == steer.seen
+    assert b"Secret reply" in old.read_bytes()
+    assert not re.search(rb"Secret (question|reply)", (tmp_path / "again.safetensors").read_bytes())
+    assert wb.restore(tmp_path / "again.safetensors").prompt == steer.prompt
+    assert b"Secret" not in (tmp_path / "again.gguf").read_bytes()
 
-    monkeypatch.setattr("workbench.hooks.Addition", Addition)
-    monkeypatch.setitem(
-        format.KINDS, "Addition", format.Kind("hooks", "start provenance vector:direction layer:block after")
-    )
-    monkeypatch.setitem(format.MIGRATIONS, format.VERSION, {"Addition": count_from_one})
-    monkeypatch.setattr(format, "VERSION", format.VERSION + 1)
-    restored = wb.restore(tmp_path / "old")
-    assert (restored.direction.tolist(), restored.block) == ([1, 1, 1], 3)
+
+def test_provenance_prints_short_and_keeps_its_values(tmp_path):
+    primer = "A long primer. " * 200
+    record = provenance(tiny.model(), primer=primer, layers=list(range(500)))
+    shift = 2 * wb.Addition(torch.ones(32), 1, provenance=record)
+    wb.save(shift, tmp_path / "shift")
+    old = wb.restore(Path(__file__).parent / "fixtures" / "v2" / "Cone.safetensors").provenance
+    for each in (
+        record,
+        record["settings"],
+        shift.provenance,
+        wb.restore(tmp_path / "shift").provenance,
+        old,
+    ):
+        assert max(len(show(each)) for show in (repr, str, pprint.pformat)) < 1200
+    assert json.loads(json.dumps(record)) == record and record["settings"]["primer"] == primer
+    assert "model_sketch" not in record
 
 
 def test_values_and_texts_come_back_exactly(tmp_path):

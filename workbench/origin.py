@@ -5,7 +5,9 @@ and brought to a form that TransformerLens' folding and centring leave unchanged
 patch's size and a few sums of it with fixed signs. Sums move as far as the weights do.
 """
 
+import base64
 import hashlib
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +19,8 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+
+from workbench.record import Record
 
 GRID, SUMS, TOKEN_PATCHES = 24, 4, 8
 SIGNS = np.frombuffer(hashlib.shake_128().digest(GRID**2 * SUMS), np.uint8).reshape(-1, SUMS) % 2 * 2.0 - 1
@@ -35,25 +39,33 @@ MATRICES = {
     "gate": ("mlp", "W_gate", "ln2"),
     "out": ("mlp", "W_out", None),
 }
+KINDS = [*MATRICES, "embed", "unembed"]
 
-Record = dict[str, Any]
+Provenance = dict[str, Any]
+# Hugging Face's model types that llama.cpp calls by another name, both without punctuation.
+IN_LLAMA_CPP = {"mistral": "llama", "mixtral": "llama", "phi": "phi2", "cohere": "commandr", "olmo3": "olmo2"}
+IN_LLAMA_CPP |= {"deepseekv2": "deepseek2", "deepseekv3": "deepseek2", "gptbigcode": "starcoder"}
+
 Relation = Literal["same", "nearby", "unrelated", "unknown"]
 
-_warned: "WeakKeyDictionary[Any, dict[int, Record]]" = WeakKeyDictionary()
+_warned: "WeakKeyDictionary[Any, dict[int, Provenance]]" = WeakKeyDictionary()
 
 
-def check_origin(provenance: Record, model: Any, what: str) -> None:
-    """Refuse a thing that was fitted on an unrelated model, and warn once if on one with nearby weights.
+def check_origin(provenance: Provenance, model: Any, what: str) -> None:
+    """Refuse `what`, such as "This HeadShift", if it was fitted on an unrelated model.
 
-    Args:
-        provenance: the thing's record. A hand-made one has no sketch, and passes.
-        model: the TransformerLens model that it is about to be used on.
-        what: how messages name the thing, such as "This HeadShift".
+    Nearby weights get one warning. A hand-made thing has no record, and passes.
     """
+    if (hint := provenance.get("model_hint")) and _names_another_family(hint, model):
+        raise ValueError(
+            f"{what} comes from another model: its file's model_hint is {hint!r}, and this one is a "
+            f"{_model_type(model)}; load a model of that family, or fit it again on this one."
+        )
     theirs, name = provenance.get("model_sketches"), provenance.get("model")
-    if not theirs and not provenance.get("model_sketch"):
-        return
-    relation = _relation(provenance, sketches(model) if theirs else {"model_sketch": weight_sketch(model)})
+    ours: Provenance = {"model_sketches": sketch(model)} if theirs else {}
+    if provenance.get("model_sketch"):
+        ours["model_sketch"] = _corners(model)
+    relation = _relation(provenance, ours) if ours else "same"
     if relation == "unrelated":
         raise ValueError(
             f"{what} comes from another model ({name}), whose weights differ from this "
@@ -74,17 +86,34 @@ def check_origin(provenance: Record, model: Any, what: str) -> None:
         _warned[model][id(theirs)] = provenance  # kept, so that no other sketch gets this id
 
 
-def same_model(first: Record, second: Record) -> bool:
-    """Whether two results were made on the same weights, as far as their records can tell.
-
-    Args:
-        first: one result's provenance.
-        second: the other's.
-    """
+def same_model(first: Provenance, second: Provenance) -> bool:
+    """Whether two results were made on the same weights, as far as their records can tell."""
     return _relation(first, second) in ("same", "unknown")
 
 
-def _relation(first: Record, second: Record) -> Relation:
+def _names_another_family(hint: str, model: Any) -> bool:
+    """repeng's hint is Hugging Face's model type, and llama.cpp's is its own name. Others tell nothing."""
+    from gguf import MODEL_ARCH_NAMES
+    from transformers import CONFIG_MAPPING
+
+    def bare(name: str) -> str:
+        return re.sub(r"_text$|[\W_]", "", name.lower())
+
+    known = {bare(name) for name in (*CONFIG_MAPPING.keys(), *MODEL_ARCH_NAMES.values())}
+    own = bare(_model_type(model))
+    return {bare(hint), own} <= known and bare(hint) not in (own, IN_LLAMA_CPP.get(own))
+
+
+def _model_type(model: Any) -> str:
+    if hasattr(model, "original_model"):
+        return model.original_model.config.model_type
+    import transformers
+
+    architecture = getattr(transformers, str(model.cfg.original_architecture), None)
+    return architecture.config_class.model_type if architecture else "unknown"
+
+
+def _relation(first: Provenance, second: Provenance) -> Relation:
     corners = [np.array(each.get("model_sketch", []), dtype=float) for each in (first, second)]
     by_corners: Relation = "unknown"
     if all(map(len, corners)):
@@ -97,15 +126,10 @@ def _relation(first: Record, second: Record) -> Relation:
         return "same"
     if one["shape"] != other["shape"]:
         return "unrelated"
-    pairs = [
-        pair
-        for kind, own in one["matrices"].items()
-        for pair in zip(own, other["matrices"][kind], strict=True)
-        if all(pair)
-    ]
-    if not pairs:
+    a, b = _rows(one), _rows(other)
+    if not (both := np.isfinite(a + b).all(axis=1)).any():
         return by_corners
-    a, b = np.array(pairs).transpose(1, 0, 2)
+    a, b = a[both], b[both]
     a, b = np.stack([a, b]) / np.maximum(a, b)[:, :1].clip(min=1e-12)  # in units of each patch's size
     tolerance = EXACT_TOLERANCE if one["rounding"] == other["rounding"] else SKETCH_TOLERANCE
     if np.square(a - b).mean(axis=1).max() <= tolerance**2:
@@ -114,40 +138,33 @@ def _relation(first: Record, second: Record) -> Relation:
     return "nearby" if related or by_corners == "same" else "unrelated"
 
 
-def sketches(model: Any) -> Record:
-    """The entries of a result's provenance that tell its model from others, whatever the name or dtype.
-
-    Args:
-        model: a TransformerLens model. A quantised or offloaded matrix is left out.
-    """
-    record: Record = {"model_sketch": weight_sketch(model)}
-    if not hasattr(model, "embed"):
-        return record
-    matrices: dict[str, list[Any]] = {kind: [] for kind in (*MATRICES, "embed", "unembed")}
-    found = list(_patches(model))
+def sketch(model: Any) -> Record:
+    """What tells a model from others, whatever its name or dtype. An unreadable matrix's row is NaN."""
+    found = sorted(_patches(model), key=lambda each: KINDS.index(each[0]))
     patches = np.stack([np.full((GRID, GRID), np.nan) if each is None else each for _, each in found])
     if str(model.cfg.normalization_type).startswith("LN"):  # which is blind to a mean over d_model
         patches -= patches.mean(axis=1, keepdims=True)
     patches = patches.reshape(len(found), -1)
     rows = np.column_stack([np.linalg.norm(patches, axis=1), patches @ SIGNS]) / GRID
-    for (kind, _), row, known in zip(found, rows, np.isfinite(rows).all(axis=1), strict=True):
+    for (kind, _), row in zip(found, rows, strict=True):
         if kind == "embed" and row[0] > 0:  # one class keeps Gemma's scale in the embedding, and one not
             row /= row[0]
-        matrices[kind].append([float(f"{value:.6g}") for value in row.tolist()] if known else None)
     dtype = next(model.embed.parameters()).dtype
-    rounding = f"{dtype} {type(model).__name__} {is_processed(model)}" if dtype.itemsize < 4 else None
-    shape = [model.cfg.n_layers, model.cfg.d_model]
-    return record | {"model_sketches": {"shape": shape, "rounding": rounding, "matrices": matrices}}
+    return Record(
+        shape=[model.cfg.n_layers, model.cfg.d_model],
+        rounding=f"{dtype} {type(model).__name__} {is_processed(model)}" if dtype.itemsize < 4 else None,
+        rows=base64.b64encode(rows.astype("<f4").tobytes()).decode(),
+    )
 
 
-def weight_sketch(model: Any) -> list[float]:
-    """A corner of the first and last attention outputs, which is all that older files hold.
+def _rows(packed: Provenance) -> Float[np.ndarray, "patch size_and_sums"]:
+    if "matrices" in packed:  # format version 2 lists them by kind
+        return np.array([row or [np.nan] * (1 + SUMS) for kind in KINDS for row in packed["matrices"][kind]])
+    return np.frombuffer(base64.b64decode(packed["rows"]), "<f4").reshape(-1, 1 + SUMS).astype(float)
 
-    Differences of columns are used because TransformerLens' weight centring leaves them unchanged.
 
-    Args:
-        model: a TransformerLens model. If those weights are quantised or offloaded, the list is empty.
-    """
+def _corners(model: Any) -> list[float]:
+    """Format version 1's sketch: differences of columns in the first and last attention outputs."""
     corners = []
     for attention in (model.blocks[0].attn, model.blocks[-1].attn):
         if hasattr(attention, "o") and not _readable(getattr(attention.o, "weight", None)):
@@ -157,11 +174,7 @@ def weight_sketch(model: Any) -> list[float]:
 
 
 def is_processed(model: Any) -> bool:
-    """Whether TransformerLens has folded the model's norms into its other weights.
-
-    Args:
-        model: a TransformerLens model.
-    """
+    """Whether TransformerLens has folded the model's norms into its other weights."""
     return bool(getattr(model, "compatibility_mode", str(model.cfg.normalization_type).endswith("Pre")))
 
 

@@ -8,7 +8,7 @@ import torch
 from command_line import run
 
 import workbench as wb
-from workbench.shipping.saving import FORMAT_VERSION
+from workbench.shipping.format import VERSION
 from workbench.storage import store
 from workbench.studies.sweep import Sweep
 
@@ -53,7 +53,7 @@ def test_show_prints_what_made_a_file_but_no_sketch(tmp_path):
     lines = shown(wb.HeadShift(torch.ones(2, 3, 4), provenance=RECORD), tmp_path).splitlines()
     expected = [
         "kind: HeadShift",
-        f"format version: {FORMAT_VERSION}",
+        f"format version: {VERSION}",
         "model: org/small",
         "data: pets.csv",
         "  alpha: 7.5",
@@ -66,6 +66,14 @@ def test_show_prints_each_part_of_a_combination(tmp_path):
     out = shown(wb.Addition(torch.ones(4), 1, provenance=RECORD) + wb.Ablation(torch.ones(4)), tmp_path)
     first, second = out.split("part 2: Ablation")
     assert "part 1: Addition" in first and "model: org/small" in first and "model: not recorded" in second
+
+
+def test_show_serves_a_control_vector(tmp_path):
+    wb.save(wb.Addition(torch.ones(4), 2, provenance=RECORD), tmp_path / "v.gguf")
+    code, out, _ = run("show", tmp_path / "v.gguf")
+    expected = {"format: GGUF control vector", "summary: layer 2, norm 2", "model: org/small", "  alpha: 7.5"}
+    assert code == 0 and expected <= set(out.splitlines())
+    assert "no file" in run("show", tmp_path / "absent.gguf")[2]
 
 
 def test_show_serves_a_file_with_no_provenance(tmp_path):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -117,6 +118,46 @@ def test_decoding_settings_are_followed_as_hflm_follows_them(settings):
         torch.manual_seed(0)
         texts += lm.generate_until(requests(("The river", {"until": [], "max_gen_toks": 20} | own)))
     assert texts[0] == texts[1] != texts[2]
+
+
+def with_generation_config(folder, settings):
+    shutil.copytree(tiny.folder("llama"), folder / "model")
+    file = folder / "model" / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return folder / "model"
+
+
+@needs_lm_eval
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 5.0, "suppress_tokens": [], "no_repeat_ngram_size": 0},
+        {"max_new_tokens": 7, "do_sample": True, "min_p": 0.2},
+    ],
+)
+def test_the_generation_config_is_followed_as_hflm_follows_it(settings, tmp_path):
+    folder = with_generation_config(tmp_path, settings)
+    asked = requests(("The river", {"until": [], "max_gen_toks": 60}))
+    ours, plain = (wb.lm_eval_model(model).generate_until(asked) for model in (wb.load(folder), tiny.model()))
+    assert ours == hflm(folder).generate_until(asked) != plain
+
+
+@needs_lm_eval
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("suppress_tokens", [5]),
+        ("no_repeat_ngram_size", 2),
+        ("forced_eos_token_id", 0),
+        ("num_beams", 2),
+        ("max_new_tokens", 10_000),
+    ],
+)
+def test_the_rest_of_the_generation_config_is_refused_by_name(name, value, tmp_path):
+    lm = wb.lm_eval_model(wb.load(with_generation_config(tmp_path, {name: value})))
+    with pytest.raises(ValueError, match=name):
+        lm.generate_until(requests(("A", {"max_gen_toks": 4})))
+    assert lm.loglikelihood(requests(("A", " river")))[0][0] < 0
 
 
 @needs_lm_eval

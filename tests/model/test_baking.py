@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -291,6 +292,26 @@ def test_a_shift_from_another_model_of_the_same_shape_is_refused(family, tmp_pat
         wb.bake(tiny.folder(family, seed=1), shift, tmp_path / "baked")
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_model_is_checked_even_where_transformer_lens_cannot_load_it(family, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise ValueError("unsupported")
+
+    shift = replace(tiny.random_shift(tiny.model(family)), provenance=provenance(tiny.model(family)))
+    monkeypatch.setattr(baking.loading, "load", refuse)
+    with pytest.raises(ValueError, match="another model"):
+        wb.bake(tiny.folder(family, seed=1), shift, tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        wb.bake(tiny.folder(family), shift, tmp_path)
+
+
+def test_a_direction_is_baked_once_it_has_one_reading(tmp_path):
+    with pytest.raises(ValueError, match=r"ablation.*addition|addition.*ablation"):
+        wb.bake(tiny.folder("gpt2"), wb.Direction(U, 1), tmp_path)
+    wb.bake(tiny.folder("gpt2"), wb.Direction(U), tmp_path)
+    assert_equals_the_hooks(tiny.model("gpt2"), wb.Ablation(U), tmp_path)
+
+
 def test_a_bias_that_the_reloaded_model_drops_is_caught_and_leaves_nothing(tmp_path, monkeypatch):
     write = biases.write_biases
 
@@ -325,6 +346,8 @@ def test_the_card_says_how_it_was_made_keeps_text_as_text_and_names_no_path(tmp_
         "alpha": 7.5,
         "system": "<script>x</script>\n# [a](b) | \x1b[2J",
         "text": str(tmp_path / "a.txt"),
+        "primer": "Secret",
+        "examples": ["Secret reply."],
     }
     shift = wb.HeadShift(noise(3, 8, 4), provenance={"data": "pets.csv", "settings": settings})
     wb.bake(tiny.folder("qwen2"), shift, tmp_path)
@@ -337,7 +360,7 @@ def test_the_card_says_how_it_was_made_keeps_text_as_text_and_names_no_path(tmp_
         "| a.txt |",
     ):
         assert expected in card
-    assert not any(markup in card for markup in ("<script", "\n# [a", "[a](b)", "\x1b"))
+    assert not any(markup in card for markup in ("Secret", "script", "\n# [a", "[a](b)", "\x1b"))
     for path in tmp_path.iterdir():
         for private in (Path(tiny.folder("qwen2")).parent, tmp_path.parent):
             assert str(private).encode() not in path.read_bytes(), path.name

@@ -54,13 +54,16 @@ def test_a_fine_tune_warns_once_and_goes_on_but_an_old_file_is_refused_as_before
         wb.score(model, questions, 2 * shift)
     assert len(caught) == 1
     assert scores.answers.equals(wb.score(model, questions, tiny.random_shift(base)).answers)
-    old = {key: value for key, value in shift.provenance.items() if key != "model_sketches"}
+    weights = tiny.reference("llama")[0].model.layers
+    corners = torch.stack([weights[at].self_attn.o_proj.weight.T[:4, :5] for at in (0, -1)])
+    old = {"model": "m", "model_sketch": corners.diff(dim=-1).flatten().tolist()}  # format version 1's
     with pytest.raises(ValueError, match="another model"):
         check_origin(old, model, "This")
     with silently():
         shift.check(base)
         check_origin(old, tuned("llama", "up_proj.weight", 0.2), "This")
     assert same_model(old, provenance(base)) and same_model({}, old)
+    assert not same_model(old, {"model_sketch": [-value for value in old["model_sketch"]]})
 
 
 @pytest.mark.parametrize("other", [("llama", 1), ("qwen2", 0), ("gpt2", 0), ("wide_gpt2", 0)])
@@ -95,7 +98,7 @@ def test_rounded_and_processed_weights_are_the_same_model(family):
 
 
 def test_both_classes_give_the_sketch_that_the_plain_weights_do():
-    from workbench.origin import GRID, SIGNS
+    from workbench.origin import GRID, KINDS, SIGNS, _rows
 
     block, found = tiny.reference("llama")[0].model.layers[1], provenance(tiny.model())["model_sketches"]
     matrices = {
@@ -107,4 +110,4 @@ def test_both_classes_give_the_sketch_that_the_plain_weights_do():
     for kind, matrix in matrices.items():
         rows, columns = (torch.linspace(0, size - 1, GRID).round().long() for size in matrix.shape)
         patch = matrix[rows][:, columns].flatten().double().numpy()
-        assert found["matrices"][kind][1][1:] == pytest.approx(patch @ SIGNS / GRID, rel=1e-4)
+        assert _rows(found)[KINDS.index(kind) * 3 + 1, 1:] == pytest.approx(patch @ SIGNS / GRID, rel=1e-4)

@@ -1,6 +1,7 @@
 """Control vectors, against the gguf package's reader, plain torch hooks and real llama.cpp."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import gguf
@@ -37,18 +38,59 @@ def test_a_fitted_vector_comes_back_with_its_layer_and_its_origin(tmp_path):
     assert torch.equal(restored.vector, vector.vector)
 
 
-def test_another_tools_file_acts_on_each_blocks_output_the_last_one_too(tmp_path):
-    file = gguf.GGUFWriter(tmp_path / "theirs.gguf", "controlvector")
-    file.add_string("controlvector.model_hint", "llama")
+def test_a_direction_is_written_as_its_addition(tmp_path):
+    wb.save(wb.Direction(VECTORS[0], 2), tmp_path / "v.gguf")
+    restored = wb.restore(tmp_path / "v.gguf")
+    assert restored.layer == 2 and torch.equal(restored.vector, VECTORS[0])
+
+
+def test_a_file_holds_no_text_of_the_users(tmp_path):
+    prompt = wb.Prompt("Secret", "Secret {question}", chat=True, system="Secret")
+    settings = prompt.record() | {"alpha": 2.0, "mine": ["Secret reply."], "text": "/Secret/prose.txt"}
+    record = {"data": "Secret instruction.", "settings": settings}
+    wb.save(wb.Addition(VECTORS[0], 2, prompt=prompt, provenance=record), tmp_path / "v.gguf")
+    assert b"Secret" not in (tmp_path / "v.gguf").read_bytes()
+    restored = wb.restore(tmp_path / "v.gguf")
+    assert restored.prompt == wb.Prompt(chat=True)
+    assert restored.provenance == {"settings": {"chat": True, "alpha": 2.0, "text": "prose.txt"}}
+
+
+def another_tools_file(path, hint):
+    file = gguf.GGUFWriter(path, "controlvector")
+    file.add_string("controlvector.model_hint", hint)
     for block in (1, 2):
         file.add_tensor(f"direction.{block}", VECTORS[block].numpy())
-    for step in (
-        file.write_header_to_file,
-        file.write_kv_data_to_file,
-        file.write_tensors_to_file,
-        file.close,
-    ):
-        step()
+    file.write_header_to_file()
+    file.write_kv_data_to_file()
+    file.write_tensors_to_file()
+    file.close()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("hint", "family", "refused"),
+    [
+        ("llama", "llama", False),
+        ("Qwen2", "qwen2", False),
+        ("my own notes", "llama", False),
+        ("qwen2", "llama", True),
+        ("gptneox", "gpt2", True),
+        ("llama", "gpt2", True),
+    ],
+)
+def test_a_hint_that_names_another_family_is_refused_also_once_saved_again(hint, family, refused, tmp_path):
+    steer = wb.restore(another_tools_file(tmp_path / "theirs.gguf", hint))
+    wb.save(steer, tmp_path / "again.gguf")
+    for each in (steer, wb.restore(tmp_path / "again.gguf")):
+        with pytest.raises(ValueError, match=f"another model.*{hint}") if refused else nullcontext():
+            wb.generate(tiny.model(family), "Why?", each, max_new_tokens=1)
+    if refused:
+        with pytest.raises(ValueError, match="another model"):
+            wb.bake(tiny.folder(family), steer, tmp_path / "baked")
+
+
+def test_another_tools_file_acts_on_each_blocks_output_the_last_one_too(tmp_path):
+    another_tools_file(tmp_path / "theirs.gguf", "llama")
     (plain, tokenizer), steer = tiny.reference("llama"), wb.restore(tmp_path / "theirs.gguf")
     prompt = tokenizer("Once upon a time", return_tensors="pt")
     first, second = (
@@ -78,7 +120,6 @@ def test_another_tools_file_acts_on_each_blocks_output_the_last_one_too(tmp_path
         (wb.HeadShift(torch.ones(2, 2, 2)), "bake"),
         (wb.Addition(VECTORS[0], 2) + wb.Ablation(VECTORS[0]), "bake"),
         (wb.Addition(VECTORS[0], 2).when(bool), "always act"),
-        (wb.Direction(VECTORS[0], 2), "addition"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

@@ -1,7 +1,6 @@
 """`workbench check` and `workbench show`, which look at a file and need no model."""
 
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
@@ -28,23 +27,19 @@ def check(
 
 def show(file: Annotated[Path, Argument(help="A file written by wb.save or by a command.")]) -> None:
     """Print a saved file's kind, its format version, and the model, data and settings that made it."""
-    from workbench.hooks import Combined
     from workbench.shipping import saving
     from workbench.storage import store
 
     thing = saving.restore(file)
-    header = store.read_header(file)
-    lines = [
-        f"kind: {type(thing).__name__}",
-        f"format version: {header['format_version']}",
-        f"written by: workbench {header.get('written_by')}",
-    ]
+    lines = [f"kind: {type(thing).__name__}"]
+    if saving.is_gguf(file):
+        lines.append("format: GGUF control vector")
+    else:
+        header = store.read_header(file)
+        lines.append(f"format version: {header['format_version']}")
+        lines.append(f"written by: workbench {header.get('written_by')}")
     try:
-        if isinstance(thing, Combined):
-            for number, part in enumerate(thing.parts, start=1):
-                lines += [f"part {number}: {type(part).__name__}", *(f"  {line}" for line in _record(part))]
-        else:
-            lines += _record(thing)
+        lines += _record(thing)
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         raise ValueError(f"{file} is damaged: its fields do not fit its kind; save it again.") from error
     for line in map(printable, lines):
@@ -55,34 +50,35 @@ def _record(thing: Any) -> list[str]:
     import pandas as pd
 
     from workbench.data import Prompt
+    from workbench.hooks import Combined
+    from workbench.record import brief
 
     if isinstance(thing, Prompt):
         return [f"{key}: {value}" for key, value in vars(thing).items()]
+    if isinstance(thing, Combined):
+        return [
+            line
+            for number, part in enumerate(thing.parts, start=1)
+            for line in (f"part {number}: {type(part).__name__}", *(f"  {own}" for own in _record(part)))
+        ]
     if isinstance(thing, pd.DataFrame):  # a sweep, whose columns pass for attributes
-        summary = f"{len(thing)} rows; {thing.attrs['gain'].describe()}"
-        thing = SimpleNamespace(describe=lambda: summary, provenance=thing.attrs.get("provenance", {}))
-    provenance = dict(getattr(thing, "provenance", {}))
-    provenance = {key: value for key, value in provenance.items() if not key.startswith("model_sketch")}
-    settings = provenance.pop("settings", {})
-    lines = [f"summary: {thing.describe()}"]
-    if hasattr(thing, "start"):
-        lines.append(f"start: {thing.start}")
-    provenance = {"model": "not recorded", "data": getattr(thing, "name", "not recorded")} | provenance
-    lines += [f"{key}: {_brief(value)}" for key, value in provenance.items()]
-    lines.append("settings:" if settings else "settings: not recorded")
-    return lines + [f"  {key}: {_brief(value)}" for key, value in settings.items()]
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(
-            f"{key}={_brief(item)}" for key, item in value.items() if not key.startswith("model_sketch")
-        )
-    if isinstance(value, list):
-        return f"[{', '.join(map(_brief, value))}]"
-    if hasattr(value, "shape"):
-        return f"{type(value).__name__} of shape {list(value.shape)}"
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+        fields, summary = thing.attrs, f"{len(thing)} rows; {thing.attrs['gain'].describe()}"
+    else:
+        fields, summary = vars(thing), thing.describe()
+    shown = {"summary": summary} | ({"start": fields["start"]} if "start" in fields else {})
+    shown |= {
+        "model": "not recorded",
+        "data": fields.get("name", "not recorded"),
+        **fields.get("provenance", {}),
+    }
+    settings = shown.pop("settings", {})
+    shown["settings"] = "" if settings else "not recorded"
+    shown |= {f"  {key}": value for key, value in settings.items()}
+    return [
+        f"{key}: {value if isinstance(value, str) else brief(value)}".rstrip()
+        for key, value in shown.items()
+        if not key.startswith("model_sketch")
+    ]
 
 
 def printable(text: str) -> str:
@@ -90,14 +86,17 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
-def saved_intervention(file: Path, model: str | None) -> "tuple[Intervention, str]":
+def saved_intervention(file: Path, model: str | None, reading: Any) -> "tuple[Intervention, str]":
     """The intervention in `file`, and the model to use: the one given, or else the one that made it."""
-    from workbench.hooks import Intervention
+    from workbench.hooks import as_intervention, direction_of
     from workbench.shipping.saving import restore
 
     thing = restore(file)
-    if not isinstance(thing, Intervention):
-        raise ValueError(f"{file} holds a {type(thing).__name__}, not an intervention; give a saved shift.")
+    try:
+        thing = as_intervention(thing, reading)
+    except ValueError as error:
+        option = " Choose with --as." if hasattr(direction_of(thing), "ablation") else ""
+        raise ValueError(f"{file}: {error}{option}") from error
     recorded = [part.provenance.get("model") for part in thing.parts]
     if not (name := model or next(filter(None, recorded), None)):
         raise ValueError(f"{file} does not say which model it is for; name one with --model.")

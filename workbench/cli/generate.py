@@ -9,7 +9,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from workbench.cli import options
-from workbench.cli.bake import ItsModel, SavedIntervention
 from workbench.cli.files import printable, saved_intervention
 
 STRENGTHS = [0.5, 1.0, 2.0]
@@ -18,14 +17,15 @@ GUTTER = 2
 
 
 def generate(
-    file: SavedIntervention,
+    file: options.SavedIntervention,
     prompt: Annotated[list[str] | None, Argument(help="Texts to continue, or with --chat to answer.")] = None,
     prompts: Annotated[Path | None, Option(help="A text file or a table of more prompts.")] = None,
     strength: Annotated[
         list[float] | None,
         Option(help="Multiplies the intervention. Repeatable. Default: 0.5, 1 and 2; for an ablation, 1."),
     ] = None,
-    model: ItsModel = None,
+    model: options.ItsModel = None,
+    reading: options.Reading = None,
     chat: options.Chat = False,
     system: options.System = None,
     thinking: Annotated[bool, Option("--thinking", help="Let a thinking model think, and show it.")] = False,
@@ -46,7 +46,7 @@ def generate(
     form = Prompt(chat=chat, system=system, thinking=thinking)
     if not (texts := [*(prompt or []), *(read_text(prompts) if prompts else [])]):
         raise ValueError("There is no prompt; give one after the file, or a file of them with --prompts.")
-    intervention, name = saved_intervention(file, model)
+    intervention, name = saved_intervention(file, model, reading)
     additive = all(isinstance(part, HeadShift | Addition) for part in intervention.parts)
     steered = {
         f"strength {factor:g}": intervention if factor == 1 else intervention * factor
@@ -72,12 +72,7 @@ def generate(
 
 
 def side_by_side(texts: dict[str, str], width: int) -> str:
-    """Columns that fit `width`. Those that do not go into further tables, each beside the first text.
-
-    Args:
-        texts: each column's heading and text.
-        width: of the terminal, in characters.
-    """
+    """Texts under their headings. Those that do not fit `width` go into further tables, beside the first."""
     first, *others = texts
     fitting = min(len(others), max(1, (width + GUTTER) // (NARROWEST_COLUMN + GUTTER) - 1))
     column = max(10, (width + GUTTER) // (fitting + 1) - GUTTER)

@@ -1,9 +1,9 @@
 """The options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 ModelName = Annotated[
     str | None,
@@ -11,6 +11,13 @@ ModelName = Annotated[
         "--model",
         help="A model or adapter, by Hub name or folder. Default: SmolLM2-135M-Instruct, or GPT-2 if hooked.",
     ),
+]
+SavedIntervention = Annotated[Path, Argument(help="A saved intervention, direction, cone or detector.")]
+ItsModel = Annotated[
+    str | None, Option("--model", help="A model or adapter, by Hub name or folder. Default: the file's own.")
+]
+Reading = Annotated[
+    Literal["ablation", "addition"] | None, Option("--as", help="How a direction, cone or detector acts.")
 ]
 Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: cuda if there is one, else cpu.")]
@@ -27,11 +34,7 @@ Audit = Annotated[bool, Option("--audit", help="Also audit the result against th
 
 
 def column_names(pairs: list[str] | None) -> dict[str, str] | None:
-    """The `--column` options as a dictionary, or None if there are none.
-
-    Args:
-        pairs: each as in question=Prompt.
-    """
+    """The `--column` options as a dictionary, or None if there are none."""
     if not pairs:
         return None
     if bad := [pair for pair in pairs if "=" not in pair]:

@@ -10,7 +10,7 @@ from workbench.cli import options
 from workbench.cli.files import printable
 
 SHOWN_REPLIES = 3
-STYLE_EXAMPLES = 64  # as many as a vector records
+STYLE_EXAMPLES = 64  # the most that the default scorer of style is fitted on
 
 
 def steer(
@@ -38,19 +38,17 @@ def steer(
 ) -> None:
     """From an instruction or examples to a steering vector, its GGUF file, and whether it beats a prompt."""
     from workbench.data import read_text
-    from workbench.data.replies import read_replies
+    from workbench.data.replies import conversations, read_replies
     from workbench.storage import folders, store
     from workbench.storage.cache import digest
 
     if not (examples if instruction is None else instruction.strip()):
         raise ValueError('The instruction is empty; give one, such as "Talk like a pirate.", or --examples.')
     folders.check_ours(out)
-    given = None if examples is None else read_replies(examples, options.column_names(column))
+    given = None if examples is None else read_replies(examples, options.column_names(column) or {})
     asked = None if prompts is None else read_text(prompts)
 
-    import pandas as pd
-
-    from workbench.evaluate.replies import Marker
+    from workbench.evaluate.replies import ReplyScorer
     from workbench.evaluate.style import style_scorer
     from workbench.methods.elicit import ReadAlike, elicit, reply_prompt, whole_replies
     from workbench.methods.imitate import check_examples, imitate
@@ -64,32 +62,34 @@ def steer(
     if given is not None:
         check_examples(given)
     split_prompts(asked, None, set(), seed)
-    Marker(len if trait is None else trait)(["Is each scorer to be had?"], ["Better to know it now."])
+    ReplyScorer(len if trait is None else trait)(["Is each scorer to be had?"], ["Better to know it now."])
     loaded = load(model, dtype=dtype, device=device, device_map=device_map)
     prompt = reply_prompt(loaded, None, system=system)
-    source = [instruction, trait, max_new_tokens] if given is None else digest(given.to_dict("list"))
-    run: dict[str, Any] = {"command": "steer", "model": model_fingerprint(loaded), "examples": source}
-    run |= {"system": system, "seed": seed}
+    run: dict[str, Any] = {"command": "steer", "model": model_fingerprint(loaded), "prompts": digest(asked)}
+    run |= {"instruction": instruction, "examples": None if given is None else digest(given.to_dict("list"))}
+    run |= {"trait": trait, "system": system, "max_new_tokens": max_new_tokens, "seed": seed}
     writing: dict[str, Any] = {"prompt": prompt, "max_new_tokens": max_new_tokens}
-    vector, path = None, out / "vector.safetensors"
-    if path.exists():
+    kept, path = out / "examples.csv", out / "vector.safetensors"
+    if kept.exists():
         folders.claim(out, run)
-        vector = restore(path)
-        given = pd.DataFrame(vector.provenance["replies"], columns=["prompt", "reply"])
+        given = read_replies(kept) if given is None else given
     elif given is None:
         with warnings.catch_warnings(action="error", category=ReadAlike):
             given = read_replies(elicit(loaded, str(instruction), trait=trait, **writing))
     scorer: Any = trait
     if trait is None:
-        seen, wanted = given.drop_duplicates()[:STYLE_EXAMPLES].to_numpy().T.tolist()
-        scorer = style_scorer(wanted, whole_replies(loaded, seen, **writing))
-    if vector is None:
-        folders.claim(out, run)  # only now, so that a refused instruction leaves the folder to the next one
+        some = given.drop_duplicates()[:STYLE_EXAMPLES]
+        scorer = style_scorer(some["reply"].tolist(), whole_replies(loaded, conversations(some), **writing))
+    folders.claim(out, run)  # only now, so that a refused instruction leaves the folder to the next one
+    if not path.exists():
         write_tables(out, {"examples": given})
-        save(vector := imitate(loaded, given, prompt=prompt, seed=seed), path)
+        save(imitate(loaded, given, prompt=prompt, seed=seed), path)
+    vector = restore(path)
     save(vector, out / "vector.gguf")
 
-    found = appraise(loaded, vector, asked, trait=scorer, instruction=instruction, seed=seed, **writing)
+    found = appraise(
+        loaded, vector, asked, trait=scorer, instruction=instruction, examples=given, seed=seed, **writing
+    )
     write_tables(out, {"results": found.table, "curve": found.curve, "replies": found.replies})
     store.write_text(out / "report.html", appraisal_page(found).html())
     for row in found.side_by_side()[:SHOWN_REPLIES].to_dict("records"):
@@ -99,8 +99,5 @@ def steer(
             end="\n\n",
         )
     print(readable(found).to_string(index=False))
-    print(
-        f"\n{found.verdict}\n\nThe vector is {out / 'vector.safetensors'}, and for llama.cpp "
-        f"{out / 'vector.gguf'}"
-    )
+    print(f"\n{found.verdict}\n\nThe vector is {path}, and for llama.cpp {out / 'vector.gguf'}")
     print(f"The report is {out / 'report.html'}")

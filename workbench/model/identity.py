@@ -11,18 +11,15 @@ import torch
 from torch import Tensor
 
 from workbench.model.classes import Model, is_bridge
-from workbench.model.tokenizer import BOS_FLAGS, habits_of, tokenizer_of
-from workbench.origin import is_processed, sketches
+from workbench.model.tokenizer import BOS_FLAGS, defaults_of, tokenizer_of
+from workbench.origin import is_processed, sketch
+from workbench.record import Record
 
 PACKED = (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn)  # how quantised layers keep weights
 
 
 def model_name(model: Model) -> str:
-    """The name on the Hub, or a folder's last part: a shared file should not reveal where it was made.
-
-    Args:
-        model: a TransformerLens model.
-    """
+    """The name on the Hub, or a folder's last part: a shared file should not reveal where it was made."""
     name = str(tokenizer_of(model).name_or_path or model.cfg.model_name)
     if is_bridge(model):
         name = str(model.original_model.name_or_path or name)
@@ -30,40 +27,30 @@ def model_name(model: Model) -> str:
 
 
 def provenance(model: Model, data: Any = None, **settings: Any) -> dict[str, Any]:
-    """The record that every result carries: its model, its data and its settings.
-
-    Args:
-        model: the TransformerLens model that made the result.
-        data: the questions or statements that it was made from, if any.
-        **settings: plain values that say how it was made.
-    """
+    """The record that every result carries: its model, its set of `data` if any, and its settings."""
     record = {
         "model": model_name(model),
         "model_class": type(model).__name__,
         "dtype": str(next(model.embed.parameters()).dtype).removeprefix("torch."),
         "processed_weights": is_processed(model),
-        **sketches(model),
+        "model_sketches": sketch(model),
     }
     if data is not None:
         record |= {"data": data.name, "data_fingerprint": data.fingerprint}
-    return record | {"settings": settings}
+    return Record.of(record | {"settings": settings})
 
 
 def model_fingerprint(model: Model) -> str:
-    """A hash of every weight, the dtype, the configuration and the tokenizer: the key of the disk cache.
-
-    Args:
-        model: a TransformerLens model.
-    """
+    """A hash of every weight, the dtype, the configuration and the tokenizer: the key of the disk cache."""
     inner = model.original_model if is_bridge(model) else model
-    tokenizer, habits = tokenizer_of(model), habits_of(model)
+    tokenizer, defaults = tokenizer_of(model), defaults_of(model)
     config = inner.config.to_dict() if is_bridge(model) else model.cfg.to_dict()
     config = {key: value for key, value in config.items() if "name" not in key and key != "device"}
     vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
-    for key, value in habits.uncorrected.items():
+    for key, value in defaults.uncorrected.items():
         if key in (described := config if key in BOS_FLAGS else vocabulary):
             described[key] = value
-    parts = [type(model).__name__, config, vocabulary, tokenizer.chat_template, habits.leading]
+    parts = [type(model).__name__, config, vocabulary, tokenizer.chat_template, defaults.leading]
     digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode())
     for weight in _weights(inner):
         digest.update(f"{weight.dtype}{weight.shape}".encode())

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.data import read_text
-from workbench.hooks import Ablation, Addition, HeadShift, Intervention
+from workbench.hooks import Ablation, Addition, HeadShift, Intervention, as_intervention
 from workbench.model import loading, sources
 from workbench.model.capacity import check_fits
 from workbench.shipping import biases, writers
@@ -27,7 +27,7 @@ ROUNDING = 0.1  # a gap below this may be float32's own noise, as on Pythia, so 
 CHECKED_TOKENS = 64
 
 
-def bake(model_name: str | Path, shift: Intervention, folder: str | Path) -> Path:
+def bake(model_name: str | Path, shift: Any, folder: str | Path) -> Path:
     """Write the model, with `shift` acting at every position, into a new or empty `folder`.
 
     What is written is loaded again, and its logits must equal those of the original under hooks. If anything
@@ -35,11 +35,13 @@ def bake(model_name: str | Path, shift: Intervention, folder: str | Path) -> Pat
 
     Args:
         model_name: a model or a PEFT adapter, by its name on the Hub or its folder. An adapter is merged.
-        shift: a HeadShift, an Addition, an Ablation, or a sum of them.
+        shift: a HeadShift, an Addition, an Ablation, or a sum of them. Of a direction, a cone or a detector, give
+            the `.ablation()` or the `.addition()` where it has both.
         folder: where the Hugging Face model goes.
     """
     from transformers import AutoConfig, AutoTokenizer
 
+    shift = as_intervention(shift)
     parts, target = _parts(shift), check_unused(folder)
     source = _source(model_name)
     with sources.reading(source):
@@ -74,11 +76,7 @@ def bake(model_name: str | Path, shift: Intervention, folder: str | Path) -> Pat
 
 
 def check_unused(folder: str | Path) -> Path:
-    """Refuse a folder that holds anything. It needs no model, so a command can ask first.
-
-    Args:
-        folder: where a model is to be written.
-    """
+    """Refuse a folder that holds anything. It needs no model, so a command can ask first."""
     target = Path(folder).expanduser().resolve()
     if any(path.is_file() for path in (target, *target.parents)):
         raise ValueError(f"{folder} is a file or lies under one; give a new or empty folder.")
@@ -92,16 +90,14 @@ def check_unused(folder: str | Path) -> Path:
 
 
 def _parts(shift: Intervention) -> list[Bakeable]:
-    kinds = "a HeadShift, an Addition, an Ablation or a sum of them"
-    if not isinstance(shift, Intervention):
-        raise ValueError(f"A {type(shift).__name__} cannot be baked; give {kinds}.")
     parts = []
     for part in shift.parts:
         # A subclass with hooks of its own may do anything.
         own_hooks = type(part).hooks not in (HeadShift.hooks, Addition.hooks, Ablation.hooks)
         if not isinstance(part, Bakeable) or own_hooks:
             raise ValueError(
-                f"This {type(part).__name__} cannot be baked; give {kinds}, or apply it with hooks."
+                f"This {type(part).__name__} cannot be baked; give a HeadShift, an Addition, an Ablation or a "
+                "sum of them, or apply it with hooks."
             )
         parts.append(part)
     return parts

@@ -31,11 +31,7 @@ LLAMA_IN_ALL_BUT_NAME = {"qwen2", "mistral"}  # they have no bias flags, but Lla
 
 
 def blocks(plain: Any) -> nn.ModuleList:
-    """The model's stack of transformer blocks.
-
-    Args:
-        plain: a Hugging Face model.
-    """
+    """A Hugging Face model's stack of transformer blocks."""
     layers = plain.config.get_text_config().num_hidden_layers
     for module in plain.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == layers:
@@ -44,13 +40,7 @@ def blocks(plain: Any) -> nn.ModuleList:
 
 
 def output_projection(plain: Any, layer: int, sublayer: str) -> Any:
-    """The linear layer through which a sublayer writes to the residual stream.
-
-    Args:
-        plain: a Hugging Face model.
-        layer: the block, counted from 0.
-        sublayer: "attention" or "MLP".
-    """
+    """The linear layer through which the "attention" or the "MLP" writes to the residual stream."""
     for name, module in blocks(plain)[layer].named_modules():
         if OUTPUTS[sublayer].fullmatch(name):
             return module
@@ -58,36 +48,30 @@ def output_projection(plain: Any, layer: int, sublayer: str) -> Any:
 
 
 def matrix(projection: Any) -> Float[Tensor, "input output"]:
-    """GPT-2's Conv1D stores its weight this way round, and nn.Linear the other.
-
-    Args:
-        projection: a linear layer of either kind.
-    """
+    """GPT-2's Conv1D stores its weight this way round, and nn.Linear the other."""
     return projection.weight.T if isinstance(projection, nn.Linear) else projection.weight
 
 
 def outline(plain: Any) -> Any:
-    """As much of a TransformerLens model as `Intervention.check` needs: its sizes, and each W_O.
-
-    Args:
-        plain: a Hugging Face model.
-    """
+    """As much of a HookedTransformer as `Intervention.check` needs: the sizes, and each W_O."""
     config = plain.config.get_text_config()
     heads, layers = config.num_attention_heads, config.num_hidden_layers
     w_o = [matrix(output_projection(plain, n, "attention")).unflatten(0, (heads, -1)) for n in range(layers)]
+    cfg = SimpleNamespace(n_layers=layers, n_heads=heads, d_head=w_o[0].shape[1], d_model=w_o[0].shape[2])
+    cfg.d_vocab, cfg.original_architecture = config.vocab_size, type(plain).__name__
+    cfg.normalization_type = "RMS" if hasattr(config, "rms_norm_eps") else "LN"
     return SimpleNamespace(
-        cfg=SimpleNamespace(n_layers=layers, n_heads=heads, d_head=w_o[0].shape[1], d_model=w_o[0].shape[2]),
+        cfg=cfg,
         blocks=[SimpleNamespace(attn=SimpleNamespace(W_O=own)) for own in w_o],
+        embed=SimpleNamespace(W_E=torch.empty(0, 0), parameters=plain.parameters),
+        unembed=SimpleNamespace(W_U=None),
     )
 
 
 def baked_config(config: Any, parts: Sequence[Constant], untie: bool = False) -> Any:
     """A config under which transformers loads every bias that `parts` need. It reads no weights.
 
-    Args:
-        config: the original model's Hugging Face config.
-        parts: the shifts and additions.
-        untie: whether the embedding changes for another reason than these parts.
+    `untie` says that the embedding changes for another reason than these parts.
     """
     if getattr(config, "quantization_config", None):
         raise cannot(config, "its weights are quantised, so a change to them would not be exact")
@@ -138,13 +122,7 @@ def _as_llama(config: Any) -> Any:
 
 @torch.no_grad()
 def write_biases(plain: Any, config: Any, parts: Sequence[Constant]) -> None:
-    """Change a model's weights in place, so that they hold the interventions.
-
-    Args:
-        plain: a Hugging Face model.
-        config: from `baked_config`.
-        parts: the shifts and additions.
-    """
+    """Change a model's weights in place, so that they hold the interventions."""
     for name, module in skeleton(config).named_modules():
         if isinstance(module, nn.Linear) and module.bias is not None:
             own = plain.get_submodule(name)
@@ -164,12 +142,7 @@ def write_biases(plain: Any, config: Any, parts: Sequence[Constant]) -> None:
 
 @contextmanager
 def hooked(plain: Any, parts: Sequence[Bakeable]) -> Iterator[None]:
-    """The same interventions as torch hooks on the activations, which a baked model is checked against.
-
-    Args:
-        plain: a Hugging Face model.
-        parts: the interventions, in the order in which they act.
-    """
+    """The same interventions as torch hooks on the activations, which a baked model is checked against."""
 
     def before(module: Any, change: Callable[[Tensor], Tensor]) -> None:
         stack.enter_context(module.register_forward_pre_hook(lambda _, x: (change(x[0]), *x[1:])))
@@ -198,12 +171,7 @@ def hooked(plain: Any, parts: Sequence[Bakeable]) -> Iterator[None]:
 
 
 def cannot(config: Any, reason: str) -> ValueError:
-    """The error for a model that has no exact place for an intervention.
-
-    Args:
-        config: the model's Hugging Face config.
-        reason: why not, as a clause.
-    """
+    """The error for a model that has no exact place for an intervention."""
     return ValueError(
         f"This cannot be baked exactly into a {config.model_type} model: {reason}; "
         "keep it with wb.save, and apply it with hooks."

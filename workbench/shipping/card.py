@@ -1,29 +1,20 @@
-"""The README of a baked model. It is published with the model, so it names no local path."""
+"""The README of a baked model. It is published with the model, so it holds no path or user's text."""
 
 import json
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from workbench.hooks import STARTS, HeadShift, Intervention
 from workbench.plots.tables import MARKDOWN, to_markdown
-
-LONGEST_VALUE = 500
+from workbench.record import brief, public
 
 
 def model_card(source: str, parts: Sequence[Intervention], original: Any, baked: Any, gap: str) -> str:
-    """The card, in Markdown.
-
-    Args:
-        source: the base model's name on the Hub, or its folder.
-        parts: the interventions that were baked.
-        original: the base model's config.
-        baked: the baked model's config.
-        gap: the largest logit difference that was found, in words.
-    """
+    """The card in Markdown, from both models' configs and the largest `gap` found between their logits."""
     local = Path(source).is_dir()
     name = _plain(Path(source).resolve().name if local else source).translate(MARKDOWN)
     base_model = "" if local else f"base_model: {json.dumps(source)}\n"
@@ -79,24 +70,14 @@ def _runtimes(parts: Sequence[Intervention], baked: Any, gap: str) -> list[str]:
 
 
 def _record(part: Intervention) -> pd.DataFrame:
-    record: dict[str, Any] = {"size": part.describe(), "start before baking": STARTS[part.start][1]}
-    for key in ("data", "data_fingerprint", "scaled_by"):
-        record[key] = part.provenance.get(key)
-    settings = part.provenance.get("settings")
-    rows = [*record.items(), *(settings.items() if isinstance(settings, dict) else ())]
+    made = public(part.provenance)
+    rows = [("size", part.describe()), ("start before baking", STARTS[part.start][1])]
+    rows += [(key, made.get(key)) for key in ("data", "data_fingerprint", "scaled_by")]
+    rows += made["settings"].items() if isinstance(made.get("settings"), dict) else ()
     shown = [(_plain(key), _plain(value)) for key, value in rows if value is not None]
     return pd.DataFrame(shown, columns=[type(part).__name__, "value"])
 
 
 def _plain(value: Any) -> str:
-    """One short line with no control characters. Of an absolute path, only the last part is kept."""
-    if isinstance(value, list | tuple):
-        text = ", ".join(map(_plain, value))
-    elif isinstance(value, dict):
-        text = ", ".join(f"{_plain(key)}: {_plain(item)}" for key, item in value.items())
-    else:
-        text = f"{value:.4g}" if isinstance(value, float) else str(value)
-        if (path := PureWindowsPath(text)).root:  # it understands both kinds of slash
-            text = path.name
-    text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-    return text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}..."
+    text = f"{value:.4g}" if isinstance(value, float) else value if isinstance(value, str) else brief(value)
+    return "".join(filter(str.isprintable, text))

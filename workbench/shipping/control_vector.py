@@ -11,23 +11,22 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.geometry import Concept
-from workbench.hooks import Ablation, Addition, Combined, HeadShift, Intervention
+from workbench.data import Prompt
+from workbench.hooks import Ablation, Addition, Combined, HeadShift, Intervention, as_intervention
+from workbench.record import Record, public
+from workbench.shipping import migrations
 from workbench.shipping.format import VERSION, Reader, Writer
 from workbench.storage import store
 
-OURS = "workbench.record"
+OURS, HINT = "workbench.record", "controlvector.model_hint"
 INSTEAD = {
     HeadShift: "it acts inside the blocks, before each MLP. wb.bake writes it exactly",
     Ablation: "it depends on the activations. wb.bake writes it exactly",
 }
 
 
-def directions_of(thing: Any) -> dict[int, Float[Tensor, " d_model"]]:
+def directions_of(thing: Intervention) -> dict[int, Float[Tensor, " d_model"]]:
     """What is added to each block's output. Whatever the format cannot hold exactly is refused."""
-    if not isinstance(thing, Intervention):
-        nearest = "its .addition()" if isinstance(thing, Concept) else "it as .safetensors"
-        raise ValueError(f"A GGUF control vector cannot hold a {type(thing).__name__}; save {nearest}.")
     directions: dict[int, Tensor] = {}
     for part in thing.parts:
         if not isinstance(part, Addition) or type(part) is not Addition:
@@ -53,19 +52,21 @@ def directions_of(thing: Any) -> dict[int, Float[Tensor, " d_model"]]:
 
 
 def write(thing: Any, path: str | Path) -> None:
-    directions, codec = directions_of(thing), Writer()
-    provenance = thing.parts[0].provenance | thing.provenance
-    top = max(directions)
-    record = {
-        "provenance": codec.encode(provenance),
-        "last_block": top if any(part.after and part.layer == top for part in thing.parts) else None,
+    """The file is made for sharing, so it holds no text of the user's: of the prompt, only the switches."""
+    thing = as_intervention(thing, "addition")
+    directions, first = directions_of(thing), thing.parts[0]
+    provenance, top = public(first.provenance | thing.provenance), max(directions)
+    prompt = first.prompt and Prompt(chat=first.prompt.chat, thinking=first.prompt.thinking)
+    fields = {"provenance": provenance, "prompt": prompt, "seen": thing.seen}
+    record = Writer().encode_each(fields.items(), "") | {
+        "format_version": VERSION,
+        "last_block": top if any(part.after and part.layer == top for part in thing.parts) else None,  # type: ignore[attr-defined]
     }
     with store.atomic(path) as temporary:
         file = gguf.GGUFWriter(temporary, "controlvector")
-        file.add_string("controlvector.model_hint", str(provenance.get("model", "unknown")))
+        file.add_string(HINT, str(provenance.get("model_hint") or provenance.get("model", "unknown")))
         file.add_uint32("controlvector.layer_count", len(directions))
-        if not codec.tensors:
-            file.add_string(OURS, json.dumps(record))
+        file.add_string(OURS, json.dumps(record))
         for block, vector in directions.items():
             file.add_tensor(f"direction.{block}", vector.numpy())
         try:
@@ -78,11 +79,12 @@ def write(thing: Any, path: str | Path) -> None:
 
 def read(path: str | Path) -> Intervention:
     """An `Addition`, or a sum. In another tool's file the top one is `after`, since it may be the last."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {path}; check the path.")
     try:
         file = gguf.GGUFReader(path)
-        record = json.loads(file.fields[OURS].contents()) if OURS in file.fields else {}
-        provenance = Reader({}, VERSION).decode(record.get("provenance", {"mapping": {}}))
-    except (IndexError, KeyError, TypeError, ValueError) as error:
+        fields = _recorded(file)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a GGUF file ({error}); copy or save it again."
         ) from error
@@ -98,9 +100,22 @@ def read(path: str | Path) -> Intervention:
             directions[int(named[1])] = torch.tensor(tensor.data)
     if not directions:
         raise ValueError(f"{path} holds no direction that is not zero; give another control vector.")
-    last = record.get("last_block", max(directions))
+    last = fields.pop("last_block", max(directions))
     parts = [
-        Addition(vector, block + (block != last), after=block == last, provenance=provenance)
+        Addition(vector, block + (block != last), after=block == last, **fields)
         for block, vector in sorted(directions.items())
     ]
-    return parts[0] if len(parts) == 1 else Combined(parts, provenance=provenance)
+    return parts[0] if len(parts) == 1 else Combined(parts, **fields)
+
+
+def _recorded(file: gguf.GGUFReader) -> dict[str, Any]:
+    if OURS not in file.fields:
+        return {
+            "provenance": {"model_hint": str(file.fields[HINT].contents())} if HINT in file.fields else {}
+        }
+    record = json.loads(file.fields[OURS].contents())
+    version = record.pop("format_version", 2)
+    fields = Reader({}, version).decode_each(record)
+    fields = migrations.intervention(fields) if version == 2 else fields
+    kept = {name: fields[name] for name in ("prompt", "seen", "last_block")}
+    return kept | {"provenance": Record.of(fields["provenance"])}

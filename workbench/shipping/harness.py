@@ -3,14 +3,13 @@
 from typing import Any
 
 from workbench.checks import check_count
-from workbench.hooks import Intervention
 from workbench.model.classes import Model, context_length
 from workbench.passes.run import check_variants
 
 
 def lm_eval_model(
     model: Model,
-    intervention: Intervention | None = None,
+    intervention: Any = None,
     *,
     max_length: int | None = None,
     batch_tokens: int | None = None,
@@ -19,7 +18,7 @@ def lm_eval_model(
 
     Args:
         model: a TransformerLens model.
-        intervention: by default the model is unchanged.
+        intervention: an intervention, a direction, a cone or a detector. By default the model is unchanged.
         max_length: the most tokens in a text, by default the model's context. As with lm-eval's own Hugging
             Face model, a longer one loses its first tokens.
         batch_tokens: tokens in a batch. The default suits the device.
@@ -32,7 +31,7 @@ def lm_eval_model(
         raise ModuleNotFoundError(
             "lm-eval is not installed; run `pip install lm-eval`, or install the `lm-eval` extra."
         ) from error
-    check_variants(model, [intervention])
+    [intervention] = check_variants(model, [intervention])
     if batch_tokens is not None:
         check_count("batch_tokens", batch_tokens)
     context = context_length(model)

@@ -7,6 +7,7 @@ import json
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,20 +17,32 @@ from jinja2 import TemplateError
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from transformers import GenerationConfig
 
 from workbench.hooks import Intervention
-from workbench.model.classes import Model, device_of, is_bridge, logits
+from workbench.model.classes import Model, context_length, device_of, is_bridge, logits
 from workbench.model.identity import model_name, provenance
 from workbench.model.rows import Row
 from workbench.model.tokens import leading_ids, tokenizer_of
 from workbench.passes.decoding import write
-from workbench.passes.run import check_finite, halving, logit_rows, read
+from workbench.passes.run import check_finite, logit_rows, read, retry_on_oom
 from workbench.passes.sampling import Sampling
 from workbench.passes.schedule import Draft
 
 # Hugging Face's decoding settings that are followed, with its defaults.
 DECODING = {"repetition_penalty": 1.0, "top_k": 50, "top_p": 1.0}
 ALWAYS_SET = {"until", "max_gen_toks", "do_sample", "temperature"}
+# Its other settings that change the text. Each does nothing if it is unset, or has the value given here.
+NOT_FOLLOWED = {"num_beams": 1, "num_beam_groups": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1}
+NOT_FOLLOWED |= dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0)
+NOT_FOLLOWED |= dict.fromkeys(("min_length", "min_new_tokens", "token_healing"), 0)
+NOT_FOLLOWED |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"))
+NOT_FOLLOWED |= dict.fromkeys(
+    ("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints")
+)
+NOT_FOLLOWED |= dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"))
+NOT_FOLLOWED |= dict.fromkeys(("stop_strings", "max_time"))
+NOT_FOLLOWED_IN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 
 
 class SteeredLM(TemplateLM):
@@ -116,7 +129,7 @@ class SteeredLM(TemplateLM):
                     logprob[reads] = scores[tokens, targets[reads]].cpu().double()
                     greedy[reads] = scores.argmax(dim=-1)[tokens].cpu() == targets[reads]
 
-        halving(self.model, work, self.batch_tokens)
+        retry_on_oom(self.model, work, self.batch_tokens)
         lengths = [len(row.read) for row in rows]
         per_row = zip(check_finite(logprob).split(lengths), greedy.split(lengths), strict=True)
         return [(own.sum().item(), bool(hits.all())) for own, hits in per_row]
@@ -144,27 +157,35 @@ class SteeredLM(TemplateLM):
 
     def _settings(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The task's settings, over those of the model's generation config, over the defaults."""
-        settings = dict(normalize_gen_kwargs(asked))
-        if settings.get("num_beams") == 1:
-            del settings["num_beams"]
-        if unknown := sorted(settings.keys() - ALWAYS_SET - DECODING.keys()):
+        task, config = dict(normalize_gen_kwargs(asked)), _generation_config(self.model)
+        settings = DECODING | {key: value for key, value in config.items() if value is not None} | task
+        neutral = NOT_FOLLOWED | (NOT_FOLLOWED_IN_SAMPLING if settings["do_sample"] else {})
+        refused = {key for key, value in neutral.items() if settings.get(key) not in (None, [], value)}
+        refused |= task.keys() - {*ALWAYS_SET, *DECODING, *NOT_FOLLOWED, *NOT_FOLLOWED_IN_SAMPLING}
+        if refused:
             raise ValueError(
-                f"The task decodes with {', '.join(unknown)}, which is not supported here; "
-                "bake the shift, and run lm-eval's own hf model on the folder."
+                f"The task or the model's generation_config.json decodes with {', '.join(sorted(refused))}, "
+                "which is not supported here; bake the shift, and run lm-eval's own hf model on the folder."
             )
         if settings["max_gen_toks"] >= self.max_length:
             raise ValueError(
                 f"The task asks for {settings['max_gen_toks']} new tokens, which leaves no room for a prompt "
                 f"in {self.max_length}; give lm-eval a smaller max_gen_toks in gen_kwargs."
             )
-        config = self.model.original_model.generation_config.to_dict() if is_bridge(self.model) else {}
-        return DECODING | {key: config[key] for key in DECODING if config.get(key) is not None} | settings
+        return settings
 
     def _generate(self, prompts: list[str], settings: dict[str, Any]) -> list[str]:
         new_tokens = settings["max_gen_toks"]
         encoded = [self.tok_encode(prompt) or [self.prefix_token_id] for prompt in prompts]
         kept = [np.array(ids[new_tokens - self.max_length :], dtype=np.int32) for ids in encoded]
         rows = [Row(ids, len(ids) - 1, range(len(ids) - 1, len(ids))) for ids in kept]
+        # In HFLM, the generation config's limit overrides the task's.
+        new_tokens = settings.get("max_new_tokens", new_tokens)
+        if max(map(len, kept)) + new_tokens > context_length(self.model):
+            raise ValueError(
+                f"The model's generation_config.json has max_new_tokens={new_tokens}, which with a prompt is "
+                "past its context; remove that setting, or give a smaller max_length."
+            )
         stops, decode = [stop for stop in settings["until"] if stop], self.tokenizer.decode
         sampling = Sampling(
             temperature=float(settings.get("temperature") or 0) if settings["do_sample"] else 0.0,
@@ -183,3 +204,11 @@ class SteeredLM(TemplateLM):
         for stop in stops:
             texts = [text.partition(stop)[0] for text in texts]
         return texts
+
+
+def _generation_config(model: Model) -> dict[str, Any]:
+    if is_bridge(model):
+        return model.original_model.generation_config.to_dict()
+    with suppress(OSError):  # a HookedTransformer keeps none, and the model's folder need not have one
+        return GenerationConfig.from_pretrained(tokenizer_of(model).name_or_path).to_dict()
+    return {}

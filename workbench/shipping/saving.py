@@ -8,12 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from workbench.shipping import control_vector
-from workbench.shipping.format import KINDS, Reader, Writer, kind_of
-from workbench.shipping.format import VERSION as FORMAT_VERSION
+from workbench.shipping.format import VERSION, Reader, Writer, kind_of
 from workbench.storage import store
 from workbench.storage.cache import digest
-
-__all__ = ["FORMAT_VERSION", "KINDS", "restore", "save"]
 
 
 def save(thing: Any, path: str | Path) -> None:
@@ -22,18 +19,19 @@ def save(thing: Any, path: str | Path) -> None:
     Args:
         thing: a result, a sweep's table, a `Prompt` or one of the built-in interventions.
         path: the file, usually ending in .safetensors. If it ends in .gguf, additions are written as a
-            control vector for llama.cpp. Missing folders are made.
+            control vector for llama.cpp; a direction, cone or detector as its addition. Missing folders
+            are made.
     """
     if kind_of(thing) is None:
         raise ValueError(
             f"A {type(thing).__name__} cannot be saved; give a workbench result or a built-in intervention."
         )
-    if _is_gguf(path):
+    if is_gguf(path):
         return control_vector.write(thing, path)
     writer = Writer()
     content = json.loads(json.dumps(writer.encode(thing)))
     header = {
-        "format_version": FORMAT_VERSION,
+        "format_version": VERSION,
         "written_by": version("concept-workbench"),
         "content": content,
         "checksum": _checksum(content, writer.tensors),
@@ -47,13 +45,13 @@ def restore(path: str | Path) -> Any:
     Args:
         path: the file. One that ends in .gguf is read as a control vector, also if repeng wrote it.
     """
-    if _is_gguf(path):
+    if is_gguf(path):
         return control_vector.read(path)
     header, tensors = store.read(path)
     found = header.get("format_version") if isinstance(header, dict) else None
-    if isinstance(found, int) and found > FORMAT_VERSION:
+    if isinstance(found, int) and found > VERSION:
         raise ValueError(
-            f"{path} has format version {found}, newer than the {FORMAT_VERSION} that this release reads; "
+            f"{path} has format version {found}, newer than the {VERSION} that this release reads; "
             "upgrade workbench."
         )
     try:
@@ -66,7 +64,7 @@ def restore(path: str | Path) -> Any:
         raise ValueError(f"{path} is damaged or not from this release ({error}); save it again.") from error
 
 
-def _is_gguf(path: str | Path) -> bool:
+def is_gguf(path: str | Path) -> bool:
     return Path(path).suffix.lower() == ".gguf"
 
 

@@ -25,12 +25,7 @@ NORM_AFTER = "a norm follows what its blocks write, and brings an ablated direct
 def projected(
     rows: Float[Tensor, "... d_model"], ablations: Sequence[Ablation]
 ) -> Float[Tensor, "... d_model"]:
-    """Vectors after each ablation's own hook, in float64.
-
-    Args:
-        rows: vectors in the residual stream's space.
-        ablations: in the order in which they act.
-    """
+    """Vectors after each ablation's own hook, in float64."""
     result = rows.detach().cpu().double().reshape(1, -1, rows.shape[-1])
     for ablation in ablations:
         [(_, project)] = ablation.hooks()
@@ -43,10 +38,6 @@ def constants(config: Any, parts: Sequence[Bakeable]) -> list[Constant]:
 
     An ablation of strength 1 also acts on the stream at every block's input. That must leave the projected
     writes alone, or no weights are exact. What it takes from an added vector is one more constant.
-
-    Args:
-        config: the original model's Hugging Face config.
-        parts: the interventions, in the order in which they act.
     """
     ablations = [part for part in parts if isinstance(part, Ablation)]
     found: list[Constant] = [part for part in parts if isinstance(part, HeadShift)]
@@ -86,13 +77,7 @@ def constants(config: Any, parts: Sequence[Bakeable]) -> list[Constant]:
 
 @torch.no_grad()
 def project(plain: Any, ablations: Sequence[Ablation], tokens: Int[Tensor, "1 pos"]) -> None:
-    """Change a model's weights in place, so that they hold the ablations.
-
-    Args:
-        plain: a Hugging Face model.
-        ablations: in the order in which they act.
-        tokens: a text on which to check that the blocks write through nothing else.
-    """
+    """Change a model's weights in place, so that they hold the ablations. `tokens` serve a check."""
     if not ablations:
         return
     _check_writers(plain, ablations[0], tokens)

@@ -17,11 +17,7 @@ _held: dict[tuple[int, Path], BaseFileLock] = {}  # by process too, since a fork
 
 
 def check_ours(folder: str | Path) -> None:
-    """Refuse a folder that holds other things. It needs no model, so a command can ask first.
-
-    Args:
-        folder: where a run is to write. It need not exist.
-    """
+    """Refuse a folder that holds other things. It needs no model, so a command can ask first."""
     folder = Path(folder)
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise ValueError(f"{folder} is a file or lies under one; give a new or empty folder.")
@@ -65,11 +61,7 @@ def claim(folder: str | Path, run: dict[str, Any]) -> Path:
 
 
 def release(folder: str | Path) -> None:
-    """Let other processes claim `folder`.
-
-    Args:
-        folder: one that this process has claimed. For any other, nothing happens.
-    """
+    """Let other processes claim `folder`."""
     if lock := _held.pop((os.getpid(), Path(folder).resolve()), None):
         lock.release()
 

@@ -22,11 +22,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def writing(path: str | Path) -> Iterator[None]:
-    """Turn a failed write into an OSError that names the file and the fix.
-
-    Args:
-        path: the file or folder that the block writes, as the user knows it.
-    """
+    """Turn a failed write into an OSError that names the file and the fix."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -40,17 +36,14 @@ def writing(path: str | Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: str | Path) -> Iterator[Path]:
-    """Yield the name of a temporary file that takes the place of `path` only if the block succeeds.
-
-    Args:
-        path: the file to make or replace. It gets the permissions of any new file of the user's.
-    """
+    """Yield a temporary name, whose file takes the place of `path` only if the block succeeds."""
     path = Path(path)
     if path.is_dir():
         raise ValueError(f"{path} is a folder; give the name of a file.")
     temporary = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        # The file gets the user's usual permissions.
         # The umask cannot be read without changing it for every thread, but a new file shows it.
         temporary.touch()
         mode = temporary.stat().st_mode
@@ -65,24 +58,13 @@ def atomic(path: str | Path) -> Iterator[Path]:
 
 
 def write_text(path: str | Path, text: str) -> None:
-    """Write a text file in UTF-8.
-
-    Args:
-        path: the file to make or replace.
-        text: its contents, whose line ends are kept.
-    """
+    """Write a text file in UTF-8, with its line ends as they are."""
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
 
 
 def write(path: str | Path, header: dict[str, Any], tensors: "dict[str, Tensor]") -> None:
-    """Write one safetensors file.
-
-    Args:
-        path: the file to make or replace.
-        header: JSON values, which go in its metadata.
-        tensors: contiguous tensors, by name.
-    """
+    """Write one safetensors file, with the JSON `header` in its metadata."""
     from safetensors.torch import save_file
 
     with atomic(path) as temporary:
@@ -90,11 +72,7 @@ def write(path: str | Path, header: dict[str, Any], tensors: "dict[str, Tensor]"
 
 
 def read(path: str | Path) -> "tuple[dict[str, Any], dict[str, Tensor]]":
-    """The header and tensors that `write` stored. Nothing that later happens to the file changes them.
-
-    Args:
-        path: the file.
-    """
+    """The header and tensors that `write` stored. Nothing that later happens to the file changes them."""
     with _opened(path) as file:
         names = file.keys()
         # safetensors gives views of the mapped file, so they are copied.
@@ -104,11 +82,7 @@ def read(path: str | Path) -> "tuple[dict[str, Any], dict[str, Tensor]]":
 
 
 def read_header(path: str | Path) -> dict[str, Any]:
-    """The header that `write` stored, without reading the tensors.
-
-    Args:
-        path: the file.
-    """
+    """The header that `write` stored, without reading the tensors."""
     with _opened(path) as file:
         return json.loads(file.metadata()[HEADER_KEY])
 
