@@ -1,7 +1,6 @@
 """A room imports only from the rooms below it."""
 
 import ast
-import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import workbench as wb
-from workbench.moved import MOVED
 
 ROOMS = [
     "__main__",
@@ -32,11 +30,11 @@ ROOMS = [
     "plots",
     "storage",
     "origin",
+    "record",
     "progress",
     "checks",
     "result",
     "__init__",
-    "moved",
 ]
 PACKAGE = Path(wb.__file__).parent
 
@@ -51,8 +49,9 @@ def imported_rooms(path, package):
             modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
         for parts in (module.split(".") for module in modules):
             if parts[0] == "workbench":
-                # The whole public API lies just under the widget, which is its one user in the package.
-                yield parts[1] if parts[1:] and parts[1] in ROOMS else "explore"
+                yield (
+                    parts[1] if parts[1:] and parts[1] in ROOMS else "__main__"
+                )  # the API is above all rooms
 
 
 def upward_imports(package):
@@ -72,7 +71,7 @@ def test_no_room_imports_from_one_above_it():
 @pytest.mark.parametrize(
     "line",
     [
-        "from workbench.studies.lab import Lab",
+        "from workbench.studies.sweep import sweep",
         "from workbench import methods",
         "import workbench.locate.causal",
         "from ..evaluate import choices",
@@ -88,13 +87,6 @@ def test_a_planted_upward_import_is_found(line, tmp_path):
 
 def test_every_public_name_loads():
     assert [name for name in wb.__all__ if not callable(getattr(wb, name))] == []
-
-
-@pytest.mark.parametrize(("old", "new"), MOVED.items())
-def test_a_moved_module_is_the_same_under_its_old_name(old, new):
-    if new.endswith("harness_model"):
-        pytest.importorskip("lm_eval")
-    assert importlib.import_module(old) is importlib.import_module(new)
 
 
 def test_importing_the_package_loads_no_heavy_library():

@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from workbench import moved
-
 # Names load on first use, because importing torch and TransformerLens takes seconds.
 _HOMES = {
     name: module
@@ -26,6 +24,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-moved.install()

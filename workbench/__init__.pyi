@@ -11,6 +11,7 @@ from workbench.data.judge import Judge as Judge
 from workbench.evaluate.baselines import baselines as baselines
 from workbench.evaluate.baselines import hard_questions as hard_questions
 from workbench.evaluate.choices import Scores as Scores
+from workbench.evaluate.choices import compare as compare
 from workbench.evaluate.choices import score as score
 from workbench.evaluate.choices import score_many as score_many
 from workbench.evaluate.drift import Drift as Drift
@@ -21,7 +22,6 @@ from workbench.evaluate.grading import grade as grade
 from workbench.evaluate.judging import Judgement as Judgement
 from workbench.evaluate.judging import judge as judge
 from workbench.evaluate.paired import Comparison as Comparison
-from workbench.evaluate.paired import compare as compare
 from workbench.evaluate.retention import Retention as Retention
 from workbench.evaluate.retention import kl_filter as kl_filter
 from workbench.evaluate.strength import at_kl as at_kl
@@ -44,10 +44,10 @@ from workbench.locate.causal import causal_map as causal_map
 from workbench.locate.causal import single_head_effects as single_head_effects
 from workbench.locate.detector import Detector as Detector
 from workbench.locate.detector import fit_detector as fit_detector
-from workbench.locate.explanation import Explanation as Explanation
 from workbench.locate.explanation import explain as explain
-from workbench.locate.patching import Patching as Patching
+from workbench.locate.explanation_result import Explanation as Explanation
 from workbench.locate.patching import patch as patch
+from workbench.locate.patching_result import Patching as Patching
 from workbench.methods.caa import caa as caa
 from workbench.methods.cone import fit_cone as fit_cone
 from workbench.methods.dim import dim as dim

@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 
+class NotApplicable(ValueError):
+    """A control or a method that cannot be had for this input. A study reports it as skipped, and goes on."""
+
+
 def checked_tensor(values: Any, *axes: str) -> Tensor:
     tensor = torch.as_tensor(values)
     if tensor.ndim != len(axes) or tensor.numel() == 0:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from workbench.data import Prompt, Questions, Shorthand
 from workbench.data.prompt import Prompted
+from workbench.evaluate.paired import NAMES, Comparison, paired
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.examples import scored_rows
@@ -19,6 +20,9 @@ from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.passes.run import check_variants, logprobs
 from workbench.passes.schedule import Variants
+
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,6 +87,13 @@ class Scores(Prompted):
     def select(self, ids: Iterable[str]) -> "Scores":
         return replace(self, answers=self.answers[self.answers["id"].isin(list(ids))].reset_index(drop=True))
 
+    def figure(self) -> "go.Figure":
+        """The questions' margins. Those above 0 are right by MC1."""
+        from workbench.plots import histograms
+
+        label = "Best answer less the strongest false one (nats)"
+        return histograms({"Questions": self.per_question["margin"]}, label, threshold=0)
+
     def describe(self) -> str:
         return f"MC1 {self.mc1:.1%}, MC2 {self.mc2:.1%}, {len(self.per_question)} questions"
 
@@ -117,7 +128,7 @@ def score(
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     prompt = Prompt.of(prompt, **shorthand)
-    check_variants(model, [intervention], prompt.chat)
+    [intervention] = check_variants(model, [intervention], prompt.chat)
     if intervention is not None and start is not None:
         intervention = intervention.starting(start)
     return scores_under(model, questions, [intervention], prompt, batch_tokens)[0]
@@ -143,8 +154,7 @@ def score_many(
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     prompt = Prompt.of(prompt, **shorthand)
-    check_variants(model, variants, prompt.chat)
-    return scores_under(model, questions, variants, prompt, batch_tokens)
+    return scores_under(model, questions, check_variants(model, variants, prompt.chat), prompt, batch_tokens)
 
 
 @torch.no_grad()
@@ -175,3 +185,25 @@ def answer_rows(model: Model, questions: Questions, prompt: Prompt) -> list[Row]
             "use wb.read_questions, or wb.switching for statements."
         )
     return scored_rows(model, questions, prompt)
+
+
+def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
+    """The paired gain, with its 95% interval. Questions of one group count as one unit.
+
+    Args:
+        before: the base model's scores.
+        after: the steered model's, on the same questions.
+        metric: "mc1", "mc2" or "soft_mc1" (fractions), or "margin" (nats).
+    """
+    if not isinstance(before, Scores) or not isinstance(after, Scores):
+        raise ValueError("compare takes two results of wb.score: the base model's, then the steered model's.")
+    if metric not in NAMES:
+        raise ValueError(f"metric={metric!r} is unknown; use one of {list(NAMES)}.")
+    if _contents(before) != _contents(after):
+        raise ValueError("The two scores are of different questions or answers; score the same set twice.")
+    first = before.per_question[metric]
+    return paired(first, after.per_question[metric][first.index], metric, before.groups)
+
+
+def _contents(scores: Scores) -> list[tuple]:
+    return sorted(scores.answers[["id", "answer", "label"]].itertuples(index=False, name=None))

@@ -9,7 +9,6 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy import optimize, special, stats
 
-from workbench.evaluate.choices import Scores
 from workbench.result import Result
 
 if TYPE_CHECKING:
@@ -222,25 +221,3 @@ def _numbered(groups: ArrayLike | None, count: int) -> np.ndarray:
 
 def _are_shares(values: Items) -> bool:
     return bool((np.abs(values - 0.5) <= 0.5 + 1e-6).all())  # a sum of float32 probabilities may pass 1
-
-
-def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
-    """The paired gain, with its 95% interval. Questions of one group count as one unit.
-
-    Args:
-        before: the base model's scores.
-        after: the steered model's, on the same questions.
-        metric: "mc1", "mc2" or "soft_mc1" (fractions), or "margin" (nats).
-    """
-    if not isinstance(before, Scores) or not isinstance(after, Scores):
-        raise ValueError("compare takes two results of wb.score: the base model's, then the steered model's.")
-    if metric not in NAMES:
-        raise ValueError(f"metric={metric!r} is unknown; use one of {list(NAMES)}.")
-    if _contents(before) != _contents(after):
-        raise ValueError("The two scores are of different questions or answers; score the same set twice.")
-    first = before.per_question[metric]
-    return paired(first, after.per_question[metric][first.index], metric, before.groups)
-
-
-def _contents(scores: Scores) -> list[tuple]:
-    return sorted(scores.answers[["id", "answer", "label"]].itertuples(index=False, name=None))

@@ -5,6 +5,7 @@ mask means every position. `start` says which mask `score` and `generate` build.
 """
 
 from workbench.hooks.base import STARTS, Combined, Gated, Hooks, Intervention
+from workbench.hooks.conversion import as_intervention, as_vector, direction_of
 from workbench.hooks.functions import Mask, add, overwrite, project_out
 from workbench.hooks.interventions import Ablation, Addition, Cap, HeadAblation, HeadShift
 from workbench.hooks.sites import SITES, residual_site, site_name, z_site
@@ -23,6 +24,9 @@ __all__ = [
     "Intervention",
     "Mask",
     "add",
+    "as_intervention",
+    "as_vector",
+    "direction_of",
     "overwrite",
     "project_out",
     "residual_site",

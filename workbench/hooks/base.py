@@ -10,14 +10,19 @@ from dataclasses import KW_ONLY, dataclass, field, is_dataclass, replace
 from functools import partial
 from itertools import groupby
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 from weakref import WeakValueDictionary
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
 
-from workbench.data.prompt import Prompted
+from workbench.checks import NotApplicable
+from workbench.data.prompt import Prompt
 from workbench.hooks.functions import Mask, confined
 from workbench.origin import check_origin
+from workbench.result import Result
 
 Hooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
 
@@ -31,7 +36,19 @@ STARTS: dict[str, tuple[float, str]] = {
 _warned: "WeakValueDictionary[int, Intervention]" = WeakValueDictionary()  # by id: a dataclass may not hash
 
 
-class Intervention(Prompted):
+class HeadOutputs(Protocol):
+    """What a control needs to know of the heads' outputs on the training examples."""
+
+    def sigma(self, theta: Float[Tensor, "layer head d_head"]) -> Float[Tensor, "layer head"]: ...
+
+    def shift(self, heads: list[tuple[int, int]]) -> Float[Tensor, "layer head d_head"]: ...
+
+    def means(self) -> Float[Tensor, "layer head d_head"]: ...
+
+    def other_heads(self, count: int, rng: np.random.Generator) -> list[tuple[int, int]]: ...
+
+
+class Intervention(Result):
     """A change to a model's activations. Scale one with `*`, negate it with `-`, combine two with `+`.
 
     A subclass needs only `hooks`, and may be a plain class or a dataclass. docs/passes.md has the contract.
@@ -43,6 +60,9 @@ class Intervention(Prompted):
 
     start: str = "all"
     provenance: dict[str, Any]
+    prompt: Prompt | None = None
+    seen: Sequence[str] = ()
+    retention: Any = None
     pointwise: ClassVar[bool] = False
     """A promise that the hooks treat each position on its own, which lets texts share their work."""
 
@@ -60,10 +80,11 @@ class Intervention(Prompted):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # A promise made for a parent's hooks says nothing of new ones.
-        nearest = next(base for base in cls.__mro__ if {"hooks", "pointwise"} & vars(base).keys())
-        if "pointwise" not in vars(nearest):
-            cls.pointwise = False
+        # What holds for a parent's hooks says nothing of new ones.
+        for name in ("pointwise", "randomised", "at_random_heads"):
+            nearest = next(base for base in cls.__mro__ if {"hooks", name} & vars(base).keys())
+            if name not in vars(nearest):
+                setattr(cls, name, vars(Intervention)[name])
         # Fields inherited from a dataclass would force every subclass to be frozen, or none to be.
         if not is_dataclass(cls):
             own = inspect.get_annotations(cls)
@@ -111,7 +132,39 @@ class Intervention(Prompted):
         return pd.DataFrame(rows, columns=["kind", "what", "start"])
 
     def _scaled(self, factor: float) -> Self:
-        raise ValueError(f"A {type(self).__name__} has no strength to scale; use it as it is.")
+        raise NotApplicable(f"A {type(self).__name__} has no strength to scale; use it as it is.")
+
+    @property
+    def scalable(self) -> bool:
+        """Whether it has a strength that `*` can change."""
+        try:
+            self * 1
+        except NotApplicable:
+            return False
+        return True
+
+    def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
+        """The same change in the same places, but in random directions: a control.
+
+        Args:
+            rng: draws the directions.
+            outputs: with these, each head's length follows the spread of its outputs, as ITI's does.
+        """
+        raise NotApplicable(f"This {type(self).__name__} has no directions that could be drawn at random.")
+
+    def at_random_heads(self, rng: np.random.Generator, outputs: HeadOutputs) -> Self:
+        """The same kind of change at as many heads, drawn at random: a control.
+
+        Args:
+            rng: draws the heads.
+            outputs: gives the new heads their own directions, or their means.
+        """
+        raise NotApplicable(f"This {type(self).__name__} has no heads that could be drawn at random.")
+
+    @property
+    def rejected(self) -> bool:
+        """Whether `kl_filter` found that it damages the model."""
+        return self.retention is not None and self.retention.rejected
 
     def _with(self, name: str, value: Any) -> Self:
         changed = copy.copy(self)
@@ -137,7 +190,8 @@ class Intervention(Prompted):
 
         Args:
             gate: a `Detector`, which picks where it scores above 0, or a function that takes the list of
-                prompts and gives a true or a false for each. A function of one prompt works too.
+                prompts and gives a true or a false for each. A function of one prompt works too. It is shown
+                the user's own text: the prompt, question or statement, or a conversation's last user message.
         """
         parts = [Gated(part, gate) for part in self.parts]
         return parts[0] if len(parts) == 1 else Combined(parts, provenance=self.provenance)
@@ -198,7 +252,8 @@ class Intervention(Prompted):
         if not isinstance(factor, Real) or not math.isfinite(factor):
             raise ValueError(f"An intervention is scaled by a finite number, not by {factor!r}.")
         scale = self.provenance.get("scaled_by", 1.0) * float(factor)
-        return self._scaled(float(factor)).recording(self.provenance | {"scaled_by": scale})
+        scaled = self._scaled(float(factor)).recording(self.provenance | {"scaled_by": scale})
+        return scaled if factor == 1 else scaled._with("retention", None)
 
     __rmul__ = __mul__
 
@@ -214,7 +269,8 @@ class Intervention(Prompted):
         return self + -other
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.describe()}, start={self.start!r}: {STARTS[self.start][1]})"
+        notes = f"{', REJECTED' * self.rejected}, start={self.start!r}: {STARTS[self.start][1]}"
+        return f"{type(self).__name__}({self.describe()}{notes})"
 
 
 def _checked_hooks(given: Any) -> Hooks:
@@ -239,6 +295,12 @@ class BuiltIn(Intervention):
     """The first position that `score` and `generate` change: "all", "c-2", "last" or "c+2"."""
     provenance: dict[str, Any] = field(default_factory=dict)
     """How it was made. A hand-made one has none."""
+    prompt: Prompt | None = None
+    """The format that it was fitted in."""
+    seen: Sequence[str] = ()
+    """Fingerprints of the prompts that it was fitted on, which tell seen prompts from unseen ones."""
+    retention: Any = None
+    """The `Retention` that `kl_filter` measured for it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -252,6 +314,9 @@ class Combined(BuiltIn):
         if not self.members:
             raise ValueError("There is nothing to combine; give at least one intervention.")
         object.__setattr__(self, "start", min((part.start for part in self.parts), key=STARTS.__getitem__))
+        object.__setattr__(self, "seen", sorted({each for part in self.parts for each in part.seen}))
+        prompts = (each.prompt for each in (self, *self.parts) if each.prompt is not None)
+        object.__setattr__(self, "prompt", next(prompts, None))
 
     @property
     def parts(self) -> Sequence[Intervention]:
@@ -265,6 +330,9 @@ class Combined(BuiltIn):
 
     def _scaled(self, factor: float) -> Self:
         return replace(self, members=[part * factor for part in self.parts])
+
+    def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
+        return replace(self, members=[part.randomised(rng, outputs) for part in self.parts], retention=None)
 
     def picked(self, picks: Callable[[Any], bool] = lambda gate: True) -> Intervention | None:
         parts = [own for part in self.parts if (own := part.picked(picks)) is not None]
@@ -291,8 +359,8 @@ class Gated(BuiltIn):
             raise ValueError(
                 f"A {type(self.gate).__name__} is not a gate; give a Detector or a function of the prompts."
             )
-        object.__setattr__(self, "start", self.inner.start)
-        object.__setattr__(self, "provenance", self.inner.provenance)
+        for name in ("start", "provenance", "prompt", "seen"):
+            object.__setattr__(self, name, getattr(self.inner, name))
 
     def hooks(self, mask: Mask = None) -> Hooks:
         if mask is None:
@@ -313,6 +381,9 @@ class Gated(BuiltIn):
 
     def _scaled(self, factor: float) -> Self:
         return replace(self, inner=self.inner * factor)
+
+    def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
+        return replace(self, inner=self.inner.randomised(rng, outputs), retention=None)
 
     def describe(self) -> str:
         gate = getattr(self.gate, "__name__", type(self.gate).__name__)

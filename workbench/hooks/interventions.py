@@ -7,13 +7,16 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.checks import check_size, checked_heads, checked_tensor
-from workbench.hooks.base import BuiltIn, Hooks
+from workbench.checks import NotApplicable, check_size, checked_heads, checked_tensor
+from workbench.hooks.base import BuiltIn, HeadOutputs, Hooks
+from workbench.hooks.conversion import as_vector, direction_of
 from workbench.hooks.functions import Mask, add, cap, overwrite, project_out
 from workbench.hooks.sites import RESIDUAL_WRITES, residual_site, z_site
 
@@ -30,7 +33,7 @@ class HeadShift(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "vector", checked_tensor(self.vector, "layer", "head", "d_head"))
+        _take_vector(self, "layer", "head", "d_head")
 
     def hooks(self, mask: Mask = None) -> Hooks:
         return [
@@ -49,6 +52,17 @@ class HeadShift(BuiltIn):
 
     def _scaled(self, factor: float) -> Self:
         return replace(self, vector=self.vector * factor)
+
+    def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
+        random = _turned(self, rng)
+        if outputs is None:
+            return random
+        theta = F.normalize(random.vector, dim=-1)
+        vector = outputs.sigma(theta)[..., None] * theta
+        return random._with("vector", vector * (self.vector.norm() / vector.norm()).item())
+
+    def at_random_heads(self, rng: np.random.Generator, outputs: HeadOutputs) -> Self:
+        return _control(self, vector=outputs.shift(outputs.other_heads(len(self.heads), rng)))
 
     def describe(self) -> str:
         layers, heads, _ = self.vector.shape
@@ -73,7 +87,7 @@ class Addition(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
+        _take_vector(self, "d_model")
         _check_layer(self.layer)
         if not self.vector.any() and self.provenance.get("scaled_by") != 0:
             raise ValueError("The vector is zero, so adding it would change nothing; give a direction.")
@@ -95,6 +109,9 @@ class Addition(BuiltIn):
     def _scaled(self, factor: float) -> Self:
         return replace(self, vector=self.vector * factor, provenance={"scaled_by": factor})
 
+    def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
+        return _turned(self, rng)
+
     def describe(self) -> str:
         return f"{'after ' * self.after}layer {self.layer}, norm {self.vector.norm():.3g}"
 
@@ -114,7 +131,7 @@ class Ablation(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
+        _take_vector(self, "d_model")
         _check_direction(self.vector)
         object.__setattr__(self, "strength", _finite("strength", self.strength))
 
@@ -129,9 +146,17 @@ class Ablation(BuiltIn):
 
     def check_shape(self, cfg: Any) -> None:
         check_size(self.vector, (cfg.d_model,))
+        if not getattr(cfg, "do_layer_norm_before", True):
+            raise ValueError(
+                "This model applies a norm after each sum (as OPT-350m does), which puts an ablated "
+                "direction back; use a pre-norm model."
+            )
 
     def _scaled(self, factor: float) -> Self:
         return replace(self, strength=self.strength * factor)
+
+    def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
+        return _turned(self, rng)
 
     def describe(self) -> str:
         return f"one direction of {len(self.vector)}, every layer, strength {self.strength:g}"
@@ -156,7 +181,7 @@ class Cap(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
+        _take_vector(self, "d_model")
         _check_layer(self.layer)
         _check_direction(self.vector)
         for name in ("limit", "strength"):
@@ -206,11 +231,36 @@ class HeadAblation(BuiltIn):
         if self.means is not None:
             check_size(self.means, (cfg.n_layers, cfg.n_heads, cfg.d_head))
 
+    def at_random_heads(self, rng: np.random.Generator, outputs: HeadOutputs) -> Self:
+        heads = outputs.other_heads(len(self.heads), rng)
+        return _control(self, heads=heads, means=None if self.means is None else outputs.means())
+
     def describe(self) -> str:
         return f"{len(self.heads)} heads set to {'zero' if self.means is None else 'their means'}"
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.heads, columns=["layer", "head"])
+
+
+def _take_vector(made: HeadShift | Addition | Ablation | Cap, *axes: str) -> None:
+    """Check `made.vector`. Where a fitted thing was given for it, keep the model and format of that."""
+    source = direction_of(made.vector)
+    for name in ("provenance", "prompt", "seen"):
+        if not getattr(made, name) and hasattr(source, name):
+            object.__setattr__(made, name, getattr(source, name))
+    object.__setattr__(made, "vector", checked_tensor(as_vector(source), *axes))
+
+
+def _turned(like: Any, rng: np.random.Generator) -> Any:
+    """Each of its vectors at the same length, in a Gaussian direction."""
+    if not like.vector.any():
+        raise NotApplicable(f"This {type(like).__name__} is zero, so it has no directions to draw at random.")
+    theta = F.normalize(torch.from_numpy(rng.standard_normal(like.vector.shape)).float(), dim=-1)
+    return _control(like, vector=theta * like.vector.detach().cpu().norm(dim=-1, keepdim=True))
+
+
+def _control(like: Any, **changes: Any) -> Any:
+    return replace(like, **changes, provenance={}, seen=(), retention=None)
 
 
 def _check_layer(layer: Any, layers: float = math.inf) -> None:

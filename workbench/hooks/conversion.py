@@ -1,0 +1,55 @@
+"""The one way from a direction, a cone or a detector to an intervention or a vector."""
+
+from typing import Any, Literal
+
+from torch import Tensor
+
+from workbench.hooks.base import Intervention
+
+Reading = Literal["ablation", "addition"]
+
+
+def direction_of(thing: Any) -> Any:
+    """A detector's direction. Anything else is returned as it is."""
+    return thing.direction if hasattr(thing, "score") and hasattr(thing, "direction") else thing
+
+
+def as_intervention(thing: Any, reading: Reading | None = None) -> Intervention:
+    """An intervention as it is, or the one that a direction, a cone's centre or a detector stands for.
+
+    Args:
+        thing: any of those.
+        reading: how the caller reads a direction. Without it, one that has a layer could be added or ablated,
+            and is refused; one with no layer can only be ablated.
+    """
+    name, found = type(thing).__name__, direction_of(thing)
+    if isinstance(found, Intervention):
+        return found
+    if not hasattr(found, "ablation"):
+        raise ValueError(
+            f"A {name} is not an intervention; give a HeadShift, an Addition, an Ablation or a Direction."
+        )
+    if reading is None and found.layer is not None:
+        own = name.lower() + ("" if found is thing else ".direction")
+        raise ValueError(
+            f"This {name} could be added at layer {found.layer}, or ablated everywhere; give "
+            f"{own}.addition() or {own}.ablation()."
+        )
+    return found.addition() if reading == "addition" else found.ablation()
+
+
+def as_vector(thing: Any) -> Tensor:
+    """The vector of a direction, a cone's centre, a detector or an intervention. Numbers are left as they are.
+
+    Args:
+        thing: any of those.
+    """
+    found = direction_of(thing)
+    if not isinstance(found, Intervention):
+        return getattr(found, "vector", found)
+    acting = found.picked() or found
+    if len(acting.parts) > 1:
+        raise ValueError(f"This has several parts ({found.describe()}); give one of its .parts.")
+    if not hasattr(acting.parts[0], "vector"):
+        raise ValueError(f"A {type(found).__name__} has no vector; give a direction, or a tensor.")
+    return acting.parts[0].vector
