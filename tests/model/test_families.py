@@ -12,7 +12,8 @@ import torch
 import transformers
 
 import workbench as wb
-from workbench.passes.run import fast_form
+from workbench.passes.edits import Points
+from workbench.passes.families import stack_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 TABLE = re.compile(r"(?<=<!-- families -->\n).*(?=<!-- /families -->)", re.DOTALL)
@@ -87,7 +88,7 @@ def features(source, folder):
 
     return {
         "Score": works(score),
-        "Fast pass": fast_form(model, [shift], (), 64) is not None,
+        "Fast pass": stack_of(model, Points(model), 64) is not None,
         "Train": works(train),
         "Bake a `HeadShift`": works(bake, shift),
         "Bake an `Addition`": works(bake, wb.Addition(torch.linspace(-1, 1, 32), 1)),

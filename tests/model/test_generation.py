@@ -1,12 +1,15 @@
 """The decoding loop: batches, stops, sampling and the text that comes out."""
 
 import copy
+import json
+import shutil
 from functools import cache
 from types import SimpleNamespace
 
 import families
 import numpy as np
 import pytest
+import scipy.stats
 import tiny
 import torch
 import transformers
@@ -84,6 +87,59 @@ def test_samples_follow_the_seed_whatever_the_batch_or_the_other_variants(fast, 
     texts = wb.generate(model, PROMPTS, shift, **options)
     assert texts == generate_many(model, PROMPTS, [None, shift], batch_tokens=9, **options)[1]
     assert texts[0] != texts[2] and texts != wb.generate(model, PROMPTS, shift, seed=1, **options)
+
+
+def test_more_tokens_or_more_prompts_leave_the_samples_beginnings_as_they_were():
+    model, options = tiny.model(), {"temperature": 1.0, "seed": 3}
+    longest = wb.generate(model, PROMPTS[:4], max_new_tokens=70, **options)
+    for count, steps in [(4, 5), (3, 32), (2, 40)]:
+        shorter = wb.generate(model, PROMPTS[:count], max_new_tokens=steps, **options)
+        assert sum(map(bool, shorter)) >= count - 1 and shorter != longest[:count]
+        assert all(
+            whole.startswith(text.rstrip("\ufffd")) for text, whole in zip(shorter, longest, strict=False)
+        )
+
+
+def test_the_random_numbers_are_uniform_and_never_repeat_across_steps_or_seeds():
+    draws = torch.stack([Sampling(1.0, seed=seed).draws(4, 100)[:, :100] for seed in range(3)])
+    assert len(draws.unique()) >= draws.numel() - 1
+    assert scipy.stats.kstest(draws.flatten(), "uniform").pvalue > 0.01
+
+
+def test_only_the_end_tokens_come_from_the_generation_config(tmp_path):
+    plain, tokenizer = tiny.reference("gpt2")
+    ids = tokenizer("Why?", return_tensors="pt").input_ids
+    written = plain.generate(ids, do_sample=False, max_new_tokens=6)[0, ids.shape[1] :].tolist()
+    folder = shutil.copytree(tiny.folder("gpt2"), tmp_path / "m")
+    settings = {
+        "do_sample": True,
+        "repetition_penalty": 9.0,
+        "suppress_tokens": written[:1],
+        "max_new_tokens": 1,
+    }
+    for ends, expected in [([2], written), (written[:1], [])]:
+        (folder / "generation_config.json").write_text(json.dumps(settings | {"eos_token_id": ends}))
+        assert wb.generate(wb.load(folder), "Why?", max_new_tokens=6) == [tokenizer.decode(expected)]
+
+
+@pytest.mark.skipif(tiny.HOOKED, reason="a HookedTransformer has no dropout")
+@pytest.mark.parametrize("pointwise", [True, False], ids=["cached", "plain"])
+def test_a_block_left_in_training_has_no_dropout_and_stays_in_training(pointwise, monkeypatch):
+    families.without_the_fast_pass(monkeypatch)
+    monkeypatch.setattr(wb.HeadShift, "pointwise", pointwise)
+    model, questions = wb.load(tiny.folder("gpt2")), tiny.awkward_questions()
+    model.blocks[1].train()
+    modes, shift = [each.training for each in model.original_model.modules()], tiny.random_shift(model)
+    expected = tiny.plain_logprobs("gpt2", questions, shift.vector)
+    np.testing.assert_allclose(wb.score(model, questions, shift).answers.logprob, expected, atol=3e-4)
+    assert wb.generate(model, PROMPTS, shift, max_new_tokens=6) == lone_texts("gpt2", None)[1]
+    assert modes == [each.training for each in model.original_model.modules()]
+    assert not torch.equal(model(torch.arange(9)[None]), model(torch.arange(9)[None]))
+
+
+def test_a_direction_is_converted_and_its_two_readings_are_named():
+    with pytest.raises(ValueError, match=r"(?s)ablation.*addition|addition.*ablation"):
+        wb.generate(tiny.model(), "Why?", wb.Direction(torch.ones(32), 1))
 
 
 def test_the_repetition_penalty_is_hugging_faces():

@@ -15,12 +15,7 @@ OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def weight_bytes(config: Any, dtype: torch.dtype) -> int:
-    """The size of a model's weights, or 0 where the config does not settle it.
-
-    Args:
-        config: a Hugging Face config, or None.
-        dtype: of the weights.
-    """
+    """The size of a model's weights, or 0 where the config does not settle it."""
     if config is not None and not getattr(config, "quantization_config", None):
         with suppress(ImportError, ValueError):
             return skeleton(config).num_parameters() * dtype.itemsize
@@ -43,13 +38,7 @@ def host_bytes() -> int:
 
 
 def check_fits(config: Any, dtype: torch.dtype, device: str) -> None:
-    """Refuse a model whose weights alone are more than there is room for.
-
-    Args:
-        config: its Hugging Face config, or None if that could not be read.
-        dtype: of the weights.
-        device: where they are to go.
-    """
+    """Refuse a model whose weights alone are more than there is room for."""
     if not (weights := weight_bytes(config, dtype)):
         return
     fixes = ["use dtype='bfloat16'"] * (dtype.itemsize > 2) + ["choose a smaller model"]

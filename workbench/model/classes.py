@@ -1,17 +1,19 @@
 """One interface to `TransformerBridge` (TransformerLens 4) and `HookedTransformer` (TransformerLens 3)."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from workbench.hooks import Hooks
+from workbench.model import architecture
 from workbench.model.matmul import fast_matmuls, linear
 
 Model = Any
@@ -23,19 +25,22 @@ LIBRARIES_OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.generaliz
 OWN_LEVEL = 1000  # HookedTransformer removes every hook of a block's nesting level, whoever left it there
 BLOCK_WORDS = 1024
 
-# Families whose logits are the unembedding of the final norm, with at most a soft cap after it.
-PLAIN_LOGITS = {
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "llama",
-    "mistral",
-    "phi3",
-    "qwen2",
-    "qwen3",
+# Hugging Face's model types, and the architectures that HookedTransformer records for them.
+FAMILIES = {
+    "gemma": "GemmaForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "gpt_neox": "GPTNeoXForCausalLM",
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
 }
+# Families whose logits are the unembedding of the final norm, with at most a soft cap after it.
+PLAIN_LOGITS = {*FAMILIES, "gpt_bigcode", "phi3"}
+
+_checked: WeakSet[nn.Module] = WeakSet()  # so that a model is run for its check only once
 
 
 @cache
@@ -50,7 +55,7 @@ def is_bridge(model: Model) -> bool:
 
 
 def check_model(model: Model) -> None:
-    """Refuse anything that the passes here would get wrong."""
+    """Refuse anything that the passes here would get wrong. DeepSeek's heads get their true width."""
     if not all(hasattr(model, name) for name in ("cfg", "hooks", "blocks")):
         raise ValueError(
             f"A {type(model).__name__} is not a TransformerLens language model with `hook_z`; "
@@ -61,19 +66,36 @@ def check_model(model: Model) -> None:
             "The TransformerBridge of TransformerLens 3 cannot stop before the logits; "
             "use its HookedTransformer, or upgrade to TransformerLens 4.5."
         )
+    if model in _checked:
+        return
+    if is_bridge(model):
+        architecture.check_config(model.original_model.config)
     for layer, block in enumerate(model.blocks):
         if not hasattr(getattr(block, "attn", None), "hook_z"):
             raise ValueError(
-                f"Layer {layer} of this model has no `hook_z`, so there are no attention heads to read; "
-                "use a decoder-only transformer."
+                f"Layer {layer} of this model has no attention heads (`hook_z`) to read; "
+                + architecture.USE_ATTENTION
             )
-    if is_bridge(model) and not hasattr(model, "project_out"):
-        width = getattr(getattr(model.unembed, "original_component", None), "in_features", model.cfg.d_model)
-        if width != model.cfg.d_model:
-            raise ValueError(
-                f"This {type(model.original_model).__name__} has an embedding of width {width} and a "
-                f"residual stream of {model.cfg.d_model}; use a model in which the two are equal."
-            )
+    if is_bridge(model):
+        architecture.split_latent_heads(model)
+        architecture.check_bridge(model)
+    if not hooked_modules(model):  # a user's hook may write to the stream, and must not see this pass
+        _check_blocks(model)
+        _checked.add(model)
+
+
+@torch.no_grad()
+def _check_blocks(model: Model) -> None:
+    if not getattr(model.cfg, "do_layer_norm_before", True):
+        return  # OPT-350m normalises each sum. Only an Ablation minds, and it refuses that model.
+    points, seen = model.hook_dict, dict[str, Tensor]()
+    sites = (*architecture.WRITERS, "hook_resid_post")
+    blocks = [[f"blocks.{layer}.{site}" for site in sites] for layer in range(model.cfg.n_layers)]
+    hooks = recording([name for names in blocks for name in names if name in points], seen)
+    tokens = torch.arange(min(4, model.cfg.n_ctx), device=device_of(model))[None]
+    with_hooks(model, hooks, lambda: model(tokens, stop_at_layer=model.cfg.n_layers))
+    for layer, (*writers, output) in enumerate(blocks):
+        architecture.check_sum(layer, [seen[name] for name in writers if name in seen], seen[output])
 
 
 def device_of(model: Model) -> torch.device:
@@ -88,6 +110,12 @@ def context_length(model: Model) -> int:
         # Past this length the rotary factors depend on the call, so cached and whole passes disagree.
         return rope["original_max_position_embeddings"]
     return model.cfg.n_ctx
+
+
+def can_pad_left(model: Model, length: int) -> bool:
+    """Whether padding leaves a text as it is. Past `floor_scale`, Llama-4 counts it in its temperature."""
+    config: Any = model.original_model.config.get_text_config() if is_bridge(model) else None
+    return not getattr(config, "attn_temperature_tuning", False) or length < config.floor_scale
 
 
 @contextmanager
@@ -130,8 +158,18 @@ def hooked_modules(model: Model) -> set[nn.Module]:
     }
 
 
+def recording(sites: Sequence[str], into: dict[str, Tensor]) -> Hooks:
+    """Hooks that store activations under the names asked for, which the bridge's `hook.name` is not."""
+
+    def record(site: str) -> Any:
+        # A copy, since a later hook may edit this tensor in place.
+        return lambda activation, hook: into.update({site: activation.clone()})
+
+    return [(site, record(site)) for site in sites]
+
+
 def with_hooks(model: Model, hooks: Hooks, work: Callable[[], T]) -> T:
-    """Call `work` with `hooks` on the model. Wherever Ctrl-C lands, the model keeps the hooks that it had."""
+    """Call `work` with `hooks` on and dropout off. Wherever Ctrl-C lands, the model is left as it was."""
     points, level = {*model.hook_dict.values(), *model.blocks}, getattr(model, "context_level", 0)
     before = {point: set(point._forward_hooks) for point in points if point._forward_hooks}
     block = model.hooks(fwd_hooks=hooks)
@@ -155,10 +193,10 @@ def with_hooks(model: Model, hooks: Hooks, work: Callable[[], T]) -> T:
 @contextmanager
 def _without_dropout(model: Model) -> Iterator[None]:
     inner = model.original_model if is_bridge(model) else model
-    training = [module for module in inner.modules() if module.training] if inner.training else []
-    for module in training:
-        module.training = False
+    training = [module for module in inner.modules() if module.training]
     try:
+        for module in training:
+            module.training = False
         yield
     finally:
         for module in training:
@@ -223,7 +261,7 @@ def logit_blocks(model: Model, hidden: Float[Tensor, "token width"]) -> Iterator
     normed, (weight, bias) = model.ln_final(hidden[None])[0], _unembedding(model)
     for first in range(0, len(weight), BLOCK_WORDS):
         words = slice(first, first + BLOCK_WORDS)
-        yield _finished(model, linear(normed, weight[words], None if bias is None else bias[words]))
+        yield _capped(model, linear(normed, weight[words], None if bias is None else bias[words]))
 
 
 def in_blocks(model: Model, hidden: Float[Tensor, "token width"]) -> bool:
@@ -248,25 +286,22 @@ def _unembedding(model: Model) -> tuple[Float[Tensor, "vocab d_model"], Tensor |
 def _whole_logits(model: Model, hidden: Float[Tensor, "token width"]) -> Float[Tensor, "token vocab"]:
     if hidden.shape[-1] > model.cfg.d_model:
         return hidden[:, model.cfg.d_model :]
-    with fast_matmuls(model):
-        normed, unembed = (
-            model.ln_final(hidden[None]) if hasattr(model, "ln_final") else hidden[None],
-            model.unembed,
-        )
-        if not is_bridge(model):  # HookedTransformer's own forward copies the whole matrix at every call
-            return _finished(
-                model, unembed.hook_out(linear(unembed.hook_in(normed), *_unembedding(model)))[0]
-            )
-        if has_plain_logits(model):
-            return _finished(model, unembed(normed)[0])
-        normed = model.project_out(normed) if hasattr(model, "project_out") else normed  # OPT-350m
-        # Some families rescale their logits, so let the model finish the job on a dummy token.
+    if not has_plain_logits(model):
+        # Some families rescale or project on the way, so the model itself finishes a dummy token's pass.
+        last = f"blocks.{model.cfg.n_layers - 1}.hook_resid_post"
         dummy = torch.zeros(1, 1, dtype=torch.long, device=device_of(model))
-        values = with_hooks(model, [("unembed.hook_in", lambda _, hook: normed)], lambda: model(dummy))[0]
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+        values = with_hooks(model, [(last, lambda _, hook: hidden[None])], lambda: model(dummy))
+        return values.flatten(0, 1).to(torch.promote_types(values.dtype, torch.float32))
+    unembed = model.unembed
+    with _without_dropout(unembed), fast_matmuls(model):
+        normed = model.ln_final(hidden[None]) if hasattr(model, "ln_final") else hidden[None]
+        if is_bridge(model):
+            return _capped(model, unembed(normed)[0])
+        # HookedTransformer's own forward copies the whole matrix at every call.
+        return _capped(model, unembed.hook_out(linear(unembed.hook_in(normed), *_unembedding(model)))[0])
 
 
-def _finished(model: Model, values: Tensor) -> Tensor:
+def _capped(model: Model, values: Tensor) -> Tensor:
     if (cap := model.cfg.output_logits_soft_cap) and cap > 0:
         values = cap * torch.tanh(values / cap)
     return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -13,24 +13,14 @@ from typing import Any
 
 import torch
 
-from workbench.model import sources
+from workbench.model import architecture, sources
 from workbench.model.capacity import check_fits
 from workbench.model.classes import Model, check_model, has_hooked_transformer
 from workbench.model.tokenizer import correct_tokenizer, saved_ends
 
-DTYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float64": torch.float64,
-}
-SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+DEFAULT, DEFAULT_HOOKED = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 BROKEN_RELEASES = ("4.0.", "4.1.", "4.2.", "4.3.")  # of TransformerLens: they cannot stop before the logits
-
-
-def default_model() -> str:
-    """The name of the model that `load` gives when it is asked for none."""
-    return "openai-community/gpt2" if has_hooked_transformer() else "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @torch.inference_mode(False)  # nothing could be trained against weights that were made in that mode
@@ -46,6 +36,7 @@ def load(
 
     Its tokenizer adds a BOS only where Hugging Face's does. An adapter is merged into the weights, and of a
     multimodal Gemma-3 the language model is taken. What cannot fit in memory is refused before it is read.
+    So is an architecture that would give wrong results, with the cause.
 
     Args:
         name: a model or a PEFT adapter, by its name on the Hub or its folder; or a Hugging Face or PEFT
@@ -56,7 +47,6 @@ def load(
         device: by default a CUDA GPU if there is one, and otherwise the CPU. An object stays where it is.
         device_map: spreads the model over several GPUs through accelerate, as in `from_pretrained`.
     """
-
     if (release := version("transformer-lens")).startswith(BROKEN_RELEASES):
         raise ValueError(
             f"TransformerLens {release} is not supported; run: pip install 'transformer-lens==4.5.*'"
@@ -69,7 +59,7 @@ def load(
     tokenizer = _checked_tokenizer(tokenizer)
     with quietly():
         if named:
-            source = sources.resolved(str(name or default_model()))
+            source = sources.resolved(name or (DEFAULT_HOOKED if has_hooked_transformer() else DEFAULT))
             with sources.reading(source):
                 model = _from_name(source, tokenizer, kind or torch.float32, place, device_map)
         else:
@@ -83,9 +73,11 @@ def load(
 def _from_name(name: str, tokenizer: Any, dtype: torch.dtype, device: str | None, device_map: Any) -> Model:
     official = _official(name)
     config, base = sources.describe(official or name)
-    if device is not None:
-        check_fits(config, dtype, device)
-    ordinary = base is None and tokenizer is None
+    if config is not None:
+        architecture.check_config(config)
+        if device is not None:
+            check_fits(config, dtype, device)
+    ordinary = base is None and tokenizer is None and not (config and architecture.needs_repair(config))
     if has_hooked_transformer():
         # It lists some models by their names from before the Hub had organisations.
         short = name.removeprefix("openai-community/").removeprefix("distilbert/")
@@ -117,8 +109,10 @@ def _corrected(model: Model) -> Model:
 
 def _from_object(plain: Any, original: Any, dtype: torch.dtype | None, device: str | None) -> Model:
     """`plain` is ours to change, and the tokenizer `original` is not."""
+    architecture.check_config(plain.config)
     plain, name = sources.text_model(plain), plain.name_or_path
     plain.name_or_path = name = sources.resolved(name) if name and Path(name).is_dir() else name
+    architecture.repair(plain)
     plain.config.architectures = [type(plain).__name__]
     original = original or sources.read_tokenizer(name)
     if original.vocab_size > (rows := plain.config.get_text_config().vocab_size):
@@ -160,9 +154,7 @@ def _official(name: str) -> str | None:
 def _bridge(name: str, config: Any, **options: Any) -> Model:
     from transformer_lens.model_bridge import TransformerBridge
 
-    # For these two kinds it reads a processor, and if that fails it installs torchvision unasked.
-    if getattr(config, "is_encoder_decoder", False):
-        raise ValueError(f"{name} is an encoder-decoder model; use a decoder-only transformer.")
+    # For a multimodal model it reads a processor, and if that fails it installs torchvision unasked.
     if config is not None and config.get_text_config() is not config:
         try:
             import_module("torchvision")
@@ -190,8 +182,7 @@ def _checked_hooked(name: str, plain: Any, dtype: torch.dtype, device: str | Non
     OFFICIAL_MODEL_NAMES.append(name)
     try:
         model = _hooked(name, dtype, device, hf_model=plain, **options)
-        narrower = min(dtype, plain.dtype, key=lambda each: each.itemsize)
-        agree = sources.agree(sources.sample_logits(model), expected, narrower)
+        agree = sources.agree(sources.sample_logits(model), expected, dtype, plain.dtype)
     except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
         raise misread from error
     finally:
@@ -204,7 +195,6 @@ def _checked_hooked(name: str, plain: Any, dtype: torch.dtype, device: str | Non
 @contextmanager
 def quietly() -> Iterator[None]:
     """While weights load, their bar shows only if that is slow, and no notice goes to standard output."""
-
     from transformers.utils.logging import set_tqdm_hook
 
     def late_bar(make_bar: Any, args: tuple, options: dict[str, Any]) -> Any:
@@ -219,11 +209,7 @@ def quietly() -> Iterator[None]:
 
 
 def choose_device(device: str | torch.device | None) -> str:
-    """The device to load onto. Apple's MPS is never chosen unasked.
-
-    Args:
-        device: the user's choice, or None for a CUDA GPU if there is one and otherwise the CPU.
-    """
+    """The user's device, or else a CUDA GPU or the CPU. Apple's MPS is never chosen unasked."""
     if device is None:
         return "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -242,6 +228,6 @@ def choose_device(device: str | torch.device | None) -> str:
 
 def _dtype(dtype: str | torch.dtype) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
-    if (name := SHORT_DTYPES.get(name, name)) not in DTYPES:
-        raise ValueError(f"dtype={dtype!r} is not supported; use one of {list(DTYPES)}.")
-    return DTYPES[name]
+    if (name := DTYPES.get(name, name)) not in DTYPES.values():
+        raise ValueError(f"dtype={dtype!r} is not supported; use one of {list(DTYPES.values())}.")
+    return getattr(torch, name)

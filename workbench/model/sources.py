@@ -16,11 +16,7 @@ TEXT_ALONE = {"gemma3"}  # multimodal families whose language model is an ordina
 
 
 def resolved(name: str | Path) -> str:
-    """A name on the Hub as it is, or a folder's absolute path.
-
-    Args:
-        name: either of them.
-    """
+    """A name on the Hub as it is, or a folder's absolute path."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return str(folder.absolute())
@@ -31,11 +27,7 @@ def resolved(name: str | Path) -> str:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Turn a failure to read a model's files into a short ValueError that keeps the error's link.
-
-    Args:
-        name: the model's name or folder.
-    """
+    """Turn a failure to read a model's files into a short ValueError that keeps the error's link."""
     try:
         yield
     except OSError as error:
@@ -48,11 +40,7 @@ def reading(name: str) -> Iterator[None]:
 
 
 def describe(name: str) -> tuple[Any, str | None]:
-    """The config, or None if it cannot be read; and for an adapter, the name of its base. No weight is read.
-
-    Args:
-        name: a model's or an adapter's name on the Hub, or its folder.
-    """
+    """The config, or None if it cannot be read; and for an adapter, the name of its base."""
     from transformers import AutoConfig
     from transformers.utils import find_adapter_config_file
 
@@ -70,14 +58,7 @@ def describe(name: str) -> tuple[Any, str | None]:
 
 
 def read_model(name: str, dtype: torch.dtype, base: str | None = None, **options: Any) -> Any:
-    """The Hugging Face model in a folder or on the Hub. An adapter is merged into its base.
-
-    Args:
-        name: the name or the folder.
-        dtype: of the weights.
-        base: if `name` is an adapter, its base model, as `describe` gives it.
-        **options: for `from_pretrained`.
-    """
+    """The Hugging Face model in a folder or on the Hub. An adapter is merged into its `base`."""
     from transformers import AutoModelForCausalLM
 
     # Only eager attention applies Gemma-2's soft cap.
@@ -99,11 +80,7 @@ def read_model(name: str, dtype: torch.dtype, base: str | None = None, **options
 
 
 def read_tokenizer(*names: str | None) -> Any:
-    """The first tokenizer that is found.
-
-    Args:
-        *names: names on the Hub or folders, such as an adapter's and then its base's.
-    """
+    """The first tokenizer that is found under these names, such as an adapter's and then its base's."""
     from transformers import AutoTokenizer
 
     for name in filter(None, names):
@@ -117,11 +94,7 @@ def read_tokenizer(*names: str | None) -> Any:
 
 
 def borrowed(model: Any) -> Any:
-    """A model that may be rewired, frozen and moved, and that shares the user's weights but not its modules.
-
-    Args:
-        model: a Hugging Face or PEFT model, which stays as it is.
-    """
+    """A copy of the user's model that shares its weights, and may be rewired, frozen and moved."""
     model = getattr(model, "_orig_mod", model)  # inside torch.compile
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise ValueError(
@@ -150,11 +123,7 @@ def _adapted(model: nn.Module) -> dict[str, Any]:
 
 
 def merged(model: Any) -> Any:
-    """The plain model, with any adapter added into its weights: a bridge would not see all of it otherwise.
-
-    Args:
-        model: a Hugging Face or PEFT model, which is changed.
-    """
+    """The model with any adapter added into its weights, in place: a bridge would miss parts of one."""
     if not hasattr(model, "peft_config") and not _adapted(model):
         return model
     unmergeable = ValueError(
@@ -177,11 +146,7 @@ def merged(model: Any) -> Any:
 
 
 def text_model(plain: Any) -> Any:
-    """The language model inside a multimodal Gemma-3, which shares its weights. Any other model as it is.
-
-    Args:
-        plain: a Hugging Face model.
-    """
+    """The language model inside a multimodal Gemma-3, which shares its weights. Any other model as it is."""
     if plain.config.model_type not in TEXT_ALONE:
         return plain
     text = skeleton(plain.config.get_text_config())
@@ -196,11 +161,7 @@ def text_model(plain: Any) -> Any:
 
 
 def skeleton(config: Any) -> Any:
-    """A model's modules, with no weights behind them.
-
-    Args:
-        config: a Hugging Face config.
-    """
+    """A model's modules, with no weights behind them."""
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
@@ -209,22 +170,13 @@ def skeleton(config: Any) -> Any:
 
 @torch.no_grad()
 def sample_logits(model: Any) -> Float[Tensor, "1 pos vocab"]:
-    """The logits for a few fixed tokens, to check that a conversion changed nothing.
-
-    Args:
-        model: a Hugging Face, PEFT or TransformerLens model.
-    """
+    """The logits for a few fixed tokens, to check that a conversion changed nothing."""
     device = next((each.device for each in model.parameters() if not each.is_meta), "cpu")
     output = model(torch.arange(CHECKED_TOKENS, device=device)[None])
     return getattr(output, "logits", output)[:, -CHECKED_TOKENS:].float().cpu()
 
 
-def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two models' logits differ by no more than rounding.
-
-    Args:
-        found: one model's `sample_logits`.
-        expected: the other's.
-        dtype: the narrower of the two models' dtypes.
-    """
-    return not (found - expected).norm() > max(1e-3, 8 * torch.finfo(dtype).eps) * expected.norm()
+def agree(found: Tensor, expected: Tensor, *dtypes: torch.dtype) -> bool:
+    """Whether two models' `sample_logits` differ by no more than rounding in their `dtypes`."""
+    rounding = max(1e-3, *(8 * torch.finfo(dtype).eps for dtype in dtypes))
+    return not (found - expected).norm() > rounding * expected.norm()

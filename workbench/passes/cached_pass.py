@@ -6,6 +6,7 @@ batched with others of their length, so no padding lies inside a text, where a s
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from workbench.hooks import Intervention
-from workbench.model.classes import Model, new_cache, residual, select_rows
+from workbench.model.classes import Model, can_pad_left, new_cache, recording, residual, select_rows
 from workbench.model.rows import Row, common_length
-from workbench.passes.schedule import LEVELS, Draft, Readout, Schedule, Steps, Variants, recording, rows_alike
+from workbench.passes.schedule import LEVELS, Draft, Readout, Schedule, Steps, Variants, rows_alike
 
 CACHED_PER_NEW_TOKEN = 8  # a batch's copy of the cache may hold this many times its budget of tokens
 
@@ -99,10 +100,7 @@ def batches(lengths: list[int], cached: int, budget: int) -> Iterator[slice]:
 def decode(model: Model, drafts: Sequence[Draft], new_tokens: int, budget: int) -> Steps:
     """Continue the drafts in batches, padded on the left, from which finished rows drop out."""
     schedule = Schedule([drafts[rows[0]].variant for rows in rows_alike([each.variant for each in drafts])])
-    ordered = sorted(drafts, key=lambda draft: len(draft.row.ids))
-    lengths = [len(draft.row.ids) + new_tokens for draft in ordered]
-    for span in batches(lengths, 0, CACHED_PER_NEW_TOKEN * budget):
-        batch = ordered[span]
+    for batch in _decoding_batches(model, drafts, new_tokens, budget):
         prompts = [torch.from_numpy(schedule.codes(draft.row)).long() for draft in batch]
         codes = pad_sequence(prompts, batch_first=True, padding_value=-1, padding_side="left")
         real, past = codes >= 0, new_cache(model, len(batch))
@@ -116,3 +114,17 @@ def decode(model: Model, drafts: Sequence[Draft], new_tokens: int, budget: int) 
             real = torch.nn.functional.pad(real[kept], (0, 1), value=True)
             tokens = torch.tensor([[draft.last] for draft in batch])
             levels = torch.from_numpy(schedule.levels(np.array([[len(draft.written)] for draft in batch])))
+
+
+def _decoding_batches(
+    model: Model, drafts: Sequence[Draft], new_tokens: int, budget: int
+) -> Iterator[list[Draft]]:
+    def length(draft: Draft) -> int:
+        return len(draft.row.ids) + new_tokens
+
+    ordered = sorted(drafts, key=length)
+    for span in batches(list(map(length, ordered)), 0, CACHED_PER_NEW_TOKEN * budget):
+        if can_pad_left(model, length(ordered[span][-1])):
+            yield ordered[span]
+        else:
+            yield from (list(alike) for _, alike in groupby(ordered[span], length))

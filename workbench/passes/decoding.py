@@ -11,7 +11,7 @@ from workbench.passes import cached_pass, plain_pass, slots
 from workbench.passes.edits import Points
 from workbench.passes.families import stack_of
 from workbench.passes.gates import by_gates
-from workbench.passes.run import check_finite, halving
+from workbench.passes.run import check_finite, retry_on_oom
 from workbench.passes.sampling import Sampling
 from workbench.passes.schedule import Draft, Steps, Variants
 from workbench.progress import Stage
@@ -52,7 +52,7 @@ def write(
                     own[draft.number] = draft.written
         return written
 
-    return halving(model, work, batch_tokens)
+    return retry_on_oom(model, work, batch_tokens)
 
 
 def _steps(model: Model, drafts: list[list[Draft]], new_tokens: int, budget: int) -> Steps:

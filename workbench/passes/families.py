@@ -8,23 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.model.classes import Model, is_bridge
+from workbench.model.classes import FAMILIES, Model, is_bridge
 from workbench.model.matmul import linear
 from workbench.passes.edits import Points
 from workbench.passes.stack import Block, Function, Stack
 
-# Hugging Face's model types, and the architectures that HookedTransformer records for them.
-FAMILIES = {
-    "gemma": "GemmaForCausalLM",
-    "gemma2": "Gemma2ForCausalLM",
-    "gemma3_text": "Gemma3ForCausalLM",
-    "gpt2": "GPT2LMHeadModel",
-    "gpt_neox": "GPTNeoXForCausalLM",
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
 FIXED_ROTARY = {"default", "linear", "llama3", "yarn"}
 FUSED_GELU = partial(F.gelu, approximate="tanh")  # both libraries spell GPT-2's out in eight steps
 HOOKED_EXTRAS = ("attn_only", "clip_qkv", "load_in_4bit", "post_embedding_ln", "rotary_adjacent_pairs")
@@ -76,14 +64,13 @@ def _from_bridge(model: Model, points: Points) -> Stack:
         parts: dict[str, Any] = {name: norm(own[name]) for name in norms}
         parts |= {name: projection(own[theirs]) for name, theirs in projections.items()}
         attention, activation = own["attn"], getattr(own["mlp"], "act_fn", None) or own["mlp"].act
-        cap = getattr(attention, "attn_logit_softcapping", None)
-        _require(not (cap and by_kind) and hasattr(attention, "scaling"))
+        _require(hasattr(attention, "scaling"))
         window = config.sliding_window if config.model_type == "mistral" else None
         return Block(
             **parts,
             activation=FUSED_GELU if type(activation).__name__ == "NewGELUActivation" else activation,
             scale=attention.scaling,
-            cap=cap,
+            cap=getattr(attention, "attn_logit_softcapping", None),
             window=getattr(attention, "sliding_window", window),
             kind=config.layer_types[layer] if by_kind else "",
         )

@@ -111,7 +111,7 @@ def generate_many(
         raise ValueError("variants must be a list of interventions, such as [None, shift, 2 * shift].")
     chats = [in_chat(each, prompt) for each in asked]
     for chat in set(chats) or [None]:
-        check_variants(model, variants, chat)
+        variants = check_variants(model, variants, chat)
     check_count("max_new_tokens", max_new_tokens)
     check_seed(seed)
     sampling = Sampling(temperature, top_p, repetition_penalty=repetition_penalty, seed=seed)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from workbench.hooks import Intervention
-from workbench.model.classes import Model, context_length, device_of, has_plain_logits, with_hooks
+from workbench.model.classes import Model, context_length, device_of, has_plain_logits, recording, with_hooks
 from workbench.model.rows import Row
 from workbench.passes.edits import Points
-from workbench.passes.schedule import Draft, Readout, Schedule, Steps, recording
+from workbench.passes.schedule import Draft, Readout, Schedule, Steps
 
 BEFORE_THE_LOGITS = ("blocks.", "embed.", "pos_embed.", "hook_embed", "hook_pos_embed")
 LOWEST_LOGIT = -1e30  # a hook may ban a token with minus infinity, which elsewhere means a fault

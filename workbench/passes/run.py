@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.checks import check_count
-from workbench.hooks import Intervention
+from workbench.hooks import Intervention, as_intervention
 from workbench.model.classes import Model, check_model, device_of, in_blocks, logit_blocks, logits
 from workbench.model.rows import Row
 from workbench.passes import cached_pass, plain_pass, tree_pass
@@ -18,7 +18,6 @@ from workbench.passes.edits import Points
 from workbench.passes.families import stack_of
 from workbench.passes.gates import by_gates, gates_of
 from workbench.passes.schedule import Readout, Variants
-from workbench.passes.stack import Stack
 from workbench.passes.tree_pass import Opening
 from workbench.progress import Stage
 
@@ -30,37 +29,24 @@ CPU_LOGITS = 2**22  # logits held at once
 GPU_LOGITS = 2**26
 
 
-def check_variants(model: Model, variants: Variants, chat: bool | None = None) -> None:
-    """Refuse what does not fit the model. `chat` is the format in which they are about to be used."""
+def check_variants(
+    model: Model, variants: Sequence[Any], chat: bool | None = None
+) -> list[Intervention | None]:
+    """Each variant as an intervention that fits the model, or None. `chat` is the format of their use."""
     check_model(model)
-    for variant in variants:
-        if isinstance(variant, Intervention):
-            variant.check(model)
-            _check_hooks(model, variant)
-            if chat is not None:
-                variant.warn_of_format(chat)
-        elif variant is not None:
-            raise ValueError(
-                f"A {type(variant).__name__} is not an intervention; give a HeadShift, an Addition or an "
-                "Ablation, such as direction.ablation()."
-            )
+    converted = [None if variant is None else as_intervention(variant) for variant in variants]
+    for variant in filter(None, converted):
+        variant.check(model)
+        names = model.hook_dict
+        for where, _ in (variant.picked() or variant).hooks_at(None):
+            if isinstance(where, str) and where not in names:
+                raise ValueError(f"The model has no hook point {where!r}; model.hook_dict lists them.")
+        if chat is not None:
+            variant.warn_of_format(chat)
+    return converted
 
 
-def _check_hooks(model: Model, variant: Intervention) -> None:
-    names = model.hook_dict
-    for where, _ in (variant.picked() or variant).hooks_at(None):
-        if isinstance(where, str) and where not in names:
-            raise ValueError(f"The model has no hook point {where!r}; model.hook_dict lists them.")
-
-
-def fast_form(model: Model, variants: Variants, sites: Sequence[str], longest: int) -> Stack | None:
-    """The model's blocks for the tree pass, if that is exact for all this, on texts of `longest` tokens."""
-    points = Points(model)
-    exact = all(points.can_share(variant and variant.picked(), sites) for variant in variants)
-    return stack_of(model, points, longest) if exact else None
-
-
-def halving(model: Model, work: Callable[[int], T], batch_tokens: int | None = None) -> T:
+def retry_on_oom(model: Model, work: Callable[[int], T], batch_tokens: int | None = None) -> T:
     """Call `work(tokens per batch)`, and again with half as many whenever the GPU runs out of memory."""
     if batch_tokens is not None:
         check_count("batch_tokens", batch_tokens)
@@ -134,7 +120,7 @@ def states(
             for number in range(len(variants))
         ]
 
-    return halving(model, work)
+    return retry_on_oom(model, work)
 
 
 def _in_order(readouts: list[Readout]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -178,7 +164,7 @@ def logprobs(
                 per_token[readout.variant, reads] = chosen.cpu().double()
         return torch.zeros(len(variants), len(rows), dtype=torch.float64).index_add(1, row_of_read, per_token)
 
-    return check_finite(halving(model, work, batch_tokens))
+    return check_finite(retry_on_oom(model, work, batch_tokens))
 
 
 def _logprobs_of(

@@ -16,6 +16,8 @@ from workbench.passes.schedule import Draft
 
 TEMPERATURES = (1e-30, 1e30)  # what float32 logits can be divided by
 PENALTIES = (1e-6, 1e6)
+STEPS_PER_SEED = 32
+SEED_STRIDE = 0x9E3779B9  # far from any gap between the seeds that people choose
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,12 @@ class Sampling:
             check_seed(self.seed)
 
     def draws(self, prompts: int, steps: int) -> Float[Tensor, "prompt step"] | None:
-        """One for each prompt and step, so that neither batching nor a variant changes the randomness."""
+        """Uniform numbers. Each depends only on the seed, its prompt's place and its step."""
         if not self.temperature or self.seed is None:
             return None
-        uniform = torch.rand(prompts, steps, generator=torch.Generator().manual_seed(int(self.seed)))
+        seeds = [(int(self.seed) + run * SEED_STRIDE) % 2**64 for run in range(steps // STEPS_PER_SEED + 1)]
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        uniform = torch.cat([torch.rand(prompts, STEPS_PER_SEED, generator=own) for own in generators], dim=1)
         return uniform.clamp_(min=1e-12)  # 0 would pick the first token, however unlikely
 
     def choose(

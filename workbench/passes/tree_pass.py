@@ -15,9 +15,10 @@ from jaxtyping import Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
+from workbench.model.classes import recording
 from workbench.model.rows import Row, common_length
 from workbench.passes.edits import Edits
-from workbench.passes.schedule import LEVELS, Readout, Schedule, Variants, recording
+from workbench.passes.schedule import LEVELS, Readout, Schedule, Variants
 from workbench.passes.stack import Stack
 from workbench.passes.tree import TokenTree
 
