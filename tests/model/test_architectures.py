@@ -1,8 +1,10 @@
 """Unusual architectures give plain Hugging Face's numbers, or are refused with the cause."""
 
+import inspect
 from functools import cache
 from pathlib import Path
 
+import calls
 import numpy as np
 import pytest
 import tiny
@@ -88,6 +90,11 @@ def users_own(name):
     return TransformerBridge.boot_transformers(folder(name), device="cpu")
 
 
+def takes_a_model(case):
+    function = getattr(wb, calls.function_of(case))
+    return function is not wb.bake and "model" in inspect.signature(function).parameters
+
+
 def greedy(name, prompt, steps):
     plain, tokenizer = tiny.reference(folder(name))
     ids = tokenizer(prompt).input_ids
@@ -165,16 +172,21 @@ def test_what_would_be_wrong_is_refused_at_load_with_the_cause(name):
 @bridge_only
 @pytest.mark.parametrize(("name", "cause"), [*REFUSED.items(), ("capped_gemma3", "load it with wb.load")])
 def test_a_bridge_of_the_users_own_is_refused_as_well(name, cause):
-    model, ablation = users_own(name), wb.Ablation(torch.ones(32))
-    for call in (
-        lambda: wb.score(model, QUESTIONS),
-        lambda: wb.generate(model, "Why?", ablation),
-        lambda: wb.collect(model, QUESTIONS, site="resid"),
-        lambda: wb.drift(model, ablation),
-        lambda: wb.patch(model, ["It is red"], ["It is not"]),
-    ):
-        with pytest.raises(ValueError, match=cause):
-            call()
+    with pytest.raises(ValueError, match=cause):
+        wb.generate(users_own(name), "Why?", wb.Ablation(torch.ones(32)))
+
+
+@cache
+def world_and_gemma4():
+    return calls.World(calls.load()), users_own("gemma4_scalars")
+
+
+@bridge_only
+@pytest.mark.parametrize("case", [case for case in calls.CALLS if takes_a_model(case)])
+def test_every_function_refuses_such_a_bridge(case):
+    world, model = world_and_gemma4()
+    with pytest.raises(ValueError, match="not the sum"):
+        calls.run(case, world, model=model)
 
 
 @bridge_only

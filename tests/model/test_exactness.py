@@ -11,8 +11,9 @@ from workbench.evaluate.choices import answer_rows
 from workbench.model.classes import frozen
 from workbench.model.tokens import encode
 from workbench.passes import cached_pass, plain_pass
-from workbench.passes.run import Opening, logprobs, states
+from workbench.passes.run import logprobs, states
 from workbench.passes.stack import Stack
+from workbench.passes.tree_pass import Prefix
 
 EVERY = [*families.FAST, *families.SLOW, "wide_gpt2", *([] if tiny.HOOKED else ["wide"])]
 STARTS = {"last": 0, "c-2": -2, "c+2": 2, "all": None}
@@ -75,7 +76,7 @@ def test_the_cached_pass_runs_the_primer_and_each_question_once(family, monkeypa
 
 
 @pytest.mark.parametrize("family", families.FAST)
-def test_the_fast_pass_computes_each_distinct_opening_once(family, monkeypatch):
+def test_the_fast_pass_computes_each_distinct_prefix_once(family, monkeypatch):
     model, questions = tiny.model(family), wb.read_questions("myths")[:12]
     seen, embed = [], Stack.embed
     monkeypatch.setattr(
@@ -129,9 +130,9 @@ def test_gradients_equal_plain_ones(family, fast, monkeypatch):
     model, questions = tiny.model(family), tiny.awkward_questions()
     ours, theirs = (tiny.random_shift(model).vector.clone().requires_grad_() for _ in range(2))
     rows = answer_rows(model, questions, wb.Prompt(tiny.PRIMER))
-    opening = Opening(encode(model, [f"{tiny.PRIMER}\n\n"])[0])
+    prefix = Prefix(encode(model, [f"{tiny.PRIMER}\n\n"])[0])
     with frozen(model):
-        logprobs(model, rows, [wb.HeadShift(ours)], batch_tokens=50, opening=opening).sum().backward()
+        logprobs(model, rows, [wb.HeadShift(ours)], batch_tokens=50, prefix=prefix).sum().backward()
     tiny.plain_logprobs(family, questions, theirs, tiny.PRIMER).sum().backward()
     torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-3, rtol=1e-3)
 

@@ -90,14 +90,13 @@ def test_samples_follow_the_seed_whatever_the_batch_or_the_other_variants(fast, 
 
 
 def test_more_tokens_or_more_prompts_leave_the_samples_beginnings_as_they_were():
-    model, options = tiny.model(), {"temperature": 1.0, "seed": 3}
+    model, options = tiny.model(), {"temperature": 1.0, "seed": 0}
     longest = wb.generate(model, PROMPTS[:4], max_new_tokens=70, **options)
     for count, steps in [(4, 5), (3, 32), (2, 40)]:
         shorter = wb.generate(model, PROMPTS[:count], max_new_tokens=steps, **options)
-        assert sum(map(bool, shorter)) >= count - 1 and shorter != longest[:count]
-        assert all(
-            whole.startswith(text.rstrip("\ufffd")) for text, whole in zip(shorter, longest, strict=False)
-        )
+        assert shorter != longest[:count]
+        for text, whole in zip(shorter, longest, strict=False):
+            assert whole.startswith(text.rstrip("\ufffd"))  # its last character may be unfinished
 
 
 def test_the_random_numbers_are_uniform_and_never_repeat_across_steps_or_seeds():

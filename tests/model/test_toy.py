@@ -64,11 +64,10 @@ def test_the_tokenizer_keeps_any_text(toy):
 )
 def test_probes_find_the_planted_heads_and_no_others(toy, activations, kind, planted, tau):
     accuracy = wb.probe(activations, kind, tau=tau).accuracy
-    assert (
-        heads_where(accuracy > FOUND)
-        == heads_where(accuracy > CHANCE)
-        == {toy.planted[name] for name in planted}
-    )
+    # The other heads average random embeddings of the tokens, from which an MLP learns a few facts by heart.
+    others = 0.75 if kind == "mlp" else CHANCE
+    expected = {toy.planted[name] for name in planted}
+    assert heads_where(accuracy > FOUND) == heads_where(accuracy > others) == expected
 
 
 def test_the_causal_map_finds_the_causal_head_alone(toy, activations, halves):

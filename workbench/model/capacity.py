@@ -28,9 +28,8 @@ def host_bytes() -> int:
     for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else []:
         _, controllers, group = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):  # cgroups version 2, or version 1
-            root, file = (
-                (GROUPS / "memory", "memory.limit_in_bytes") if controllers else (GROUPS, "memory.max")
-            )
+            root = GROUPS / "memory" if controllers else GROUPS
+            file = "memory.limit_in_bytes" if controllers else "memory.max"
             for folder in (own := Path(group.lstrip("/")), *own.parents):
                 with suppress(OSError, ValueError):  # absent, or "max"
                     limits.append(int((root / folder / file).read_text()))

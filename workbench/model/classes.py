@@ -22,8 +22,9 @@ Model = Any
 T = TypeVar("T")
 
 LIBRARIES_OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.generalized_components.")
-OWN_LEVEL = 1000  # HookedTransformer removes every hook of a block's nesting level, whoever left it there
-BLOCK_WORDS = 1024
+# Leaving `model.hooks`, HookedTransformer removes all hooks of that nesting level, so ours get their own.
+OWN_LEVEL = 1000
+BLOCK_WORDS = 1024  # rows of the unembedding in one product on a CPU
 
 # Hugging Face's model types, and the architectures that HookedTransformer records for them.
 FAMILIES = {

@@ -54,16 +54,16 @@ def load(
     named = isinstance(name, str | Path | None)
     if device_map is not None and (device is not None or has_hooked_transformer() or not named):
         raise ValueError("device_map needs TransformerLens 4 and a model's name, and cannot go with device.")
-    kind = None if dtype is None else _dtype(dtype)
+    dtype = None if dtype is None else _dtype(dtype)
     place = choose_device(device) if device is not None or (named and device_map is None) else None
     tokenizer = _checked_tokenizer(tokenizer)
     with quietly():
         if named:
             source = sources.resolved(name or (DEFAULT_HOOKED if has_hooked_transformer() else DEFAULT))
             with sources.reading(source):
-                model = _from_name(source, tokenizer, kind or torch.float32, place, device_map)
+                model = _from_name(source, tokenizer, dtype or torch.float32, place, device_map)
         else:
-            model = _from_object(sources.borrowed(name), tokenizer, kind, place)
+            model = _from_object(sources.borrowed(name), tokenizer, dtype, place)
     check_model(model)
     model.eval()
     model.requires_grad_(False)
@@ -97,7 +97,7 @@ def _from_name(name: str, tokenizer: Any, dtype: torch.dtype, device: str | None
 
 
 def _corrected(model: Model) -> Model:
-    """TransformerLens has read the tokenizer and changed it, so the original is read while it can be."""
+    """Undo TransformerLens' changes to the tokenizer now, while its files are sure to be there."""
     from transformers import AutoTokenizer
 
     if model.tokenizer is not None:
@@ -108,7 +108,7 @@ def _corrected(model: Model) -> Model:
 
 
 def _from_object(plain: Any, original: Any, dtype: torch.dtype | None, device: str | None) -> Model:
-    """`plain` is ours to change, and the tokenizer `original` is not."""
+    """Wrap the Hugging Face model `plain`, which is changed, with a copy of the tokenizer `original`."""
     architecture.check_config(plain.config)
     plain, name = sources.text_model(plain), plain.name_or_path
     plain.name_or_path = name = sources.resolved(name) if name and Path(name).is_dir() else name
@@ -145,9 +145,8 @@ def _checked_tokenizer(tokenizer: Any) -> Any:
 def _official(name: str) -> str | None:
     """The name on the Hub of a model that TransformerLens knows by this name."""
     if has_hooked_transformer():
-        return (
-            import_module("transformer_lens.loading_from_pretrained").make_model_alias_map().get(name.lower())
-        )
+        aliases = import_module("transformer_lens.loading_from_pretrained").make_model_alias_map()
+        return aliases.get(name.lower())
     return import_module("transformer_lens.tools.model_registry.registry_io").resolve_model_alias(name)
 
 
@@ -173,7 +172,7 @@ def _hooked(name: str, dtype: torch.dtype, device: str | None, **options: Any) -
 
 
 def _checked_hooked(name: str, plain: Any, dtype: torch.dtype, device: str | None, **options: Any) -> Model:
-    """For an unlisted name it guesses parts of the architecture, so the result is checked."""
+    """For an unlisted name TransformerLens 3 guesses parts of the architecture, so the result is checked."""
     from transformer_lens.loading_from_pretrained import OFFICIAL_MODEL_NAMES
 
     shown = plain.name_or_path or type(plain).__name__

@@ -1,6 +1,6 @@
 """The shared pass that every model can run, through its own forward method and key-value cache.
 
-The opening that all rows share (the primer) runs once, each prompt once, and then the answers. Prompts are
+The prefix that all rows share (the primer) runs once, each prompt once, and then the answers. Prompts are
 batched with others of their length, so no padding lies inside a text, where a sliding window would count it.
 """
 
@@ -30,7 +30,7 @@ def read(
     schedule = Schedule(variants)
     codes = [schedule.codes(row) for row in rows]
     first_read = np.cumsum([0] + [len(row.read) for row in rows])
-    shared, families = _plan(rows, codes)
+    shared, groups = _plan(rows, codes)
 
     def run(
         variant: Intervention | None, pieces: list[NDArray], done: int, past: Any, extra: Any = ()
@@ -46,18 +46,18 @@ def read(
         return select_rows(model, past, torch.tensor(sources)) if done else new_cache(model, len(sources))
 
     for number, variant in enumerate(variants):
-        opening = new_cache(model, 1)
+        prefix = new_cache(model, 1)
         if shared:
-            run(variant, [codes[0][:shared]], 0, opening)
-        for cut, same_length in families.items():
+            run(variant, [codes[0][:shared]], 0, prefix)
+        for cut, same_length in groups.items():
             for span in batches([cut - shared] * len(same_length), shared, budget):
                 batch = same_length[span]
-                prompts, sources = opening, [0] * len(batch)
+                prompts, sources = prefix, [0] * len(batch)
                 if cut > shared:
-                    prompts, sources = branch(opening, sources, shared), list(range(len(batch)))
-                    run(variant, [codes[family[0]][shared:cut] for family in batch], shared, prompts)
+                    prompts, sources = branch(prefix, sources, shared), list(range(len(batch)))
+                    run(variant, [codes[group[0]][shared:cut] for group in batch], shared, prompts)
                 answers = [
-                    (row, source) for source, family in zip(sources, batch, strict=True) for row in family
+                    (row, source) for source, group in zip(sources, batch, strict=True) for row in group
                 ]
                 answers.sort(key=lambda answer: len(codes[answer[0]]))
                 for part in batches([len(codes[row]) - cut for row, _ in answers], cut, budget):
@@ -74,16 +74,16 @@ def read(
 
 
 def _plan(rows: Sequence[Row], codes: list[NDArray]) -> tuple[int, dict[int, list[list[int]]]]:
-    """The length of the shared opening, and the families of rows with one prompt, by that prompt's length."""
+    """The length of the shared prefix, and the groups of rows with one prompt, by that prompt's length."""
     cuts = [max(0, min(row.last_prompt, row.read.start)) for row in rows]
     shared = min(*cuts, *(common_length(codes[0], other) for other in codes))
     by_prompt = defaultdict(list)
     for row, cut in enumerate(cuts):
         by_prompt[codes[row][shared:cut].tobytes()].append(row)
-    families = defaultdict(list)
-    for family in by_prompt.values():
-        families[cuts[family[0]] if len(family) > 1 else shared].append(family)
-    return shared, families
+    groups = defaultdict(list)
+    for group in by_prompt.values():
+        groups[cuts[group[0]] if len(group) > 1 else shared].append(group)
+    return shared, groups
 
 
 def batches(lengths: list[int], cached: int, budget: int) -> Iterator[slice]:

@@ -14,7 +14,7 @@ from workbench.passes.edits import Points
 from workbench.passes.stack import Block, Function, Stack
 
 FIXED_ROTARY = {"default", "linear", "llama3", "yarn"}
-FUSED_GELU = partial(F.gelu, approximate="tanh")  # both libraries spell GPT-2's out in eight steps
+FUSED_GELU = partial(F.gelu, approximate="tanh")  # GPT-2's activation, in one kernel instead of eight
 HOOKED_EXTRAS = ("attn_only", "clip_qkv", "load_in_4bit", "post_embedding_ln", "rotary_adjacent_pairs")
 
 
@@ -76,9 +76,8 @@ def _from_bridge(model: Model, points: Points) -> Stack:
         )
 
     def factors(kind: str) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-        _require(
-            (config.rope_parameters[kind] if kind else config.rope_parameters)["rope_type"] in FIXED_ROTARY
-        )
+        rope = config.rope_parameters[kind] if kind else config.rope_parameters
+        _require(rope["rope_type"] in FIXED_ROTARY)
         return lambda positions: model.rotary_emb.original_component(like, positions, *filter(None, [kind]))
 
     blocks, learned = [block(*each) for each in enumerate(model.blocks)], config.model_type == "gpt2"

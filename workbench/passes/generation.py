@@ -40,6 +40,8 @@ def generate(
 ) -> list[Reply]:
     """The continuation of each prompt, without the prompt: a string, with any thought apart in `.thought`.
 
+    Of the model's generation config, only the end tokens are used.
+
     Args:
         model: a TransformerLens model.
         prompts: one or several, each a text or a list of messages. With `chat`, a text is a user's message.
@@ -50,7 +52,7 @@ def generate(
         temperature: divides the logits before sampling. At 0, decoding is greedy.
         top_p: sample from the fewest tokens that hold this share of the probability.
         repetition_penalty: above 1, the factor by which a logit is lowered if the text already has its token.
-        seed: of the sampling. It gives the same samples whatever the batch size.
+        seed: of the sampling. A sample begins the same whatever the batch size or `max_new_tokens`.
         stop: one string or several. A reply ends at the first that it writes, and is cut before it.
         batch_tokens: tokens in a batch; ten times as many are kept as keys and values. The default suits
             the device.
@@ -137,13 +139,10 @@ def continue_rows(
     *,
     temperature: float = 0.0,
     seed: int = 0,
-    batch_tokens: int | None = None,
 ) -> list[list[int]]:
     """Up to `new_tokens` ids after each row; an end-of-text token is kept, and is the last."""
     check_count("new_tokens", new_tokens)
-    return write(
-        model, rows, [intervention], new_tokens, Sampling(temperature, seed=seed), None, batch_tokens
-    )[0]
+    return write(model, rows, [intervention], new_tokens, Sampling(temperature, seed=seed))[0]
 
 
 def with_replies(

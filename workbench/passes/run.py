@@ -18,7 +18,7 @@ from workbench.passes.edits import Points
 from workbench.passes.families import stack_of
 from workbench.passes.gates import by_gates, gates_of
 from workbench.passes.schedule import Readout, Variants
-from workbench.passes.tree_pass import Opening
+from workbench.passes.tree_pass import Prefix
 from workbench.progress import Stage
 
 T = TypeVar("T")
@@ -68,18 +68,16 @@ def read(
     budget: int,
     *,
     sites: Sequence[str] = (),
-    opening: Opening | None = None,
+    prefix: Prefix | None = None,
     progress: str | None = None,
 ) -> Iterator[Readout]:
     """Each read position's final residual and its activations at `sites`, batch by batch, in no set order."""
     if gates_of(variants):
         places = torch.arange(sum(len(row.read) for row in rows)).split([len(row.read) for row in rows])
         for numbers, acting in by_gates(model, rows, variants):
-            own, reads = (
-                [rows[number] for number in numbers],
-                torch.cat([places[number] for number in numbers]),
-            )
-            for readout in read(model, own, acting, budget, sites=sites, opening=opening, progress=progress):
+            own = [rows[number] for number in numbers]
+            reads = torch.cat([places[number] for number in numbers])
+            for readout in read(model, own, acting, budget, sites=sites, prefix=prefix, progress=progress):
                 yield replace(readout, reads=reads[readout.reads])
         return
     points = Points(model)
@@ -88,7 +86,7 @@ def read(
     def readouts() -> Iterator[Readout]:
         if sharing := [variants[number] for number in shared]:
             if stack := stack_of(model, points, max(row.read.stop for row in rows)):
-                found = tree_pass.read(stack, rows, sharing, sites, budget, opening)
+                found = tree_pass.read(stack, rows, sharing, sites, budget, prefix)
             else:
                 found = cached_pass.read(model, rows, sharing, sites, budget)
             yield from (replace(readout, variant=shared[readout.variant]) for readout in found)
@@ -143,7 +141,7 @@ def logprobs(
     variants: Variants,
     *,
     batch_tokens: int | None = None,
-    opening: Opening | None = None,
+    prefix: Prefix | None = None,
     progress: str | None = None,
 ) -> Float[Tensor, "variant row"]:
     """Each row's summed log-probability of the tokens that follow its read positions. Differentiable."""
@@ -154,7 +152,7 @@ def logprobs(
 
     def work(budget: int) -> Tensor:
         per_token = torch.zeros(len(variants), len(targets), dtype=torch.float64)
-        for readout in read(model, rows, variants, budget, opening=opening, progress=progress):
+        for readout in read(model, rows, variants, budget, prefix=prefix, progress=progress):
             final = readout.final
             chunk = len(final) if in_blocks(model, final) else logit_rows(model)
             for number, hidden in enumerate(final.split(chunk)):

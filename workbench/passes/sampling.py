@@ -76,10 +76,8 @@ class Sampling:
     def _penalised(self, scores: Tensor, drafts: Sequence[Draft]) -> Tensor:
         texts = [torch.from_numpy(np.append(draft.row.ids, draft.written)).long() for draft in drafts]
         seen = pad_sequence(texts, batch_first=True, padding_value=-1)
-        seen, penalty = (
-            torch.where(seen < 0, seen[:, :1], seen).to(scores.device),
-            float(self.repetition_penalty),
-        )
+        seen = torch.where(seen < 0, seen[:, :1], seen).to(scores.device)  # padding repeats the first token
+        penalty = float(self.repetition_penalty)
         own = scores.gather(1, seen)
         return scores.scatter(1, seen, torch.where(own < 0, own * penalty, own / penalty))
 

@@ -28,7 +28,7 @@ class Readout:
     reads: Int[Tensor, " read"]
     """Which reads these are, counting through all rows' `read` ranges in order."""
     tokens: Int[Tensor, " read"]
-    """For each of them, its token below. Rows that open alike share tokens."""
+    """For each of them, its index into `hidden`. Rows with a common prefix share tokens."""
     hidden: Float[Tensor, "token d_model"]
     captured: dict[str, Float[Tensor, "token ..."]]
     logits: Float[Tensor, "token vocab"] | None = None
@@ -60,11 +60,14 @@ class Draft:
 
 
 Steps = Iterator[tuple[list[Draft], Float[Tensor, "draft width"]]]
-"""Open drafts and their final residuals. Each draft gets its next token before the next step is asked for."""
+"""Unfinished drafts and their final residuals. The caller appends a token to each before the next step."""
 
 
 class Schedule:
-    """Gives each position a level: the number of the variants' start rules that have begun there."""
+    """Gives each position a level: how many of the variants' start rules have begun there.
+
+    At level 0 no variant acts yet, so all of them can share that position's work.
+    """
 
     def __init__(self, variants: Variants) -> None:
         starts = {part.start for variant in variants for part in acting(variant)}
@@ -115,7 +118,7 @@ def _on_rows(activation: Tensor, hook: Any, *, function: Callable[..., Any], row
 
 
 def acting(variant: Intervention | None) -> list[Intervention]:
-    """Leaving out parts of strength 0 makes their pass the base model's, to the last bit."""
+    """The parts that have hooks. Without those of strength 0, a pass is the base model's to the last bit."""
     return [part for part in variant.parts if part.hooks_at(None)] if variant is not None else []
 
 

@@ -1,6 +1,6 @@
-"""Generation on the fast pass: a batch of slots, each refilled as soon as its draft is done.
+"""Continuous batching on the tree pass: a batch of slots, each refilled as soon as its draft is done.
 
-The opening that all prompts share has its keys and values once, and all rows attend to it in one product.
+The prefix that all prompts share has its keys and values once, and all rows attend to it in one product.
 """
 
 from collections.abc import Iterator, Sequence
@@ -40,7 +40,7 @@ def decode(stack: Stack, drafts: Sequence[Sequence[Draft]], new_tokens: int, bud
         most = min(KEPT_PER_BUDGET * budget // width, budget // BUDGET_PER_SLOT)
         slots = Slots(stack, schedule, max(1, min(most, len(rows) * len(variants))), shared, width)
         found = tree_pass.prefill(stack, [codes[row] for row in rows], variants, shared, prefill_budget)
-        waiting = ((drafts[number][rows[row]], opening, past) for row, number, opening, past in found)
+        waiting = ((drafts[number][rows[row]], prefix, past) for row, number, prefix, past in found)
         while slots.refill(waiting):
             yield slots.drafts, slots.step()
         del slots  # before the next ones take their memory
@@ -57,36 +57,36 @@ def _alike_in_width(widths: np.ndarray) -> Iterator[np.ndarray]:
 
 @dataclass(frozen=True)
 class Grouping:
-    """Brings together the query heads that attend to one key head of one opening."""
+    """Brings together the query heads that attend to one key head of one prefix."""
 
-    gather: Int[Tensor, " opening_kv_head_most"]
+    gather: Int[Tensor, " prefix_kv_head_most"]
     back: Int[Tensor, " draft_kv_head"]
 
     @classmethod
-    def of(cls, owners: Sequence[int], openings: int, kv_heads: int, device: torch.device) -> "Grouping":
-        """`owners` has each draft's opening. Smaller groups are padded to the size of the largest."""
-        owner, member = torch.tensor(owners), torch.nn.functional.one_hot(torch.tensor(owners), openings)
+    def of(cls, owners: Sequence[int], prefixes: int, kv_heads: int, device: torch.device) -> "Grouping":
+        """`owners` has each draft's prefix. Smaller groups are padded to the size of the largest."""
+        owner, member = torch.tensor(owners), torch.nn.functional.one_hot(torch.tensor(owners), prefixes)
         rank, most = (member.cumsum(dim=0) * member).sum(dim=1) - 1, int(member.sum(dim=0).max())
         back = ((owner[:, None] * kv_heads + torch.arange(kv_heads)) * most + rank[:, None]).flatten()
-        gather = back.new_zeros(openings * kv_heads * most).index_copy(0, back, torch.arange(len(back)))
+        gather = back.new_zeros(prefixes * kv_heads * most).index_copy(0, back, torch.arange(len(back)))
         return cls(gather.to(device), back.to(device))
 
     def product(
-        self, x: Float[Tensor, "draft_kv_head group n"], matrices: Float[Tensor, "opening_kv_head n m"]
+        self, x: Float[Tensor, "draft_kv_head group n"], matrices: Float[Tensor, "prefix_kv_head n m"]
     ) -> Float[Tensor, "draft_kv_head group m"]:
-        """Each row of `x` times its own opening's matrix, in one call that copies no matrix."""
+        """Each row of `x` times its own prefix's matrix, in one call that copies no matrix."""
         found = torch.bmm(x.index_select(0, self.gather).view(len(matrices), -1, x.shape[-1]), matrices)
         return found.view(len(self.gather), x.shape[1], -1).index_select(0, self.back)
 
 
 class Slots:
-    """Keys and values for `count` drafts: `shared` tokens of opening, and up to `width` of their own."""
+    """Keys and values for `count` drafts: `shared` tokens of prefix, and up to `width` of their own."""
 
     def __init__(self, stack: Stack, schedule: Schedule, count: int, shared: int, width: int) -> None:
         self.stack, self.schedule, self.shared = stack, schedule, shared
         self.own = stack.like.new_zeros(len(stack.blocks), 2, count, stack.kv_heads, width, stack.d_head)
-        self.openings = stack.like.new_zeros(len(stack.blocks), 2, 0, shared, stack.d_head)
-        self.known: dict[Tensor, int] = {}  # each opening's number; tensors are looked up by identity
+        self.prefixes = stack.like.new_zeros(len(stack.blocks), 2, 0, shared, stack.d_head)
+        self.known: dict[Tensor, int] = {}  # each prefix's number; tensors are looked up by identity
         self.drafts: list[Draft] = []
         self.owners: list[int] = []
 
@@ -94,12 +94,12 @@ class Slots:
         """Give the slots of finished drafts to waiting ones, and close the gaps. False once none is open."""
         free = [slot for slot, draft in enumerate(self.drafts) if draft.done]
         free += range(len(self.drafts), self.own.shape[2])
-        for draft, opening, past in islice(waiting, len(free)):
-            if opening not in self.known:
-                self.known[opening] = len(self.known)
-                self.openings = torch.cat([self.openings, opening.transpose(2, 3)], dim=2)
+        for draft, prefix, past in islice(waiting, len(free)):
+            if prefix not in self.known:
+                self.known[prefix] = len(self.known)
+                self.prefixes = torch.cat([self.prefixes, prefix.transpose(2, 3)], dim=2)
             slot = free.pop(0)
-            self.drafts[slot : slot + 1], self.owners[slot : slot + 1] = [draft], [self.known[opening]]
+            self.drafts[slot : slot + 1], self.owners[slot : slot + 1] = [draft], [self.known[prefix]]
             self.own[:, :, slot, :, : past.shape[2]] = past.transpose(2, 3)
         for slot in reversed([slot for slot in free if slot < len(self.drafts)]):
             draft, owner = self.drafts.pop(), self.owners.pop()
@@ -119,18 +119,15 @@ class Slots:
 
         at = positions.repeat_interleave(stack.kv_heads)  # from here on, a row is one key head of one draft
         behind = (at[:, None] - torch.arange(int(at.max()) + 1))[:, None]
-        biases = {
-            window: torch.where((behind >= 0) & (behind < (window or behind.shape[-1])), 0.0, -torch.inf).to(
-                x
-            )
-            for window in {block.window for block in stack.blocks}
-        }
+        biases = {}
+        for window in {block.window for block in stack.blocks}:
+            seen = (behind >= 0) & (behind < (window or behind.shape[-1]))
+            biases[window] = torch.where(seen, 0.0, -torch.inf).to(x)
         places = (torch.arange(len(at)) * self.own.shape[4] + at - self.shared).to(x.device)
         grouping = Grouping.of(self.owners, len(self.known), stack.kv_heads, x.device)
         for layer, block in enumerate(stack.blocks):
-            x = stack.block(
-                layer, x, rotary, partial(self._attend, places, grouping, biases[block.window]), edit
-            )
+            attend = partial(self._attend, places, grouping, biases[block.window])
+            x = stack.block(layer, x, rotary, attend, edit)
         return x[:, 0]
 
     def _attend(
@@ -143,7 +140,7 @@ class Slots:
         scores = torch.bmm(queries, keys.mT)
         if not self.shared:
             return torch.bmm(block.pattern(scores, bias), values).view(q.shape)
-        opening_keys, opening_values = self.openings[layer].unbind()
-        pattern = block.pattern(torch.cat([grouping.product(queries, opening_keys.mT), scores], dim=-1), bias)
-        to_opening, to_own = pattern.tensor_split([self.shared], dim=-1)
-        return torch.baddbmm(grouping.product(to_opening, opening_values), to_own, values).view(q.shape)
+        prefix_keys, prefix_values = self.prefixes[layer].unbind()
+        pattern = block.pattern(torch.cat([grouping.product(queries, prefix_keys.mT), scores], dim=-1), bias)
+        to_prefix, to_own = pattern.tensor_split([self.shared], dim=-1)
+        return torch.baddbmm(grouping.product(to_prefix, prefix_values), to_own, values).view(q.shape)

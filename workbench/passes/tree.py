@@ -1,4 +1,4 @@
-"""Many token sequences as one tree, in which each distinct opening appears once.
+"""Many token sequences as one tree, in which each distinct prefix appears once.
 
 Nodes are numbered depth first. So node j lies on the path to node i exactly when j <= i < end[j], and any
 run of nodes needs nothing from before it but the path to its first node.

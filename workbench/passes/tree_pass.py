@@ -33,8 +33,8 @@ GPU_QUERIES = 1024
 
 
 @dataclass
-class Opening:
-    """An unsteered opening that many calls share, such as the primer in each step of training."""
+class Prefix:
+    """An unsteered prefix that many calls share, such as the primer in each step of training."""
 
     ids: NDArray[np.int32]
     past: Past = field(default_factory=dict)
@@ -50,11 +50,8 @@ class TreeAttention:
         self, stack: Stack, tree: TokenTree, new: Nodes, old: Nodes, fixed: Nodes, needed_from: int
     ) -> None:
         own, like = torch.cat([old, new]), stack.like
-        self.stack, self.size, every = (
-            stack,
-            CPU_QUERIES if like.is_cpu else GPU_QUERIES,
-            torch.cat([fixed, own]),
-        )
+        self.stack, self.size = stack, CPU_QUERIES if like.is_cpu else GPU_QUERIES
+        every = torch.cat([fixed, own])
         self.runs: dict[int | None, list[tuple[Tensor, Tensor]]] = {each.window: [] for each in stack.blocks}
         for window, runs in self.runs.items():
             for run in new.split(self.size):
@@ -83,7 +80,7 @@ class TreeAttention:
 
 
 class Walk:
-    """One kind of node, run batch after batch under some variants, with the keys and values still needed."""
+    """Runs the unsteered or the steered nodes, batch by batch, and keeps the keys and values still needed."""
 
     def __init__(
         self, stack: Stack, tree: TokenTree, schedule: Schedule, variants: Variants, below: "Walk | None"
@@ -115,7 +112,7 @@ class Walk:
                 x = stack.block(layer, x, rotary, attend, edit, wanted if layer == layers - 1 else None)
             return x
 
-        # A lone variant has nobody to share its lower layers with.
+        # Variants share the layers below the first that each one changes.
         forks, done = [edit.first_layer for edit in edits] if len(edits) > 1 else [0], 0
         for number in sorted(range(len(edits)), key=forks.__getitem__):
             x, done = run(x, done, forks[number], self.shared, edits[number]), forks[number]
@@ -127,9 +124,8 @@ class Walk:
         self, node: int, number: int, first: int
     ) -> Iterator[Float[Tensor, "layer 2 key kv_head d_head"]]:
         """The keys and values that this walk has of the path to `node`, from position `first` on."""
-        on_path = self.tree.sees(torch.tensor([node]), self.nodes)[0] & (
-            self.tree.position[self.nodes] >= first
-        )
+        on_path = self.tree.sees(torch.tensor([node]), self.nodes)[0]
+        on_path &= self.tree.position[self.nodes] >= first
         if on_path.any():
             keys, past = on_path.nonzero()[:, 0].to(self.stack.like.device), self.shared | self.pasts[number]
             yield torch.stack([past[layer].index_select(1, keys) for layer in range(len(past))])
@@ -154,7 +150,7 @@ def read(
     variants: Variants,
     sites: Sequence[str],
     budget: int,
-    opening: Opening | None = None,
+    prefix: Prefix | None = None,
 ) -> Iterator[Readout]:
     """The rows' read positions under all variants, in batches of up to `budget` tokens."""
     schedule = Schedule(variants)
@@ -162,7 +158,7 @@ def read(
     tree = TokenTree(codes, [row.read for row in rows])
     read_node, read_order = tree.read_node.sort(stable=True)
     plain, steered = _walks(stack, tree, schedule, variants)
-    done, plain.pasts[0] = _reuse(stack, opening, rows, codes)
+    done, plain.pasts[0] = _reuse(stack, prefix, rows, codes)
     plain.nodes = torch.arange(done)
 
     for start, stop, before, after in _batches(tree, done, budget):
@@ -178,28 +174,28 @@ def read(
 
 
 def _reuse(
-    stack: Stack, opening: Opening | None, rows: Sequence[Row], codes: list[NDArray]
+    stack: Stack, prefix: Prefix | None, rows: Sequence[Row], codes: list[NDArray]
 ) -> tuple[int, Past]:
-    """How many leading nodes the opening covers, and their keys and values."""
-    if opening is None:
+    """How many leading nodes the prefix covers, and their keys and values."""
+    if prefix is None:
         return 0, {}
-    unsteered = opening.ids * LEVELS
-    if not opening.past:
+    unsteered = prefix.ids * LEVELS
+    if not prefix.past:
         walk = Walk(stack, TokenTree([unsteered], [range(0)]), Schedule([]), [None], None)
         with torch.no_grad():
             list(walk.step(torch.arange(len(unsteered)), 0, NO_NODES))
-        opening.past = walk.pasts[0]
+        prefix.past = walk.pasts[0]
     done = min(*(common_length(unsteered, code) for code in codes), *(row.read.start for row in rows))
-    return done, {layer: pairs[:, :done] for layer, pairs in opening.past.items()}
+    return done, {layer: pairs[:, :done] for layer, pairs in prefix.past.items()}
 
 
 def prefill(
     stack: Stack, codes: Sequence[NDArray], variants: Variants, shared: int, budget: int
 ) -> Iterator[tuple[int, int, Tensor, Tensor]]:
-    """Run prompts only as they are asked for. All of them open with the same `shared` codes.
+    """Run prompts only as they are asked for. All of them start with the same `shared` codes.
 
-    Each gives, for each variant: its own number, the variant's, and the keys and values of that opening and
-    of its own rest, as [layer, 2, key, kv_head, d_head]. An unsteered opening is one tensor for all.
+    Each gives, for each variant: its own number, the variant's, and the keys and values of that prefix and
+    of its own rest, as [layer, 2, key, kv_head, d_head]. An unsteered prefix is one tensor for all.
     """
     nothing = stack.like.new_zeros(len(stack.blocks), 2, 0, stack.kv_heads, stack.d_head)
     for row in (row for row, code in enumerate(codes) if not len(code)):
@@ -209,7 +205,7 @@ def prefill(
     tree = TokenTree([codes[row] for row in rows], [range(len(codes[row]))[-1:] for row in rows])
     ends, order = tree.read_node.sort(stable=True)
     plain, steered = _walks(stack, tree, Schedule(variants), variants)
-    one_opening, openings = not (codes[0][:shared] % LEVELS).any(), dict[int, Tensor]()
+    one_prefix, prefixes = not (codes[0][:shared] % LEVELS).any(), dict[int, Tensor]()
 
     def path(node: int, number: int, first: int) -> Tensor:
         return torch.cat([nothing, *plain.path(node, 0, first), *steered.path(node, number, first)], dim=2)
@@ -219,6 +215,6 @@ def prefill(
         list(steered.step(after, start, NO_NODES))
         for place in range(*torch.searchsorted(ends, torch.tensor([start, stop])).tolist()):
             for number in range(len(variants)):
-                if (owner := 0 if one_opening else number) not in openings:
-                    openings[owner] = path(shared - 1, number, 0)
-                yield rows[order[place]], number, openings[owner], path(int(ends[place]), number, shared)
+                if (owner := 0 if one_prefix else number) not in prefixes:
+                    prefixes[owner] = path(shared - 1, number, 0)
+                yield rows[order[place]], number, prefixes[owner], path(int(ends[place]), number, shared)

@@ -141,7 +141,7 @@ def _wire_heads(layers: Any) -> None:
     causal.copy([VERDICT], [BELIEF])
     decodable.copy([VERDICT], [UNREAD[0]])
     nonlinear.copy([WARM, WARM_VERDICT], UNREAD[1:])
-    # Echoes, with little noise, so that NL-ITI's small probe learns the product in its ten epochs.
+    # Copies of the two signs, with little noise, so that even NL-ITI's ten epochs learn their product.
     nonlinear.value[2:] *= 0.1
     nonlinear.value[2::2, WARM], nonlinear.value[3::2, WARM_VERDICT] = 1.0, 1.0
     nonlinear.output[2:] = 0.0
