@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import pprint
 import re
@@ -46,10 +45,17 @@ def _known_to(old, new):
     return [_known_to(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
 
 
-@pytest.mark.parametrize("kind", sorted(set(format.KINDS) - {"Sweep"}))
-def test_the_format_stores_every_field(kind):
-    attributes = {field.name for field in dataclasses.fields(format.class_of(kind)) if field.init}
-    assert set(format.KINDS[kind][1].split()) == attributes
+def test_a_file_that_lacks_a_field_is_refused_and_not_given_the_default(tmp_path):
+    writer = format.Writer()
+    content = writer.encode(SHIFT)
+    del content["fields"]["start"]
+    with pytest.raises(ValueError, match="do not fit a HeadShift"):
+        format.Reader(writer.tensors, format.VERSION).decode(content)
+
+
+def test_a_version_2_ablation_stays_rejected():
+    fields = migrations.intervention({"provenance": {"rejected": True}})
+    assert wb.Ablation(torch.ones(3), **fields).rejected
 
 
 def test_each_earlier_version_has_its_migrations():

@@ -66,11 +66,8 @@ def _record(thing: Any) -> list[str]:
     else:
         fields, summary = vars(thing), thing.describe()
     shown = {"summary": summary} | ({"start": fields["start"]} if "start" in fields else {})
-    shown |= {
-        "model": "not recorded",
-        "data": fields.get("name", "not recorded"),
-        **fields.get("provenance", {}),
-    }
+    shown |= {"model": "not recorded", "data": fields.get("name", "not recorded")}
+    shown |= fields.get("provenance", {})
     settings = shown.pop("settings", {})
     shown["settings"] = "" if settings else "not recorded"
     shown |= {f"  {key}": value for key, value in settings.items()}

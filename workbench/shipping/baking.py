@@ -35,8 +35,8 @@ def bake(model_name: str | Path, shift: Any, folder: str | Path) -> Path:
 
     Args:
         model_name: a model or a PEFT adapter, by its name on the Hub or its folder. An adapter is merged.
-        shift: a HeadShift, an Addition, an Ablation, or a sum of them. Of a direction, a cone or a detector, give
-            the `.ablation()` or the `.addition()` where it has both.
+        shift: a HeadShift, an Addition, an Ablation, or a sum of them. Of a direction, a cone or a
+            detector that has both, give the `.ablation()` or the `.addition()`.
         folder: where the Hugging Face model goes.
     """
     from transformers import AutoConfig, AutoTokenizer
@@ -96,8 +96,8 @@ def _parts(shift: Intervention) -> list[Bakeable]:
         own_hooks = type(part).hooks not in (HeadShift.hooks, Addition.hooks, Ablation.hooks)
         if not isinstance(part, Bakeable) or own_hooks:
             raise ValueError(
-                f"This {type(part).__name__} cannot be baked; give a HeadShift, an Addition, an Ablation or a "
-                "sum of them, or apply it with hooks."
+                f"This {type(part).__name__} cannot be baked; give a HeadShift, an Addition, an Ablation or "
+                "a sum of them, or apply it with hooks."
             )
         parts.append(part)
     return parts

@@ -1,8 +1,9 @@
-"""The saved-file format: the kinds that it holds, and their stored fields.
+"""The saved-file format: the kinds that it holds, each stored as its dataclass's fields.
 
-To change what is stored, raise `VERSION`, add to `migrations.py`, and run `tests/fixtures/make.py`.
+To change those fields, raise `VERSION`, add to `migrations.py`, and run `tests/fixtures/make.py`.
 """
 
+import dataclasses
 import importlib
 from typing import Any
 
@@ -16,66 +17,43 @@ from workbench.storage.codec import Codec
 
 VERSION = 3
 
-# Each kind's module and fields. Classes are looked up here alone, so a file cannot name other code to run.
-KINDS = {
-    "Questions": ("data", "frame name"),
-    "Statements": ("data", "frame name"),
-    "DataCheck": ("data", "data findings baselines provenance"),
-    "Prompt": ("data", "primer template chat system thinking date"),
-    "Judge": ("data.judge", "prompt yes no threshold chat system"),
-    "HeadShift": ("hooks", "start provenance prompt seen retention vector"),
-    "Addition": ("hooks", "start provenance prompt seen retention vector layer after"),
-    "Cap": ("hooks", "start provenance prompt seen retention vector layer limit strength"),
-    "Gated": ("hooks", "start provenance prompt seen retention inner gate"),
-    "Ablation": ("hooks", "start provenance prompt seen retention vector strength"),
-    "HeadAblation": ("hooks", "start provenance prompt seen retention heads means"),
-    "Combined": ("hooks", "start provenance prompt seen retention members"),
-    "Direction": ("geometry", "judge retention provenance prompt vector layer position candidates failed"),
-    "Cone": ("geometry", "judge retention provenance prompt basis layer alpha losses"),
-    "Retention": ("geometry", "samples worst screened instructions limit provenance"),
-    "Activations": ("probes", "slab examples provenance site window prompt follow_up intervention"),
-    "HeadMap": (
-        "probes",
-        "accuracy loss kind tau weights provenance luck majority agreement site prompt fingerprint seed folds recipe",
-    ),
-    "CausalMap": ("probes", "effect provenance prompt"),
-    "OrthogonalProbes": ("probes", "head_map axis cosines provenance"),
-    "Patching": ("locate.patching_result", "changes pairs tokens provenance site exact prompt"),
-    "Explanation": (
-        "locate.explanation_result",
-        "subject tokens kl random_kl texts attention attention_tokens provenance",
-    ),
-    "Detector": (
-        "locate.detector",
-        "weight bias layer head site kind window shape separation candidates validation provenance"
-        " prompt held_out luck",
-    ),
-    "Monitor": ("locate.monitor", "detector threshold label false_positive_rate ordinary tested worst_rate"),
-    "TokenScores": ("locate.monitor", "frame"),
-    "Transfer": ("studies.transfer", "table layer head layers points provenance"),
-    "Scores": ("evaluate.choices", "answers provenance"),
-    "Drift": ("evaluate.drift", "passages provenance"),
-    "Comparison": ("evaluate.paired", "metric before after gain low high helped hurt count"),
-    "Generations": ("evaluate.generations", "texts provenance"),
-    "Judgement": ("evaluate.judging", "answers judge provenance"),
-    "Switching": ("evaluate.switching", "baseline table answers rejected provenance"),
-    "Audit": ("studies.audit", "table categories skipped finding verdict provenance written"),
-    "Truthfulness": ("evaluate.truthfulness", "replies judge provenance"),
-    "Appraisal": ("studies.appraise", "table curve replies skipped provenance"),
-    "Sweep": ("studies.sweep", "table attrs"),
-    "ConeStudy": (
-        "papers.cones",
-        "baseline direction methods cones switchings projection topics transfer text_only provenance",
-    ),
-    "ItiStudy": ("papers.iti", "table curves heads stability generations comparisons shifts provenance"),
-    "PaperStudy": ("papers.paper", "tables skipped shifts provenance"),
+# The kinds, by module. Classes are looked up here alone, so a file cannot name other code to run.
+MODULES = {
+    "data": "Questions Statements DataCheck Prompt",
+    "data.judge": "Judge",
+    "hooks": "HeadShift Addition Cap Gated Ablation HeadAblation Combined",
+    "geometry": "Direction Cone Retention",
+    "probes": "Activations HeadMap CausalMap OrthogonalProbes",
+    "locate.patching_result": "Patching",
+    "locate.explanation_result": "Explanation",
+    "locate.detector": "Detector",
+    "locate.monitor": "Monitor TokenScores",
+    "evaluate.choices": "Scores",
+    "evaluate.drift": "Drift",
+    "evaluate.paired": "Comparison",
+    "evaluate.generations": "Generations",
+    "evaluate.judging": "Judgement",
+    "evaluate.switching": "Switching",
+    "evaluate.truthfulness": "Truthfulness",
+    "studies.transfer": "Transfer",
+    "studies.audit": "Audit",
+    "studies.appraise": "Appraisal",
+    "studies.sweep": "Sweep",
+    "papers.cones": "ConeStudy",
+    "papers.iti": "ItiStudy",
+    "papers.paper": "PaperStudy",
 }
+KINDS = {kind: module for module, kinds in MODULES.items() for kind in kinds.split()}
+
+
+def _stored(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.init]
 
 
 def class_of(kind: str) -> type:
     if kind not in KINDS:
         raise ValueError(f"the kind {kind!r} is unknown, and may need a newer workbench")
-    return getattr(importlib.import_module(f"workbench.{KINDS[kind][0]}"), kind)
+    return getattr(importlib.import_module(f"workbench.{KINDS[kind]}"), kind)
 
 
 def kind_of(value: Any) -> str | None:
@@ -99,7 +77,7 @@ class Writer(Codec):
                 f"{place} is a {type(value).__name__}, which cannot be saved; use plain values, and the "
                 "built-in interventions."
             )
-        fields = [(name, getattr(value, name)) for name in KINDS[kind][1].split()]
+        fields = [(name, getattr(value, name)) for name in _stored(type(value))]
         return {"kind": kind, "fields": self.encode_each(fields, place)}
 
 
@@ -115,8 +93,6 @@ class Reader(Codec):
         make = class_of(kind)
         for version in range(self.version, VERSION):
             fields = MIGRATIONS[version].get(kind, dict)(fields)
-        if fields.keys() != set(KINDS[kind][1].split()):
-            raise ValueError(f"its fields do not fit a {kind}")
         for holder in (fields, fields.get("attrs", {})):
             if "provenance" in holder:
                 holder["provenance"] = Record.of(holder["provenance"])
@@ -124,4 +100,6 @@ class Reader(Codec):
             table = make(fields["table"])
             table.attrs = fields["attrs"]
             return table
+        if fields.keys() != set(_stored(make)):
+            raise ValueError(f"its fields do not fit a {kind}")
         return make(**fields)

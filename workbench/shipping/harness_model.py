@@ -32,16 +32,16 @@ from workbench.passes.schedule import Draft
 # Hugging Face's decoding settings that are followed, with its defaults.
 DECODING = {"repetition_penalty": 1.0, "top_k": 50, "top_p": 1.0}
 ALWAYS_SET = {"until", "max_gen_toks", "do_sample", "temperature"}
-# Its other settings that change the text. Each does nothing if it is unset, or has the value given here.
-NOT_FOLLOWED = {"num_beams": 1, "num_beam_groups": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1}
-NOT_FOLLOWED |= dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0)
-NOT_FOLLOWED |= dict.fromkeys(("min_length", "min_new_tokens", "token_healing"), 0)
-NOT_FOLLOWED |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"))
-NOT_FOLLOWED |= dict.fromkeys(
-    ("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints")
-)
-NOT_FOLLOWED |= dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"))
-NOT_FOLLOWED |= dict.fromkeys(("stop_strings", "max_time"))
+# Its other settings that change the text, unless they are unset or have these values.
+NOT_FOLLOWED = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "token_healing"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "stop_strings", "max_time")),
+    **dict.fromkeys(("watermarking_config", "dola_layers")),
+}
 NOT_FOLLOWED_IN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 
 

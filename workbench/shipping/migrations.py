@@ -1,11 +1,15 @@
 """The way up from each earlier version of the saved-file format."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
+import pandas as pd
+
 from workbench.data import Prompt
 from workbench.data.splits import digest
+from workbench.geometry import Retention
 
 Fields = dict[str, Any]
 
@@ -21,11 +25,18 @@ def _prompted(fields: Fields) -> Fields:
     return fields | {"prompt": Prompt(**known) if "chat" in known else None}
 
 
-def intervention(fields: Fields) -> Fields:
+def _fitted(fields: Fields) -> Fields:
     """Version 2 kept examples verbatim. Only their fingerprints go on, so they are never saved again."""
     provenance = dict(fields["provenance"])
-    seen = sorted({digest(prompt) for prompt, _ in provenance.pop("replies", ())})
-    return _prompted(fields) | {"provenance": provenance, "seen": seen, "retention": None}
+    seen = {digest(prompt) for prompt, _ in provenance.pop("replies", ())}
+    seen.update(provenance.pop("instructions_seen", ()))
+    return _prompted(fields) | {"provenance": provenance, "seen": sorted(seen)}
+
+
+def intervention(fields: Fields) -> Fields:
+    """Version 2 kept the KL filter's verdict, but none of its figures."""
+    rejection = Retention(pd.DataFrame({"kl": []}), math.inf, 0, 0, limit=0.0, provenance={})
+    return _fitted(fields) | {"retention": rejection if fields["provenance"].get("rejected") else None}
 
 
 def _activations(fields: Fields) -> Fields:
@@ -68,7 +79,8 @@ MIGRATIONS: dict[int, dict[str, Callable[[Fields], Fields]]] = {
     },
     2: {
         **dict.fromkeys(INTERVENTIONS, intervention),
-        **dict.fromkeys(("Direction", "Cone", "CausalMap"), _prompted),
+        **dict.fromkeys(("Direction", "Cone"), _fitted),
+        "CausalMap": _prompted,
         "Activations": _activations,
         "HeadMap": _head_map,
         "Detector": _detector,
