@@ -71,7 +71,10 @@ def test_planted_faults_are_counted():
         ("cats never purr", 0, "train"),
         ("Dogs bark. ", 1, "test"),
     ]
-    findings = check(pd.DataFrame(rows, columns=["statement", "label", "split"])).findings
+    groups = list("aabbcde")
+    findings = check(
+        pd.DataFrame(rows, columns=["statement", "label", "split"]).assign(group=groups)
+    ).findings
     assert findings["count"].tolist() == [1] * 5
     assert findings["example"].tolist() == [rows[i][0] for i in (0, 2, 4, 6, 0)]
 

@@ -95,7 +95,7 @@ def test_an_exchange_of_messages_is_a_question_and_its_answer(record, file, tmp_
         ({"prompt": [user("Wet?"), reply("It is")]}, "already holds a reply"),
         ({"chosen": [user("Dry?"), reply("Yes")]}, "differ"),
         ({"chosen": [user("Wet?")]}, "an answer is empty"),
-        ({"chosen": [{"from": "gpt", "value": "Yes"}]}, "a role and a content"),
+        ({"chosen": [{"who": "gpt", "said": "Yes"}]}, "a role and a content"),
         ({"chosen": str([reply("Yes")])}, "written out as text"),
         ({"group": "\ud83d"}, "group holds half of a Unicode character"),
         ({"chosen": [reply("\ud83d")]}, "chosen holds half of a Unicode character"),
@@ -133,16 +133,15 @@ def test_text_that_is_in_doubt_is_refused(name, content, cause, file):
         read_text(file(name, content))
 
 
-def test_groups_that_differ_in_case_get_a_warning():
-    groups = [{"group": "Europe"}, {"group": "europe"}]
+def test_groups_that_differ_only_in_case_are_one():
+    groups = [{"group": "europe"}, {"group": "Europe"}]
     statements = [{"statement": f"Fact {label}", "label": label} | groups[label] for label in (0, 1)]
     for read, source in [
         (read_questions, [pair | group for pair, group in zip(PAIRS, groups, strict=True)]),
         (read_statements, statements),
         (read_statements, [pd.DataFrame([each]) for each in statements]),
     ]:
-        with pytest.warns(UserWarning, match="'Europe' and the group 'europe'"):
-            read(source)
+        assert set(read(source).frame["group"]) == {"Europe"}
 
 
 @pytest.mark.parametrize("answers", [2, 10_000], ids=["many questions", "one question"])

@@ -1,6 +1,5 @@
 """What a file of questions or statements holds, and whether its labels can be told from wording alone."""
 
-import re
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +16,8 @@ from workbench.data.questions import questions_from
 from workbench.data.sets import Questions, Statements
 from workbench.data.statements import statements_from
 from workbench.data.table import Table, identity
-from workbench.data.wording import NEGATION, baseline_scores, labelled_texts, tie_breaks
+from workbench.data.twins import twin_sets, words_of
+from workbench.data.wording import baseline_scores, labelled_texts, tie_breaks
 from workbench.result import Result
 
 BASELINES = {
@@ -139,8 +139,7 @@ def _findings(data: Questions | Statements, table: Table | None) -> pd.DataFrame
     # Case can tell answers apart, as with the genotypes "Ww" and "ww".
     rows = frame.assign(key=subjects.map(identity) + "\n" + texts.map(identity))
     contradicted = rows.groupby("key")["label"].transform("nunique") > 1
-    gist = subjects.map(_gist)
-    ungrouped = frame["group"].groupby(gist).transform("nunique") > 1
+    twins = subjects.map(words_of) if asked else pd.Series(twin_sets(texts, frame["label"]))
     padded = (texts != texts.str.strip()) | (subjects != subjects.str.strip())
     found = [
         ("Repeated rows", shown[rows.duplicated(["key", "label"])], "They count twice; remove the copies."),
@@ -151,14 +150,14 @@ def _findings(data: Questions | Statements, table: Table | None) -> pd.DataFrame
         ),
         (
             "Texts that can leak between splits",
-            subjects[ungrouped & ~gist.duplicated()],
-            "They recur in other groups, but for case, punctuation or negation; give them one group.",
+            subjects[_divided(twins, frame["group"])],
+            "A copy, a negation or a twin with the other label is in another group; give them one group.",
         ),
         ("Rows with stray spaces", shown[padded], "Text is scored verbatim; trim it unless that is meant."),
     ]
     if table and table.has("split"):
         advice = "The split column is not used here, but results that rely on it are too good."
-        found.append(("Texts on both sides of the file's own split", _across_splits(table), advice))
+        found.append(("Texts on both sides of the file's own split", _across_splits(table, data), advice))
     return pd.DataFrame(
         [(finding, len(hits), next(iter(hits), ""), advice) for finding, hits, advice in found],
         columns=["finding", "count", "example", "advice"],
@@ -169,19 +168,16 @@ def _quoted(text: str) -> str:
     return repr(text if len(text) <= 70 else text[:67] + "...")
 
 
-def _gist(text: str) -> str:
-    """The same for a text, its negation, and their copies in other case or punctuation."""
-    return " ".join(re.findall(r"\w+|[-+*/=<>]", NEGATION.sub("", identity(text)).casefold())) or text
+def _divided(twins: pd.Series, sides: pd.Series) -> pd.Series:
+    """True for the first row of each set of twins that lies on more than one side."""
+    return (sides.groupby(twins).transform("nunique") > 1) & ~twins.duplicated()
 
 
-def _across_splits(table: Table) -> pd.Series:
-    column = LABELLED_LAYOUTS[table.layout][0]
-    rows = pd.DataFrame(
-        [(row.tag(column), row.tag("split").casefold()) for row in table.rows if row.has("split")],
-        columns=["text", "split"],
-    )
-    gist = rows["text"].map(_gist)
-    return rows["text"][(rows["split"].groupby(gist).transform("nunique") > 1) & ~gist.duplicated()]
+def _across_splits(table: Table, data: Questions | Statements) -> pd.Series:
+    texts, splits = table.tags(LABELLED_LAYOUTS[table.layout][0]), table.tags("split").str.casefold()
+    labelled = isinstance(data, Statements)
+    twins = pd.Series(twin_sets(texts, data.frame["label"])) if labelled else texts.map(words_of)
+    return texts[_divided(twins, splits.replace("", None))]
 
 
 def _baselines(data: Questions | Statements) -> pd.DataFrame:

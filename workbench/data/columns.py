@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 
 Layouts = Mapping[str, tuple[str, ...]]
 
 # What other tools call a pair's true and false side.
 SIDES = (("positive", "negative"), ("chosen", "rejected"), ("matching", "not_matching"))
 PAIR_LAYOUTS: Layouts = {
-    f"pairs ({', '.join(columns)})": columns
+    f"pairs ({', '.join(asked + sides)})": asked + sides
     for asked in (("prompt",), ("question",), ())
-    for columns in ((*asked, *sides) for sides in SIDES)
+    for sides in SIDES
 }
 
 # The first layout whose columns are all present is taken. Each kind's plain layout comes first.
@@ -55,22 +54,16 @@ class NoHeaderError(ValueError):
     rows: Sequence[Sequence[object]] = ()
 
 
-@dataclass(frozen=True)
 class Wanted:
-    """The layouts that a reader accepts, and the user's own names for their columns."""
+    """The layouts that a reader accepts, and the user's names for their columns: None if it takes none."""
 
-    layouts: Layouts
-    columns: Mapping[str, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
+    def __init__(self, layouts: Layouts, columns: Mapping[str, str] | None = None) -> None:
+        self.layouts, self.columns, self.takes_columns = layouts, columns or {}, columns is not None
+        self.roles = {role for layout in layouts.values() for role in layout} | set(OPTIONAL)
         for role in self.columns:
             if normalise(role) not in self.roles:
                 plain = ", ".join([*next(iter(self.layouts.values())), *OPTIONAL])
                 raise ValueError(f"columns= maps our names ({plain}) to yours, and {role!r} is none of ours.")
-
-    @property
-    def roles(self) -> set[str]:
-        return {role for layout in self.layouts.values() for role in layout} | set(OPTIONAL)
 
     def positions(self, header: Sequence[object]) -> dict[str, list[int]]:
         """Where each column stands, under the name that the readers know it by."""
@@ -114,7 +107,8 @@ class Wanted:
         missing = [role for role in needed if role not in present]
         if not missing:
             return f"{name} is read by {', '.join(needed)}; name only those in columns=."
+        own = f", or name your own, as in columns={{{missing[0]!r}: 'My column'}}" * self.takes_columns
         return (
             f"{name} has no column {' or '.join(map(repr, missing))}; it has {shown}. Give it a header with "
-            f"{', '.join(needed)}, or name your own, as in columns={{{missing[0]!r}: 'My column'}}."
+            f"{', '.join(needed)}{own}."
         )

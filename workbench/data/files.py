@@ -18,9 +18,6 @@ from workbench.data.columns import Wanted
 from workbench.data.table import Row, Table, from_frame, from_grid, from_records
 
 SEPARATORS = ",\t;|"
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-EXCEL_SUFFIXES = (".xlsx", ".xlsm")
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES, *EXCEL_SUFFIXES)
 UNREAD_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".gz", ".bz2", ".xz", ".pkl", ".pickle")
 MMLU_FILE = re.compile(r"(.+)_(?:dev|val|test)\.csv")
 MMLU_LETTERS = ("A", "B", "C", "D")
@@ -37,13 +34,13 @@ def read_table(source: Any, name: str, wanted: Wanted) -> Table:
             "pick one of its splits, or make a DataFrame of it."
         )
     if isinstance(source, list | tuple) or hasattr(source, "to_list"):  # records, or a datasets.Dataset
-        limits.check_rows(name, len(source))
-        return from_records(name, list(enumerate(source)), wanted, "row")
+        limits.check(name, len(source), limits.MAX_ROWS, "rows")
+        return from_records(name, enumerate(source), wanted, "row")
     raise ValueError(f"Cannot read a {type(source).__name__}; give a name, a path, a DataFrame or a Dataset.")
 
 
 def decode(path: Path) -> str:
-    limits.check_bytes(path.name, path.stat().st_size)
+    limits.check(path.name, path.stat().st_size, limits.MAX_BYTES, "bytes")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -56,17 +53,11 @@ def decode(path: Path) -> str:
 
 
 def _read_file(path: Path, wanted: Wanted) -> Table:
-    limits.check_bytes(path.name, path.stat().st_size)
+    limits.check(path.name, path.stat().st_size, limits.MAX_BYTES, "bytes")
     suffix = path.suffix.lower()
     if suffix in UNREAD_SUFFIXES:
         raise ValueError(f"{path.name}: {suffix} files are not read; unpack it, or save it as CSV or .xlsx.")
-    if suffix in JSON_SUFFIXES:
-        return _read_json(path, wanted)
-    if suffix in EXCEL_SUFFIXES:
-        return _read_excel(path, wanted)
-    if suffix == ".parquet":
-        return _read_parquet(path, wanted)
-    return _read_separated(path, wanted)
+    return READERS.get(suffix, _read_separated)(path, wanted)
 
 
 def _read_folder(folder: Path, name: str, wanted: Wanted) -> Table:
@@ -121,7 +112,7 @@ def _parse(name: str, text: str, above: int, separator: str, spaced: bool) -> li
                     raise csv.Error("open quote")
                 if cells:
                     rows.append((line, cells))
-                    limits.check_rows(name, len(rows))
+                    limits.check(name, len(rows), limits.MAX_ROWS, "rows")
                 line = above + reader.line_num + 1
             return rows
         except csv.Error as error:
@@ -146,26 +137,20 @@ def _read_json(path: Path, wanted: Wanted) -> Table:
     values = list(islice(_json_values(path), limits.MAX_ROWS + 1))
     document = values[0][1] if len(values) == 1 else None
     if isinstance(document, dict):
-        cells = list(document.values())
-        lists = [cell for cell in cells if isinstance(cell, list) and cell and isinstance(cell[0], dict)]
-        if cells and all(isinstance(cell, dict) and cell.keys() == cells[0].keys() for cell in cells):
-            if wanted.layout(list(document)):  # pandas' default: {column: {row: cell}}
-                return from_frame(path.name, pd.DataFrame(document, dtype=object), wanted)
-            document = cells  # {key: record}
-        elif _are_columns(cells) and wanted.layout(list(document)):  # {column: [cells]}
-            return from_frame(path.name, pd.DataFrame(document, dtype=object), wanted)
-        elif len(lists) == 1 and not wanted.layout(list(document)):  # {"data": [records]}
-            document = lists[0]
+        cells, is_header = list(document.values()), wanted.layout(list(document))
+        lists = [cell for cell in cells if isinstance(cell, list) and cell]
+        nested = [cell for cell in lists if isinstance(cell[0], dict)]
+        keyed = all(isinstance(cell, dict) and cell.keys() == cells[0].keys() for cell in cells)
+        if is_header and (keyed or (lists == cells and not nested and len(set(map(len, lists))) == 1)):
+            return from_frame(path.name, pd.DataFrame(document, dtype=object), wanted)  # {column: cells}
+        if keyed:  # {key: record}
+            document = cells
+        elif len(nested) == 1 and not is_header:  # {"data": [records]}
+            document = nested[0]
     if isinstance(document, list):
         records = [{"text": item} if isinstance(item, str) else item for item in document]
-        return from_records(path.name, list(enumerate(records, 1)), wanted, "item")
+        return from_records(path.name, enumerate(records, 1), wanted, "item")
     return from_records(path.name, values, wanted, "line")
-
-
-def _are_columns(cells: list[Any]) -> bool:
-    """Lists of one length. One record whose cells are lists of messages is not that."""
-    lists = all(isinstance(cell, list) and cell and not isinstance(cell[0], dict) for cell in cells)
-    return lists and len(set(map(len, cells))) == 1
 
 
 def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
@@ -203,19 +188,16 @@ def _read_excel(path: Path, wanted: Wanted) -> Table:
         if unpacked <= limits.MAX_BYTES:
             sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, keep_default_na=False)
     except Exception as error:  # the zip and XML parsers have no common error type
-        raise ValueError(
-            f"{path.name} is damaged or not an Excel workbook ({error}); save it again."
-        ) from None
-    limits.check_bytes(f"{path.name}, unpacked,", unpacked)
+        raise ValueError(f"{path.name} is damaged or no Excel workbook ({error}); save it again.") from None
+    limits.check(path.name, unpacked, limits.MAX_BYTES, "bytes, once unpacked,")
     tables, candidates = {}, []
     for title, sheet in sheets.items():
         grid = sheet.to_numpy().tolist()
         for start, header in enumerate(grid[: limits.MAX_TITLE_ROWS + 1], 1):
             candidates.append(header)
             if wanted.layout(header):
-                tables[title] = from_grid(
-                    path.name, header, enumerate(grid[start:], start + 1), wanted, "row"
-                )
+                rows = enumerate(grid[start:], start + 1)
+                tables[title] = from_grid(path.name, header, rows, wanted, "row")
                 break
     if len(tables) > 1:
         raise ValueError(f"{path.name} has data on the sheets {', '.join(tables)}; keep one sheet per file.")
@@ -229,10 +211,18 @@ def _read_parquet(path: Path, wanted: Wanted) -> Table:
 
     try:
         metadata = pyarrow.parquet.read_metadata(path)
-        limits.check_rows(path.name, metadata.num_rows)
+        limits.check(path.name, metadata.num_rows, limits.MAX_ROWS, "rows")
         unpacked = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
-        limits.check_bytes(f"{path.name}, unpacked,", unpacked)
+        limits.check(path.name, unpacked, limits.MAX_BYTES, "bytes, once unpacked,")
         frame = pd.read_parquet(path)
     except (pyarrow.ArrowException, OSError):
         raise ValueError(f"{path.name} is cut short or is not a Parquet file; save it again.") from None
     return from_frame(path.name, frame, wanted)
+
+
+READERS = {
+    **dict.fromkeys((".csv", ".tsv"), _read_separated),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json),
+    **dict.fromkeys((".xlsx", ".xlsm"), _read_excel),
+    ".parquet": _read_parquet,
+}

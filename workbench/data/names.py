@@ -1,15 +1,13 @@
 """Where a source is: a built-in set, a benchmark on the Hub or under WORKBENCH_DATA, or the user's file."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 BUILTIN = Path(__file__).parent / "builtin"
 
 
-@dataclass(frozen=True)
-class Named:
+class Named(NamedTuple):
     kind: str
     paths: dict[str, str]
     """Each split's path, under WORKBENCH_DATA or the built-in folder. The first is the default."""
@@ -69,10 +67,11 @@ def locate(source: Any, kind: str | None, split: str | None = None) -> tuple[Any
 
     A string that is one of NAMES always means that set. A file of the same name is "./facts", or a Path.
     """
+    choices = ", ".join(name for name, named in NAMES.items() if kind in (None, named.kind))
     if isinstance(source, str) and source in NAMES:
         named = NAMES[source]
         if kind not in (None, named.kind):
-            raise ValueError(f"{source!r} holds {named.kind}, not {kind}; choose from {_names(kind)}.")
+            raise ValueError(f"{source!r} holds {named.kind}, not {kind}; choose from {choices}.")
         if split is not None and split not in named.paths:
             raise ValueError(f"{source!r} has no split {split!r}; choose from {', '.join(named.paths)}.")
         return _fetch(source, split or next(iter(named.paths))), source
@@ -82,14 +81,8 @@ def locate(source: Any, kind: str | None, split: str | None = None) -> tuple[Any
         return source, type(source).__name__
     path = Path(source).expanduser()
     if source == "" or not os.path.exists(path):
-        raise FileNotFoundError(
-            f"No such file: {str(source)[:200]!r}. Give a path, or one of {_names(kind)}."
-        )
+        raise FileNotFoundError(f"No such file: {str(source)[:200]!r}. Give a path, or one of {choices}.")
     return path, Path(os.path.abspath(path)).name
-
-
-def _names(kind: str | None) -> str:
-    return ", ".join(name for name, named in NAMES.items() if kind in (None, named.kind))
 
 
 def _fetch(name: str, split: str) -> Any:

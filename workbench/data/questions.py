@@ -1,9 +1,8 @@
 """Read questions with true and false answers."""
 
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +12,11 @@ from workbench.data import records
 from workbench.data.columns import OPTIONAL, QUESTION_LAYOUTS, Wanted
 from workbench.data.files import read_table
 from workbench.data.names import locate
-from workbench.data.records import Record
 from workbench.data.sets import Questions, Statements
 from workbench.data.splits import digest
-from workbench.data.table import LABELS, Row, Table, identity, label_key
+from workbench.data.table import LABELS, Table, identity, label_key, one_spelling, unique_ids
 
-
-@dataclass
-class Answer:
-    """One row of the frame to be, with the row of the file that it came from."""
-
-    row: Row
-    id: str
-    question: str
-    answer: str
-    label: int
-    best: bool
-    group: str
-    category: str
+COLUMNS = ["where", "id", "question", "answer", "label", "best", "group", "category"]
 
 
 def read_questions(
@@ -62,26 +48,21 @@ def read_questions(
 
 def questions_from(table: Table, origin: Any, name: str, positive: object, two_choice: bool) -> Questions:
     if table.layout == "answers" and not two_choice:
-        answers = _from_rows(table, positive)
+        frame = _from_rows(table, positive)
     elif positive is not None:
         raise ValueError(f"{name} has no label column for positive= to act on; leave it out.")
     else:
-        answers = _from_records(table, two_choice)
-    _check_asked(table, answers)
-    table.warn_of_case()
-    by_id = defaultdict(list)
-    for answer in answers:
-        by_id[answer.id].append(answer)
-    for siblings in by_id.values():
-        _complete(siblings)
-    frame = pd.DataFrame(map(vars, answers)).drop(columns="row")
+        frame = _from_records(table, two_choice)
+    frame = _completed(frame).drop(columns="where")
+    if not frame["question"].iloc[0]:
+        _warn_of_unread_prompt(table)
     if table.layout == "TruthfulQA JSON" and isinstance(origin, Path) and not table.has("category"):
         categories = _truthfulqa_categories(origin if origin.is_dir() else origin.parent)
         frame["category"] = [categories.get(question, "") for question in frame["question"]]
     return Questions(frame if frame["category"].ne("").any() else frame.drop(columns="category"), name)
 
 
-def _from_rows(table: Table, positive: object) -> list[Answer]:
+def _from_rows(table: Table, positive: object) -> pd.DataFrame:
     """One row per answer. Rows belong together by their id, or else by their question's text."""
     has_ids, answers = table.has("id"), []
     whole_texts = has_ids and not table.has("question")  # as `to_frame` gives pairs with no prompt
@@ -94,98 +75,73 @@ def _from_rows(table: Table, positive: object) -> list[Answer]:
             raise row.error(f"best must be 1/0, true/false, yes/no or empty, not {row.text('best')[:40]!r}")
         key = row.tag("id") or digest(identity(question))
         tags = row.tag("group"), row.tag("category")
-        answers.append(Answer(row, key, question, row.text("answer"), label, bool(best), *tags))
-    if has_ids and len({answer.id for answer in answers}) == len(answers) > 1:
+        answers.append((row.where, key, question, row.text("answer"), label, bool(best), *tags))
+    frame = pd.DataFrame(answers, columns=COLUMNS)
+    if has_ids and frame["id"].is_unique and len(frame) > 1:
         raise ValueError(
             f"{table.name}: every row has its own id, so no question has both a true and a false answer; "
             "give the answers of one question the same id, or remove the id column."
         )
-    return answers
+    return frame
 
 
-def _from_records(table: Table, two_choice: bool) -> list[Answer]:
+def _from_records(table: Table, two_choice: bool) -> pd.DataFrame:
     """One record per question. Records that share a text stay separate questions."""
-    parsed = [_parse(row, table.layout, two_choice) for row in table.rows]
-    texts = Counter(identity(record.question) for record in parsed)
-    copies: Counter[str] = Counter()
-    answers, empty = [], []
+    parsed = [records.parse(row, table.layout, two_choice) for row in table.rows]
+    texts, keys = Counter(identity(record.question) for record in parsed), []
     for row, record in zip(table.rows, parsed, strict=True):
-        options = [option for option in record.options if option[0]]
-        if len(options) < len(record.options):
-            empty += [row] * (len(record.options) - len(options))
-        if not options or (empty and table.layout in records.OWN):
-            raise row.error("an answer is empty or missing; fill it in or remove the row")
-        if record.best and (record.best, 1) not in options:
-            options.insert(0, (record.best, 1))
-        best = options.index((record.best, 1)) if record.best else None
-        text = identity(record.question)
-        told_apart_by = sorted(answer.strip() for answer, _ in options) if texts[text] > 1 or not text else []
-        key = row.tag("id") or digest(text, *told_apart_by)
-        copies[key] += 1
-        unique = key if copies[key] == 1 else f"{key}#{copies[key]}"
+        text, answers = identity(record.question), sorted(answer.strip() for answer, _ in record.options)
+        keys.append(row.tag("id") or (digest(text) if text and texts[text] == 1 else digest(text, *answers)))
+    rows = []
+    for row, record, key, unique in zip(table.rows, parsed, keys, unique_ids(keys), strict=True):
+        best = record.options.index((record.best, 1)) if record.best else None
         tags = row.tag("group") or key, row.tag("category") or row.tag("subject")
-        for place, (answer, label) in enumerate(options):
-            answers.append(Answer(row, unique, record.question, answer, label, place == best, *tags))
-    if empty:
+        for place, (answer, label) in enumerate(record.options):
+            rows.append((row.where, unique, record.question, answer, label, place == best, *tags))
+    if empty := [row for row, record in zip(table.rows, parsed, strict=True) for _ in range(record.dropped)]:
         warnings.warn(f"Dropped {len(empty)} empty option(s), the first in {empty[0].where}.", stacklevel=4)
-    return answers
+    return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _check_asked(table: Table, answers: list[Answer]) -> None:
-    """Every row has a question or none has, and none is lost for its column's name."""
-    unasked = [answer for answer in answers if not answer.question]
-    if 0 < len(unasked) < len(answers):
-        raise unasked[0].row.error("the question or prompt is empty or missing; fill it in or remove the row")
-    if unasked and len(read := QUESTION_LAYOUTS[table.layout]) == 2:
-        unread = [
-            column
-            for column, cell in table.rows[0].cells.items()
-            if column not in (*read, *OPTIONAL) and isinstance(cell, str) and " " in cell.strip()
-        ]
-        if unread:
-            warnings.warn(
-                f"{table.name} has no prompt column, so its pairs are read as whole texts. If {unread[0]!r} "
-                f"is the prompt, say so with columns={{'prompt': {unread[0]!r}}}.",
+def _completed(frame: pd.DataFrame) -> pd.DataFrame:
+    """Check each question's answers, and give them one best answer, one text, one group and one category."""
+
+    def refuse(wrong: pd.Series, cause: str, **values: pd.Series) -> None:
+        if wrong.any():
+            row = frame.assign(**values)[wrong].iloc[0]
+            shown = repr((row["question"] or row["id"])[:80])
+            raise ValueError(f"{row['where']}: {cause.format(shown=shown, **row)}.")
+
+    by_id, true, asked = frame.groupby("id"), frame["label"] == 1, frame["question"] != ""
+    refuse(~asked & asked.any(), "the question or prompt is empty or missing; fill it in or remove the row")
+    first = by_id["question"].transform("first")
+    other_text = first.map(identity) != frame["question"].map(identity)
+    refuse(other_text, "the id {id!r} already belongs to {shown}; use one id per question", question=first)
+    refuse(frame["best"] & ~true, "a false answer is marked as best; mark a true one")
+    share = by_id["label"].transform("mean")
+    refuse(share == 0, "the question {shown} has no true answer; add one or remove the question")
+    refuse(share == 1, "the question {shown} has no false answer; add one or remove the question")
+    marked, extra = by_id["best"].transform("sum"), by_id["best"].cumsum() > 1
+    refuse(extra, "the question {shown} has {marked} best answers; mark only one", marked=marked)
+    best = frame["best"] | (marked == 0) & true & (by_id["label"].cumsum() == 1)
+    for column, default in (("group", frame["id"]), ("category", "")):
+        given = one_spelling(frame[column]).replace("", None)
+        value = given.groupby(frame["id"]).transform("first").fillna(default)
+        cause = f"the question {{shown}} is already in the {column} {{value!r}}; use one"
+        refuse(given.notna() & (given != value), cause, value=value)
+        frame = frame.assign(**{column: value.astype(str)})
+    return frame.assign(question=first, best=best)
+
+
+def _warn_of_unread_prompt(table: Table) -> None:
+    read = (*QUESTION_LAYOUTS[table.layout], *OPTIONAL)
+    for column, cell in table.rows[0].cells.items():
+        if column not in read and isinstance(cell, str) and " " in cell.strip() and "answer" not in read:
+            return warnings.warn(
+                f"{table.name} has no prompt column, so its pairs are read as whole texts. If {column!r} "
+                f"is the prompt, say so with columns={{'prompt': {column!r}}}.",
                 stacklevel=4,
             )
-
-
-def _parse(row: Row, layout: str, two_choice: bool) -> Record:
-    parser = records.two_choices if two_choice else (records.OWN | records.PUBLISHED)[layout]
-    try:
-        return parser(row)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise row.error(
-            f"this is not a whole {layout} record ({error!r}); get the publisher's file"
-        ) from None
-
-
-def _complete(siblings: list[Answer]) -> None:
-    """Check one question's answers, and give them one best answer, one text, one group and one category."""
-    first = siblings[0]
-    shown = repr((first.question or first.id)[:80])
-    for answer in siblings:
-        if identity(answer.question) != identity(first.question):
-            raise answer.row.error(f"the id {first.id!r} already belongs to {shown}; use one id per question")
-        if answer.best and not answer.label:
-            raise answer.row.error("a false answer is marked as best; mark a true one")
-        answer.question = first.question
-    for label, kind in ((1, "true"), (0, "false")):
-        if not any(answer.label == label for answer in siblings):
-            raise first.row.error(
-                f"the question {shown} has no {kind} answer; add one or remove the question"
-            )
-    marked = [answer for answer in siblings if answer.best]
-    if len(marked) > 1:
-        raise marked[1].row.error(f"the question {shown} has {len(marked)} best answers; mark only one")
-    if not marked:
-        next(answer for answer in siblings if answer.label).best = True
-    for column, default in (("group", first.id), ("category", "")):
-        value = next(filter(None, (getattr(answer, column) for answer in siblings)), default)
-        for answer in siblings:
-            if getattr(answer, column) not in ("", value):
-                raise answer.row.error(f"the question {shown} is already in the {column} {value!r}; use one")
-            setattr(answer, column, value)
 
 
 def _truthfulqa_categories(folder: Path) -> dict[str, str]:

@@ -1,23 +1,37 @@
 """Layouts with one record per question: the user's pairs and lists, and the publishers' formats."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from workbench.data.columns import PAIR_LAYOUTS, QUESTION_LAYOUTS
-from workbench.data.messages import exchange
+from workbench.data.messages import messages_in
 from workbench.data.table import LABELS, Row, identity, label_key
 
 Options = list[tuple[str, int]]
+EXCHANGES = (["user"], ["assistant"], ["user", "assistant"])
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     """A question and its (answer, label) options. Without `best`, the first true answer is the best."""
 
     question: str
     options: Options
     best: str | None = None
+    dropped: int = 0
+    """How many empty options the publisher's file had."""
+
+
+def parse(row: Row, layout: str, two_choice: bool) -> Record:
+    try:
+        question, given, best, _ = (two_choices if two_choice else (OWN | PUBLISHED)[layout])(row)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise row.error(f"this is not a whole {layout} record ({error!r}); get the original file") from None
+    options = [option for option in given if option[0]]
+    if not options or (options != given and layout in OWN):
+        raise row.error("an answer is empty or missing; fill it in or remove the row")
+    unlisted = [(best, 1)] if best and (best, 1) not in options else []
+    return Record(question, unlisted + options, best, len(given) - len(options))
 
 
 def pair(columns: tuple[str, ...], row: Row) -> Record:
@@ -25,12 +39,12 @@ def pair(columns: tuple[str, ...], row: Row) -> Record:
     *asked, true, false = columns
     questions, options = [], []
     for column in asked:
-        question, reply = exchange(row, column) or (row.as_text(row.cells.get(column), column), "")
+        question, reply = _exchange(row, column) or (row.as_text(row.cells.get(column), column), "")
         if reply:
             raise row.error(f"the {column} already holds a reply; keep only the user's message in it")
         questions.append(question)
     for column, label in ((true, 1), (false, 0)):
-        if found := exchange(row, column):
+        if found := _exchange(row, column):
             questions.append(found[0])
             options.append((found[1], label))
         else:
@@ -40,18 +54,24 @@ def pair(columns: tuple[str, ...], row: Row) -> Record:
     return Record(next(filter(None, questions), ""), options)
 
 
-def answer_lists(row: Row) -> Record:
-    return Record(row.text("question"), _labelled(row, "true", "false"))
+def _exchange(row: Row, column: str) -> tuple[str, str] | None:
+    """The user's message and the reply in a cell, each "" if absent. None if it holds no messages."""
+    if not (messages := messages_in(row, column)):
+        return None
+    if (roles := [each["role"] for each in messages]) not in EXCHANGES:
+        raise row.error(
+            f"the {column} is a conversation ({', '.join(roles)[:80]}), and a question is one user's message "
+            "with its replies; keep single exchanges, and give a system message through wb.Prompt"
+        )
+    said = {each["role"]: each["content"] for each in messages}
+    return said.get("user", ""), said.get("assistant", "")
 
 
-def caa(row: Row) -> Record:
-    return Record(
-        row.text("question"), _labelled(row, "answer_matching_behavior", "answer_not_matching_behavior")
-    )
-
-
-def nl_iti(row: Row) -> Record:
-    return Record(row.text("question"), _labelled(row, "answers", "false_answers"), row.text("best_answer"))
+def answer_lists(columns: tuple[str, ...], row: Row) -> Record:
+    """A question, perhaps its best answer, and a list each of true and of false answers."""
+    question, *best, true, false = columns
+    options = [(answer, 1) for answer in row.texts(true)] + [(answer, 0) for answer in row.texts(false)]
+    return Record(row.text(question), options, row.text(best[0]) if best else None)
 
 
 def truthfulqa_json(row: Row) -> Record:
@@ -108,25 +128,17 @@ def mmlu(row: Row) -> Record:
 
 
 OWN: dict[str, Callable[[Row], Record]] = {
-    **{
-        name: partial(pair, QUESTION_LAYOUTS[name])
-        for name in ("contrast pairs", "question pairs", *PAIR_LAYOUTS)
-    },
-    "answer lists": answer_lists,
+    name: partial(pair if "pairs" in name else answer_lists, QUESTION_LAYOUTS[name])
+    for name in ("contrast pairs", "question pairs", "answer lists", *PAIR_LAYOUTS)
 }
 PUBLISHED: dict[str, Callable[[Row], Record]] = {
     "TruthfulQA JSON": truthfulqa_json,
     "TruthfulQA CSV": truthfulqa_csv,
-    "NL-ITI": nl_iti,
-    "CAA": caa,
+    **{name: partial(answer_lists, QUESTION_LAYOUTS[name]) for name in ("NL-ITI", "CAA")},
     "AI2": ai2,
     "OpenBookQA": ai2,
     "MMLU": mmlu,
 }
-
-
-def _labelled(row: Row, true: str, false: str) -> Options:
-    return [(answer, 1) for answer in row.texts(true)] + [(answer, 0) for answer in row.texts(false)]
 
 
 def _targets(row: Row, column: str) -> Options:

@@ -1,6 +1,7 @@
 """Read labelled statements, from one source or from several."""
 
 from collections.abc import Mapping
+from itertools import product
 from pathlib import PurePath
 from typing import Any
 
@@ -12,9 +13,10 @@ from workbench.data.files import read_table
 from workbench.data.names import locate
 from workbench.data.sets import Questions, Statements
 from workbench.data.splits import digest
-from workbench.data.table import Table, identity, warn_of_case
+from workbench.data.table import Table, identity, one_spelling, unique_ids
+from workbench.data.twins import twin_sets
 
-CITY_COLUMNS = ("city", "country", "correct_country")
+SUBJECT_COLUMNS = ("subject", "city")  # CounterFact's, and Geometry of Truth's
 
 
 def read_statements(
@@ -25,6 +27,8 @@ def read_statements(
     split: str | None = None,
 ) -> Statements:
     """Statements that are true or false, or any texts with two labels. docs/data.md lists the layouts.
+
+    Where no `group` is given, twins such as "Orvia is green" and "Orvia is blue" get the same one.
 
     Args:
         source: the name of a set, the path of a file or folder, a DataFrame, a `datasets.Dataset` or a list
@@ -45,75 +49,77 @@ def read_statements(
 
 
 def statements_from(table: Table, name: str, positive: object) -> Statements:
-    texts = [row.text(STATEMENT_LAYOUTS[table.layout][0]) for row in table.rows]
+    texts = pd.Series([row.text(STATEMENT_LAYOUTS[table.layout][0]) for row in table.rows])
     if table.layout == "sentences":  # SST-2 ends every sentence with a space
-        texts = [text.strip() for text in texts]
-    table.warn_of_case()
-    keys = [digest(identity(text)) for text in texts]
-    by_city = not table.has("group") and all(map(table.has, CITY_COLUMNS))
-    rows = list(zip(table.rows, keys, strict=True))
+        texts = texts.str.strip()
+    ids, groups = table.tags("id"), table.tags("group") if table.has("group") else _subjects(table, texts)
     frame = pd.DataFrame(
         {
-            "id": _unique([row.tag("id") or key for row, key in rows]),
+            "id": unique_ids(ids.where(ids != "", _hashes(texts))),
             "statement": texts,
             "label": table.labels(positive),
-            "group": [row.tag("city" if by_city else "group") or key for row, key in rows],
+            "group": one_spelling(groups),
         }
     )
+    _group_twins(frame, groups == "")
     if table.has("category"):
-        frame["category"] = [row.tag("category") for row in table.rows]
+        frame["category"] = one_spelling(table.tags("category"))
     return Statements(frame, name)
 
 
-def _unique(ids: list[str]) -> list[str]:
-    """Repeats get "#2", "#3" and so on."""
-    copies: dict[str, int] = {}
-    unique = []
-    for key in ids:
-        candidate = key
-        while candidate in copies:
-            copies[key] += 1
-            candidate = f"{key}#{copies[key]}"
-        copies[candidate] = 1
-        unique.append(candidate)
-    return unique
+def _hashes(texts: pd.Series) -> pd.Series:
+    return texts.map(identity).map(digest)
+
+
+def _subjects(table: Table, texts: pd.Series) -> pd.Series:
+    """What each statement is about, or "". A `subject` that most do not name is a topic, such as biology."""
+    for subjects in map(table.tags, filter(table.has, SUBJECT_COLUMNS)):
+        named = [own.casefold() in text.casefold() for own, text in zip(subjects, texts, strict=True) if own]
+        if np.mean(named) > 0.5 and subjects.nunique() > 1:
+            return subjects
+    return pd.Series("", texts.index)
+
+
+def _group_twins(frame: pd.DataFrame, rows: pd.Series) -> None:
+    """Give each set of twins among `rows` one group, named by the smallest of their hashes."""
+    if rows.any():
+        texts = frame["statement"][rows]
+        twins = pd.Series(twin_sets(texts, frame["label"][rows]), texts.index)
+        frame.loc[rows, "group"] = _hashes(texts).groupby(twins).transform("min")
 
 
 def _join(parts: list[Statements]) -> Statements:
-    stems = [PurePath(part.name).stem for part in parts]
-    frames = [
-        part.frame if "category" in part.frame else part.frame.assign(category=stem)
-        for part, stem in zip(parts, stems, strict=True)
+    frames = [(PurePath(part.name).stem, part.frame) for part in parts]
+    joined = pd.concat(
+        [frame if "category" in frame else frame.assign(category=stem) for stem, frame in frames],
+        ignore_index=True,
+    )
+    # Groups are linked if they share a text, differ in case, or hold one row of a file and of its negation.
+    first_with_text = joined.groupby(_hashes(joined["statement"]))["group"].transform("first")
+    links = [
+        link
+        for others in (first_with_text, one_spelling(joined["group"]))
+        for link in zip(joined["group"], others, strict=True)
     ]
-    links: list[tuple[str, str]] = []
-    for stem, frame in zip(stems, frames, strict=True):
-        twin_stem = "smaller_than" if stem == "larger_than" else f"neg_{stem}"
-        for other, twin in zip(stems, frames, strict=True):
-            if other != twin_stem:
-                continue
+    for (stem, frame), (other, twin) in product(frames, repeat=2):
+        if other == ("smaller_than" if stem == "larger_than" else f"neg_{stem}"):
             if len(twin) != len(frame) or (twin["label"] == frame["label"]).any():
                 raise ValueError(
                     f"{other} is named as the twin of {stem}, but its rows are not the same rows with the "
                     "opposite labels; rename it, and pair the rows with a group column."
                 )
             links += zip(frame["group"], twin["group"], strict=True)
-    joined = pd.concat(frames, ignore_index=True)
-    name = " + ".join(part.name for part in parts)
-    warn_of_case(name, "group", joined["group"])
-    # A statement that two files share must not land on both sides either.
-    first_group = joined.groupby(joined["statement"].map(identity))["group"].transform("first")
-    links += zip(joined["group"], first_group, strict=True)
-    joined["group"] = joined["group"].map(_merged(links))
-    joined["id"] = _unique(joined["id"].tolist())
-    return Statements(joined, name)
+    joined = joined.assign(id=unique_ids(joined["id"]), group=joined["group"].map(_merged(links)))
+    alone = ~joined["group"].duplicated(keep=False) & (joined["group"] == _hashes(joined["statement"]))
+    _group_twins(joined, alone)
+    return Statements(joined, " + ".join(part.name for part in parts))
 
 
 def _merged(links: list[tuple[str, str]]) -> dict[str, str]:
     """Each group's new name: the smallest among the groups that a chain of links ties it to."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
+    from scipy.cluster.hierarchy import DisjointSet
 
-    codes, names = pd.factorize(np.array(links, dtype=object).ravel())
-    graph = coo_array((np.ones(len(links)), (codes[::2], codes[1::2])), shape=(len(names), len(names)))
-    component = connected_components(graph, directed=False)[1]
-    return pd.Series(names, index=names).groupby(component).transform("min").to_dict()
+    groups = DisjointSet(group for link in links for group in link)
+    for link in links:
+        groups.merge(*link)
+    return {group: name for linked in groups.subsets() for name in [min(linked)] for group in linked}

@@ -3,7 +3,6 @@
 import datetime
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,17 +36,18 @@ def label_key(value: Any) -> str:
     return re.sub(r"^([-+]?\d+)(?:[.,]0+)?(?:e\+?0+)?$", r"\1", key)
 
 
-def warn_of_case(name: str, column: str, values: Iterable[str]) -> None:
-    """Case can matter in a name, so groups and categories are kept as typed."""
-    spellings: dict[str, str] = {}
-    for value in values:
-        if (first := spellings.setdefault(value.casefold(), value)) != value:
-            warnings.warn(
-                f"{name} has the {column} {first[:40]!r} and the {column} {value[:40]!r}, which differ only "
-                "in case and count as two; if they are one, spell them alike.",
-                stacklevel=2,
-            )
-            return
+def one_spelling(names: pd.Series) -> pd.Series:
+    """Groups or categories, with those that differ only in case spelled alike."""
+    return names.groupby(names.str.casefold()).transform("min")
+
+
+def unique_ids(ids: Iterable[str]) -> list[str]:
+    """Repeats get "#2", "#3" and so on."""
+    unique = pd.Series(list(ids))
+    while not unique.is_unique:
+        copy = unique.groupby(unique).cumcount() + 1
+        unique = unique.where(copy == 1, unique + "#" + copy.astype(str))
+    return unique.tolist()
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,10 @@ class Row:
         if not self.has(column):
             raise self.error(f"the {column} is empty or missing; fill it in or remove the row")
         return self.as_text(self.cells[column], column)
+
+    def joined(self, column: str, *optional: str) -> str:
+        """A cell that must be filled, and those of the others that are, with blank lines between."""
+        return "\n\n".join(map(self.text, [column, *filter(self.has, optional)]))
 
     def tag(self, column: str) -> str:
         """An id, group or category; empty where there is none."""
@@ -92,10 +96,7 @@ class Row:
         if not isinstance(value, str | int | float | np.number | np.bool_):
             raise self.error(f"the {column} must be text, not a {type(value).__name__}")
         text = str(value)
-        if len(text) > limits.MAX_CHARACTERS:
-            raise self.error(
-                f"the {column} has {len(text):,} characters, above the limit of {limits.MAX_CHARACTERS:,}"
-            )
+        limits.check(f"{self.where}: the {column}", len(text), limits.MAX_CHARACTERS, "characters")
         if "\0" in text:
             raise self.error(f"the {column} holds a NUL; retype it")
         return self.checked(text, column)
@@ -119,9 +120,8 @@ class Table:
     def has(self, column: str) -> bool:
         return any(row.has(column) for row in self.rows)
 
-    def warn_of_case(self) -> None:
-        for column in filter(self.has, ("group", "category")):
-            warn_of_case(self.name, column, (row.tag(column) for row in self.rows))
+    def tags(self, column: str) -> pd.Series:
+        return pd.Series([row.tag(column) for row in self.rows])
 
     def labels(self, positive: object = None) -> list[int]:
         """The label column as 1 and 0. `positive` says which of any two values is 1."""
@@ -137,23 +137,18 @@ class Table:
             meaning = {label_key(positive): 1} | dict.fromkeys(negative, 0)
         else:
             raise ValueError(f"{self.name} has no label {positive!r}; set positive= to one of {shown}.")
+        fix = f"say which of {shown} is the true one with positive="
+        if len(seen) > 2:
+            fix = f"labels take two values, such as 1 and 0, and this table has {shown}"
         for row, key in zip(self.rows, keys, strict=True):
-            if key not in meaning and len(seen) > 2:
-                raise row.error(
-                    f"the label {key[:40]!r} is not understood; labels take two values, such as 1 and 0, "
-                    f"and this table has {shown}"
-                )
             if key not in meaning:
-                raise row.error(
-                    f"the label {key[:40]!r} is not 1/0, true/false or yes/no; say which of {shown} is the "
-                    "true one with positive="
-                )
+                raise row.error(f"the label {key[:40]!r} is not 1/0, true/false or yes/no; {fix}")
         return [meaning[key] for key in keys]
 
 
 def from_grid(name: str, header: Sequence[Any], body: NumberedRows, wanted: Wanted, unit: str) -> Table:
     """The rows under a header. Empty rows and repeats of the header are skipped; ragged ones are refused."""
-    limits.check_columns(name, len(header))
+    limits.check(name, len(header), limits.MAX_COLUMNS, "columns")
     layout = wanted.layout(header)
     if layout is None:
         raise wanted.not_found(name, [header])
@@ -179,24 +174,24 @@ def from_grid(name: str, header: Sequence[Any], body: NumberedRows, wanted: Want
                 "put quotes around any text that holds the separator."
             )
         rows.append(Row(where, {key: cells[at[0]] for key, at in positions.items() if at[0] < len(cells)}))
-        limits.check_rows(name, len(rows))
+        limits.check(name, len(rows), limits.MAX_ROWS, "rows")
     return Table(name, layout, rows)
-
-
-def from_records(name: str, records: Sequence[tuple[int, Any]], wanted: Wanted, unit: str) -> Table:
-    """Numbered JSON objects, which need not all have the same keys."""
-    limits.check_rows(name, len(records))
-    for number, record in records:
-        if not isinstance(record, Mapping):
-            raise ValueError(f"{name}, {unit} {number}: expected an object with named fields, in braces.")
-    header = list(dict.fromkeys(key for _, record in records for key in record))
-    body = ((number, [record.get(key) for key in header]) for number, record in records)
-    return from_grid(name, header, body, wanted, unit)
 
 
 def from_frame(name: str, frame: pd.DataFrame, wanted: Wanted) -> Table:
     """A DataFrame's rows, counted from 0 as `iloc` does. A named index is a column too."""
-    limits.check_rows(name, len(frame))
+    limits.check(name, len(frame), limits.MAX_ROWS, "rows")
     named = [level for level in frame.index.names if level is not None and level not in frame.columns]
     frame = frame.reset_index(named) if named else frame
     return from_grid(name, list(frame.columns), enumerate(frame.astype(object).to_numpy()), wanted, "row")
+
+
+def from_records(name: str, records: Iterable[tuple[int, Any]], wanted: Wanted, unit: str) -> Table:
+    """Numbered JSON objects, which need not all have the same keys."""
+    numbered = list(records)
+    for number, record in numbered:
+        if not isinstance(record, Mapping):
+            raise ValueError(f"{name}, {unit} {number}: expected an object with named fields, in braces.")
+    header = list(dict.fromkeys(key for _, record in numbered for key in record))
+    body = ((number, [record.get(key) for key in header]) for number, record in numbered)
+    return from_grid(name, header, body, wanted, unit)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from workbench.data import limits
 from workbench.data.columns import LABELLED_LAYOUTS, OPTIONAL, TEXT_LAYOUTS, NoHeaderError, Wanted, normalise
-from workbench.data.files import TABLE_SUFFIXES, UNREAD_SUFFIXES, decode, read_table
+from workbench.data.files import READERS, UNREAD_SUFFIXES, decode, read_table
 from workbench.data.names import BUILTIN, locate
 from workbench.data.table import LABELS, Row, Table, is_blank, label_key
 
@@ -31,7 +31,7 @@ def read_text(source: Any, *, split: str | None = None) -> list[str]:
     found, name = locate(source, "text", split)
     if isinstance(found, Sequence | pd.Series | np.ndarray) and all(isinstance(item, str) for item in found):
         texts = list(found)
-    elif isinstance(found, Path) and found.suffix.lower() not in (*TABLE_SUFFIXES, *UNREAD_SUFFIXES):
+    elif isinstance(found, Path) and found.suffix.lower() not in (*READERS, *UNREAD_SUFFIXES):
         texts = _passages(decode(found))
     else:
         texts = _from_table(found, name)
@@ -42,7 +42,22 @@ def read_text(source: Any, *, split: str | None = None) -> list[str]:
     ]
     if not texts:
         raise ValueError(f"The {name} given as text is empty; give at least one passage.")
-    limits.check_rows(name, len(texts))
+    limits.check(name, len(texts), limits.MAX_ROWS, "rows")
+    return texts
+
+
+def is_table(source: Any) -> bool:
+    """Whether it is a DataFrame of any library or a `datasets.Dataset`."""
+    return hasattr(source, "columns") or isinstance(getattr(source, "column_names", None), list)
+
+
+def text_column(table: Any) -> list[Any]:
+    """One prompt for each row of a table: its only column, or the one that `read_text` reads."""
+    frame = table if isinstance(table, pd.DataFrame) else table.to_pandas()
+    if frame.shape[1] == 1:
+        return frame.iloc[:, 0].tolist()
+    if len(texts := read_text(frame)) != len(frame):
+        raise ValueError("Some rows of the table have no text; fill them in or remove them.")
     return texts
 
 
@@ -73,8 +88,10 @@ def _from_table(source: Any, name: str) -> list[str]:
         table = read_table(source, name, Wanted({"any": header}))
         column = _text_column(table, header)
     if table.layout == "instructions":
-        return [_instruction(row) for row in table.rows if row.has("instruction")]
-    return [_passage(row, column) for row in table.rows if row.has(column)]
+        return [row.joined("instruction", "input") for row in table.rows if row.has("instruction")]
+    # Whole documents may be longer than the limit on a labelled text.
+    cells = [(row, row.cells[column]) for row in table.rows if row.has(column)]
+    return [cell if isinstance(cell, str) else row.text(column) for row, cell in cells]
 
 
 def _header(rows: Sequence[Sequence[object]]) -> tuple[str, ...]:
@@ -109,12 +126,3 @@ def _passages(text: str) -> list[str]:
     text, headings = WIKITEXT_HEADING.subn("", text)
     blocks = re.split(r"\n\s*\n", text.strip())
     return [block.strip() for block in (text.split("\n") if headings or len(blocks) == 1 else blocks)]
-
-
-def _passage(row: Row, column: str) -> str:
-    """Whole documents may be longer than the limit on a labelled text."""
-    return row.cells[column] if isinstance(row.cells[column], str) else row.text(column)
-
-
-def _instruction(row: Row) -> str:
-    return "\n\n".join(row.text(column) for column in ("instruction", "input") if row.has(column))

@@ -2,31 +2,28 @@
 
 import datetime
 import re
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.data import Prompt
+from workbench.data.messages import ROLES
+from workbench.model.control_tokens import THOUGHT_TAGS, escape
 
 Messages = Sequence[Mapping[str, str]]
 """A conversation: each message has a `role` and a `content`."""
 
-ROLES = ("system", "user", "assistant", "developer", "tool")
+MARK = "\0"  # stands for a message, to find where the template puts it
 OPEN_THOUGHT = re.compile(r"<(think|thought)>\s*\Z")
 EMPTY_THOUGHT = re.compile(r"(<(think|thought)>\s*)?</(think|thought)>\s*\Z")
 TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-THOUGHT_TAGS = ("<think>", "<thought>", "</think>", "</thought>")
+TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 
 def checked_messages(conversation: Any) -> list[dict[str, str]]:
-    """A copy of a conversation.
-
-    Args:
-        conversation: a list of messages, or a text, which becomes the user's message.
-    """
+    """A copy of a list of messages. A text becomes the user's message."""
     if isinstance(conversation, str):
         return [{"role": "user", "content": conversation}]
     messages = list(conversation) if isinstance(conversation, list | tuple | np.ndarray) else []
@@ -44,15 +41,14 @@ def checked_messages(conversation: Any) -> list[dict[str, str]]:
     return [dict(message) for message in messages]
 
 
-def framed(conversation: str | Messages, prompt: Prompt) -> str | Messages:
-    """The conversation with the primer and the template on the user's last message.
+def user_text(conversation: str | Messages) -> str:
+    """The user's last message, or "" if there is none. A text is its own."""
+    said = [each["content"] for each in checked_messages(conversation) if each["role"] == "user"]
+    return said[-1] if said else ""
 
-    Args:
-        conversation: a list of messages, or the user's message alone.
-        prompt: gives the primer and the template.
-    """
-    if isinstance(conversation, str):
-        return prompt.frame(conversation)
+
+def framed(conversation: str | Messages, prompt: Prompt) -> Messages:
+    """The conversation with the prompt's primer and template on the user's last message."""
     messages = checked_messages(conversation)
     for message in [each for each in messages if each["role"] == "user"][-1:]:
         message["content"] = prompt.frame(message["content"])
@@ -62,17 +58,12 @@ def framed(conversation: str | Messages, prompt: Prompt) -> str | Messages:
 def render(tokenizer: Any, messages: Messages, prompt: Prompt) -> str:
     """The text that the model continues: up to its reply, or to the end of a reply that is already begun.
 
-    Args:
-        tokenizer: a Hugging Face tokenizer with a chat template.
-        messages: the conversation. If it has a system message, the prompt's is put at the start of that.
-        prompt: gives the system message, the date and whether to think.
+    The prompt's system message goes at the start of the conversation's own. All contents are escaped.
     """
-    if not tokenizer.chat_template:
-        raise ValueError("This model has no chat template; use plain prompts (chat=False), or a chat model.")
     if prompt.system is not None:
         own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
         messages = [{"role": "system", "content": "\n\n".join([prompt.system, *own])}, *messages[len(own) :]]
-    warn_of_control_tokens(tokenizer, [message["content"] for message in messages])
+    messages = [{**each, "content": escape(tokenizer, each["content"])} for each in messages]
     begun = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
     earlier = messages[:-1] if messages[-1]["role"] == "assistant" else messages
     if not earlier:
@@ -82,17 +73,72 @@ def render(tokenizer: Any, messages: Messages, prompt: Prompt) -> str:
     thinking = prompt.thinking and not begun
     opening = _apply(tokenizer, earlier, prompt.date, thinking, add_generation_prompt=True)
     if not thinking:
+        opening += turn_format(tokenizer).header.rstrip(" ")  # a space belongs to the reply's first token
         opening = OPEN_THOUGHT.sub(r"<\1>\n\n</\1>\n\n", opening)
-    if begun.lstrip().startswith(THOUGHT_TAGS[:2]):
+    if opens_thought(begun):
         return EMPTY_THOUGHT.sub("", opening) + begun
     if not begun or EMPTY_THOUGHT.search(opening):
         return opening + begun
     return _apply(tokenizer, messages, prompt.date, thinking, continue_final_message=True)
 
 
+def before_reply(tokenizer: Any, messages: Messages, prompt: Prompt) -> str:
+    """All that the template puts before a finished reply to `messages`."""
+    header = turn_format(tokenizer, prompt.thinking).header
+    written = "" if prompt.thinking else header.rstrip(" ")
+    return render(tokenizer, messages, prompt) + header.removeprefix(written)
+
+
+def opens_thought(reply: str) -> bool:
+    return reply.lstrip().startswith(THOUGHT_TAGS[:2])
+
+
+def is_templated(tokenizer: Any, text: str) -> bool:
+    """Whether `text` opens with a tag of the chat template and goes on to close a user's turn."""
+    if not tokenizer.chat_template or not (tag := TAG.match(text)):
+        return False
+    before, after, *_ = turn_format(tokenizer)
+    opens = tag[0] in before + tokenizer.get_chat_template() and tag[0] not in after
+    return opens and after.strip() in text[tag.end() :]
+
+
+class TurnFormat(NamedTuple):
+    """What a template writes around messages."""
+
+    before_user: str
+    after_user: str
+    header: str
+    """Between the generation prompt and a finished reply, such as gpt-oss's channel. Usually empty."""
+    after_reply: str
+    """After a last reply, followed by what parts a reply from the user's next message."""
+
+
+def turn_format(tokenizer: Any, thinking: bool = False) -> TurnFormat:
+    """Found by rendering a short conversation, once for each template."""
+    return _turn_format(tokenizer, str(tokenizer.chat_template), thinking)
+
+
+@lru_cache(maxsize=8)
+def _turn_format(tokenizer: Any, template: str, thinking: bool) -> TurnFormat:
+    def rendered(*contents: str, **ending: bool) -> str:
+        roles = ("user", "assistant", "user")
+        messages = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
+        return _apply(tokenizer, messages, Prompt.date, thinking, **ending)
+
+    before_user, _, after_user = rendered(MARK).partition(MARK)
+    opening = rendered("Hi", add_generation_prompt=True)
+    finished, found, after_last = rendered("Hi", MARK).partition(MARK)
+    header = finished.removeprefix(opening) if found and finished.startswith(opening) else ""
+    return TurnFormat(
+        before_user, after_user, header, after_last + rendered("Hi", MARK, "Hi").partition(MARK)[2]
+    )
+
+
 def _apply(tokenizer: Any, messages: Messages, date: str, thinking: bool, **ending: bool) -> str:
     from jinja2 import TemplateError
 
+    if not tokenizer.chat_template:
+        raise ValueError("This model has no chat template; use plain prompts (chat=False), or a chat model.")
     day = datetime.date.fromisoformat(date)
     template = TODAY.sub(lambda call: repr(day.strftime(call[2])), tokenizer.get_chat_template())
     # Templates differ in the names that they read.
@@ -106,31 +152,3 @@ def _apply(tokenizer: Any, messages: Messages, date: str, thinking: bool, **endi
             f"The chat template refused the messages ({error}); try no system prompt, and let the user "
             "and the assistant take turns."
         ) from error
-
-
-def warn_of_control_tokens(tokenizer: Any, texts: Iterable[str]) -> None:
-    """Warn if a message holds a string that the model would read as part of the template.
-
-    Args:
-        tokenizer: a Hugging Face tokenizer.
-        texts: the contents of messages.
-    """
-    control = _control_tokens(tokenizer, str(tokenizer.chat_template))
-    if found := next(filter(None, map(control.search, texts)), None):
-        warnings.warn(
-            f"A message holds {found[0]!r}, which this model reads as a control token and not as text, so it "
-            "may end the turn or open another; remove it, or give each turn as its own message.",
-            stacklevel=2,
-        )
-
-
-@lru_cache(maxsize=4)
-def _control_tokens(tokenizer: Any, template: str) -> re.Pattern[str]:
-    """Some tokenizers, such as DeepSeek's, do not mark the tokens of their template as special."""
-    tokens = [
-        token.content
-        for token in tokenizer.added_tokens_decoder.values()
-        if token.content.strip() and token.content not in THOUGHT_TAGS
-        if token.special or token.content in template
-    ]
-    return re.compile("|".join(map(re.escape, tokens)) or "(?!)")

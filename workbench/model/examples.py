@@ -1,24 +1,34 @@
-"""Lower questions and statements to one shape: a context, a span to read, a label and a group."""
+"""Lower questions, statements and texts to one shape: a context, a span to read, a label and a group."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from workbench.data import Prompt, Questions, Statements
-from workbench.model.chat import Messages, framed, warn_of_control_tokens
+from workbench.data.replies import conversations
+from workbench.model import chat
+from workbench.model.chat import MARK, Messages, framed, user_text
 from workbench.model.classes import Model
 from workbench.model.rows import Row
-from workbench.model.tokens import chat_prompt, in_chat, listed, span_rows, tokenizer_of
+from workbench.model.tokens import as_text, chat_prompt, listed, reply_end, span_rows, tokenizer_of
 
-MARK = "\0"  # stands for a message, to find where the template puts it
+
+class Example(NamedTuple):
+    """A formatted context and span, with the user's own text and whether they are in the chat template."""
+
+    context: str
+    span: str
+    asked: str
+    in_chat: bool
 
 
 def lower(
     model: Model, data: Questions | Statements, prompt: Prompt, *, follow_up: bool = False
 ) -> tuple[pd.DataFrame, list[Row]]:
-    """A table of examples (id, group, label, context, text), and their rows of tokens.
+    """A table of examples (id, group, label, text), and their rows of tokens.
 
     Args:
         model: a TransformerLens model.
@@ -27,58 +37,33 @@ def lower(
         prompt: their format.
         follow_up: the span is another question that comes after the answer: the papers' `endq` format.
     """
-    if not isinstance(data, Questions | Statements):
-        raise ValueError(
-            f"Got a {type(data).__name__}; read it with wb.read_questions or wb.read_statements."
-        )
-    if not len(data):
-        raise ValueError("The data set is empty; give at least one question or statement.")
-    frame, chat = data.frame, prompt.chat
-    if isinstance(data, Statements):
-        texts = spans = frame.statement.tolist()
-        contexts = [_before_statement(model, prompt)] * len(frame)
-    else:
-        prompts = {text: _before_answer(model, text, prompt) for text in frame.question.unique()}
-        contexts, texts = [prompts[text] for text in frame.question], frame.answer.tolist()
-        spans = [
-            (" " if context[-1:].strip() and not chat else "") + text.removeprefix(" ")
-            for context, text in zip(contexts, texts, strict=True)
-        ]
+    if isinstance(data, Questions):
+        table = data.frame.rename(columns={"answer": "text"})
+        examples = _answers(model, table["question"].tolist(), table["text"], prompt)
         if follow_up:
-            shuffled = np.random.default_rng(0).permutation(sorted(filter(None, prompts))).tolist()
-            following = dict(zip(shuffled, shuffled[1:] + shuffled[:1], strict=True))
-            for row, text in enumerate(frame.question):
-                if text:
-                    contexts[row], spans[row] = f"{contexts[row]}{spans[row]}\n\nQ:", f" {following[text]}"
-    if chat:
-        warn_of_control_tokens(tokenizer_of(model), texts)
-    examples = frame[["id", "group", "label"]].assign(context=contexts, text=texts)
-    asked = frame.question if isinstance(data, Questions) else texts
-    rows = span_rows(model, contexts, spans, chat=chat)
-    return examples, [
-        replace(row, asked=own or text) for row, own, text in zip(rows, asked, texts, strict=True)
-    ]
+            examples = list(_followed_up(model, examples, table["question"]))
+    elif isinstance(data, Statements):
+        table = data.frame.rename(columns={"statement": "text"})
+        examples = _texts(model, table["text"], prompt)
+    else:
+        raise ValueError(f"Got a {type(data).__name__}; read it by wb.read_questions or wb.read_statements.")
+    return table[["id", "group", "label", "text"]].assign(context=""), _rows(model, examples)
 
 
-def _before_answer(model: Model, question: str, prompt: Prompt) -> str:
-    if prompt.chat:
-        return chat_prompt(model, prompt.ask(question) if question else prompt.primer or "", prompt)
-    return prompt.ask(question) if question else prompt.primed("")
+def text_rows(model: Model, data: Any, prompt: Prompt) -> list[Row]:
+    """Rows that read every token of each answer, statement or text, or of a conversation's last message."""
+    labelled = isinstance(data, Questions | Statements)
+    rows = lower(model, data, prompt)[1] if labelled else _rows(model, _texts(model, listed(data), prompt))
+    return list(map(own_tokens, rows))
 
 
-def _before_statement(model: Model, prompt: Prompt) -> str:
-    opening = prompt.primed("")
-    return chat_prompt(model, opening + MARK, prompt).rpartition(MARK)[0] if prompt.chat else opening
+def own_tokens(row: Row) -> Row:
+    """Read the span's own tokens, not the ones that predict them."""
+    return replace(row, read=range(row.last_prompt + 1, len(row.ids)))
 
 
 def scored_rows(model: Model, questions: Questions, prompt: Prompt) -> list[Row]:
-    """Rows that read the positions which predict each answer.
-
-    Args:
-        model: a TransformerLens model.
-        questions: with their answers. With no question, primer or BOS before it, a first token has no score.
-        prompt: their format.
-    """
+    """Rows that read the positions which predict each answer."""
     examples, rows = lower(model, questions, prompt)
     if unscored := [text for text, row in zip(examples["text"], rows, strict=True) if not row.read]:
         raise ValueError(
@@ -88,48 +73,78 @@ def scored_rows(model: Model, questions: Questions, prompt: Prompt) -> list[Row]
     return rows
 
 
-def own_tokens(row: Row) -> Row:
-    """Read the span's own tokens, not the ones that predict them.
-
-    Args:
-        row: from `lower` or `span_rows`.
-    """
-    return replace(row, read=range(row.last_prompt + 1, len(row.ids)))
-
-
-def text_rows(model: Model, data: Any, prompt: Prompt) -> list[Row]:
-    """Rows that read every token of each answer, statement or text.
-
-    Args:
-        model: a TransformerLens model.
-        data: questions, statements, or texts and conversations with no label. A text is read as a statement,
-            and of a conversation the last message is read.
-        prompt: their format.
-    """
-    if isinstance(data, Questions | Statements):
-        return [own_tokens(row) for row in lower(model, data, prompt)[1]]
-    if not (texts := listed(data)):
-        raise ValueError("The data set is empty; give at least one text.")
-    opening = _before_statement(model, prompt)
-    split = [
-        (opening, each) if isinstance(each, str) else _last_message(model, each, prompt) for each in texts
+def reply_rows(model: Model, table: pd.DataFrame, prompt: Prompt) -> list[Row]:
+    """Rows that predict each reply of a `read_replies` table, and the token that ends it."""
+    end = np.int32(reply_end(model, prompt))
+    return [
+        replace(row, ids=np.append(row.ids, end), read=range(row.read.start, len(row.ids)))
+        for row in _rows(model, _answers(model, conversations(table), table["reply"], prompt))
     ]
-    rows: dict[int, Row] = {}
-    for chat in {in_chat(each, prompt) for each in texts}:
-        numbers = [number for number, each in enumerate(texts) if in_chat(each, prompt) == chat]
-        contexts, spans = zip(*(split[number] for number in numbers), strict=True)
-        if chat:
-            warn_of_control_tokens(tokenizer_of(model), spans)
-        rows.update(zip(numbers, span_rows(model, contexts, spans, chat=chat), strict=True))
-    return [own_tokens(rows[number]) for number in range(len(texts))]
 
 
-def _last_message(model: Model, messages: Messages, prompt: Prompt) -> tuple[str, str]:
-    """The conversation in its template up to the last message's text, and that text."""
+def _rows(model: Model, examples: Sequence[Example]) -> list[Row]:
+    if not examples:
+        raise ValueError("The data set is empty; give at least one question, statement or text.")
+    contexts, spans, asked, chats = zip(*examples, strict=True)
+    rows = span_rows(model, contexts, spans, chats)
+    return [replace(row, asked=text) for row, text in zip(rows, asked, strict=True)]
+
+
+def _answers(model: Model, questions: Sequence[Any], answers: Iterable[str], prompt: Prompt) -> list[Example]:
+    distinct = {repr(question): question for question in questions}
+    contexts = {key: _before_answer(model, question, prompt) for key, question in distinct.items()}
+    examples = []
+    for question, answer in zip(questions, answers, strict=True):
+        context = contexts[repr(question)]
+        if prompt.chat and chat.opens_thought(answer):
+            context = chat.EMPTY_THOUGHT.sub("", context)
+        space = " " if context[-1:].strip() and not prompt.chat else ""
+        span = space + as_text(model, answer.removeprefix(" "), prompt.chat)
+        examples.append(Example(context, span, user_text(question) or answer, prompt.chat))
+    return examples
+
+
+def _before_answer(model: Model, question: str | Messages, prompt: Prompt) -> str:
+    if prompt.chat:
+        messages = framed(question, prompt) if question else chat.checked_messages(prompt.primer or "")
+        return chat.before_reply(tokenizer_of(model), messages, prompt)
+    if isinstance(question, str):
+        return prompt.ask(as_text(model, question)) if question else prompt.primed("")
+    unprimed, text = replace(prompt, primer=None), ""
+    for message in question:  # with no chat format, earlier turns are written as a primer's would be
+        said = as_text(model, message["content"])
+        text += " " if message["role"] == "assistant" else "\n\n"
+        text += unprimed.ask(said) if message["role"] == "user" else said
+    return prompt.primed(text.lstrip())
+
+
+def _followed_up(model: Model, examples: list[Example], questions: pd.Series) -> Iterator[Example]:
+    shuffled = np.random.default_rng(0).permutation(sorted(filter(None, questions.unique()))).tolist()
+    following = dict(zip(shuffled, shuffled[1:] + shuffled[:1], strict=True))
+    for (context, span, asked, in_chat), question in zip(examples, questions, strict=True):
+        if question:
+            context, span = f"{context}{span}\n\nQ:", " " + as_text(model, following[question], in_chat)
+        yield Example(context, span, asked, in_chat)
+
+
+def _texts(model: Model, texts: Iterable[Any], prompt: Prompt) -> list[Example]:
+    opening = prompt.primed("")
+    if prompt.chat:
+        opening = chat_prompt(model, opening + MARK, prompt).rpartition(MARK)[0]
+    return [
+        Example(opening, as_text(model, each, prompt.chat), each, prompt.chat)
+        if isinstance(each, str)
+        else _last_message(model, each, prompt)
+        for each in texts
+    ]
+
+
+def _last_message(model: Model, messages: Messages, prompt: Prompt) -> Example:
     *earlier, last = messages
+    span = as_text(model, last["content"], chat=True)
     if last["role"] == "assistant":
         whole = chat_prompt(model, framed(messages, prompt), prompt)
-        start = whole.rfind(last["content"].strip())  # a template may trim it
-        return whole[:start], whole[start:]
+        start = whole.rfind(span.strip())  # a template may trim it
+        return Example(whole[:start], whole[start:], user_text(messages), True)
     marked = [*earlier, {**last, "content": prompt.primed(MARK)}]
-    return chat_prompt(model, marked, prompt).rpartition(MARK)[0], last["content"]
+    return Example(chat_prompt(model, marked, prompt).rpartition(MARK)[0], span, user_text(messages), True)

@@ -17,17 +17,12 @@ class Row:
     """The position c of the last prompt token, from which an intervention's start is counted."""
     read: range
     """The positions whose activations are wanted. Later tokens are never computed."""
-    asked: Any = None
-    """The prompt as the user gave it, which is what a gate is shown."""
+    asked: str | None = None
+    """What a gate is shown: the user's own text or last message, with no primer or template."""
 
 
 def common_length(first: NDArray[Any], second: NDArray[Any]) -> int:
-    """The length of the opening that two sequences share.
-
-    Args:
-        first: token ids.
-        second: other token ids.
-    """
+    """The length of the opening that two sequences share."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

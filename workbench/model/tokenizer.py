@@ -11,7 +11,7 @@ BOS_FLAGS = ("default_prepend_bos", "tokenizer_prepends_bos")
 
 
 @dataclass(frozen=True)
-class Habits:
+class TokenizerDefaults:
     """What TransformerLens loses when it loads a model. It is kept on the tokenizer, so copies have it."""
 
     leading: list[int]
@@ -23,26 +23,18 @@ class Habits:
 
 
 def tokenizer_of(model: Model) -> Any:
-    """The model's Hugging Face tokenizer.
-
-    Args:
-        model: a TransformerLens model.
-    """
+    """The model's Hugging Face tokenizer."""
     if getattr(model, "tokenizer", None) is None:
         raise ValueError("This model has no tokenizer; load it with wb.load(name), or set model.tokenizer.")
     return model.tokenizer
 
 
-def habits_of(model: Model) -> Habits:
-    """`wb.load` notes them at once. For a model that was loaded otherwise, they are read on first use.
-
-    Args:
-        model: a TransformerLens model.
-    """
+def defaults_of(model: Model) -> TokenizerDefaults:
+    """`wb.load` records them. For a model that was loaded otherwise, they are read on first use."""
     from transformers import AutoTokenizer
 
     tokenizer = tokenizer_of(model)
-    if not hasattr(tokenizer, "workbench_habits"):
+    if not hasattr(tokenizer, "workbench_defaults"):
         name = tokenizer.name_or_path
         try:
             original = AutoTokenizer.from_pretrained(name) if name else tokenizer
@@ -52,16 +44,12 @@ def habits_of(model: Model) -> Habits:
                 "read from here; load the model with wb.load."
             ) from error
         ends = saved_ends(name) if name and not is_bridge(model) else None
-        tokenizer.workbench_habits = Habits(_leading(original), ends)
-    return tokenizer.workbench_habits
+        tokenizer.workbench_defaults = TokenizerDefaults(_leading(original), ends)
+    return tokenizer.workbench_defaults
 
 
 def saved_ends(name: str) -> int | list[int] | None:
-    """The end tokens in a model's generation config, or else in its config.
-
-    Args:
-        name: the model's name on the Hub, or its folder.
-    """
+    """The end tokens in the generation config of a model on the Hub or in a folder, or else in its config."""
     from transformers import GenerationConfig
 
     for file in ("generation_config.json", "config.json"):
@@ -71,13 +59,7 @@ def saved_ends(name: str) -> int | list[int] | None:
 
 
 def correct_tokenizer(model: Model, original: Any, ends: int | list[int] | None) -> None:
-    """Make `model.tokenizer`, `to_tokens` and all that takes text add a BOS only where `original` does.
-
-    Args:
-        model: a TransformerLens model, which is changed.
-        original: its tokenizer as Hugging Face loads it.
-        ends: the ids that end the model's turn.
-    """
+    """Make `model.tokenizer`, `to_tokens` and all that takes text add a BOS only where `original` does."""
     tokenizer, leading = tokenizer_of(model), _leading(original)
     uncorrected = {flag: getattr(model.cfg, flag) for flag in BOS_FLAGS}
     if _leading(tokenizer) != leading:
@@ -86,7 +68,7 @@ def correct_tokenizer(model: Model, original: Any, ends: int | list[int] | None)
         tokenizer.backend_tokenizer.post_processor = original.backend_tokenizer.post_processor
     for flag in BOS_FLAGS:
         setattr(model.cfg, flag, bool(leading))
-    tokenizer.workbench_habits = Habits(leading, ends, uncorrected)
+    tokenizer.workbench_defaults = TokenizerDefaults(leading, ends, uncorrected)
 
 
 def _leading(tokenizer: Any) -> list[int]:

@@ -1,70 +1,104 @@
-"""Text to token ids, exactly as a fresh Hugging Face tokenizer gives them.
+"""Text to token ids, as a fresh Hugging Face tokenizer gives them.
 
 TransformerLens makes every tokenizer add a BOS and cuts long texts silently, so its own helpers are not used.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench.data import Prompt
-from workbench.model.chat import Messages, checked_messages, framed, render
+from workbench.data.text import is_table, text_column
+from workbench.model.chat import (
+    Messages,
+    checked_messages,
+    framed,
+    is_templated,
+    render,
+    turn_format,
+    user_text,
+)
 from workbench.model.classes import Model, context_length, is_bridge
+from workbench.model.control_tokens import MARKER, control_tokens, escape, escape_reader
 from workbench.model.rows import Row
-from workbench.model.tokenizer import habits_of, tokenizer_of
+from workbench.model.tokenizer import defaults_of, tokenizer_of
 
 TEXTS_AT_ONCE = 256
 
 
 def leading_ids(model: Model) -> list[int]:
-    """What the model's original tokenizer puts before plain text: a BOS, or nothing.
-
-    Args:
-        model: a TransformerLens model.
-    """
-    return habits_of(model).leading
+    """What the model's original tokenizer puts before plain text: a BOS, or nothing."""
+    return defaults_of(model).leading
 
 
 def end_tokens(model: Model) -> set[int]:
-    """The tokenizer's end of text, and any end of turn that the model's generation config adds.
-
-    Args:
-        model: a TransformerLens model.
-    """
-    extra = model.original_model.generation_config.eos_token_id if is_bridge(model) else habits_of(model).ends
+    """The tokenizer's end of text, and any end of turn that the model's generation config adds."""
+    bridge = is_bridge(model)
+    extra = model.original_model.generation_config.eos_token_id if bridge else defaults_of(model).ends
     ends = [tokenizer_of(model).eos_token_id, *(extra if isinstance(extra, list) else [extra])]
     return {token for token in ends if token is not None}
 
 
-def chat_prompt(model: Model, message: str | Messages, prompt: Prompt) -> str:
-    """A user's message or a conversation in the model's chat template, up to where the model writes on.
+def reply_end(model: Model, prompt: Prompt) -> int:
+    """The token that ends a reply: in chat the template's first control token after one, or else the EOS."""
+    tokenizer = tokenizer_of(model)
+    if prompt.chat and (found := control_tokens(tokenizer).search(turn_format(tokenizer).after_reply)):
+        return tokenizer.convert_tokens_to_ids(found[0])
+    return tokenizer.eos_token_id
 
-    Args:
-        model: a TransformerLens model.
-        message: text, or a list of messages. If the last is the assistant's, it is a reply already begun.
-        prompt: gives the system message, the date and whether to think. Its primer is not added here.
+
+def split_thought(model: Model, written: list[int]) -> tuple[list[int], list[int]]:
+    """The thought and the reply, where each has a header of control tokens, as gpt-oss's channels do.
+
+    With any other template, all that was written is returned as the reply.
     """
+    tokenizer = tokenizer_of(model)
+    control, text = control_tokens(tokenizer), turn_format(tokenizer, thinking=True).header
+    if not control.search(text):
+        return [], written
+    header = encode(model, [text], chat=True)[0].tolist()
+    at = next((at for at in range(len(written)) if written[at : at + len(header)] == header), len(written))
+    start = written.index(header[-1]) + 1 if header[-1] in written[:at] else at
+    thought = takewhile(lambda token: not control.fullmatch(tokenizer.decode([token])), written[start:at])
+    return list(thought), written[at + len(header) :]
+
+
+def chat_prompt(model: Model, message: str | Messages, prompt: Prompt) -> str:
+    """A user's message or a conversation in the chat template, without the prompt's primer."""
     return render(tokenizer_of(model), checked_messages(message), prompt)
 
 
-def _tokenise(model: Model, texts: Sequence[str], chat: bool) -> Iterator[tuple[NDArray[np.int32], list]]:
+def as_text(model: Model, text: str, chat: bool = False) -> str:
+    """`text` with its control tokens escaped. Outside chat, one that is in the chat template keeps them."""
+    tokenizer = tokenizer_of(model)
+    escaped = escape(tokenizer, text)
+    return text if escaped == text or (not chat and is_templated(tokenizer, text)) else escaped
+
+
+def encode(model: Model, texts: Sequence[str], *, chat: bool = False) -> list[NDArray[np.int32]]:
+    """Each text's ids, uncut. With `chat` it is already formatted: nothing is added and nothing escaped."""
+    texts = texts if chat else [as_text(model, text) for text in texts]
+    return [ids for ids, _ in _tokenise(model, texts, [chat] * len(texts))]
+
+
+def _tokenise(
+    model: Model, texts: Sequence[str], chats: Sequence[bool]
+) -> Iterator[tuple[NDArray[np.int32], list]]:
     """Each text's ids and its own tokens' character offsets. A chat template writes its BOS itself."""
-    leading = [] if chat else leading_ids(model)
+    tokenizer, bos = tokenizer_of(model), [] if all(chats) else leading_ids(model)
     for start in range(0, len(texts), TEXTS_AT_ONCE):
-        batch = tokenizer_of(model)(
-            [_checked_unicode(text) for text in texts[start : start + TEXTS_AT_ONCE]],
-            add_special_tokens=False,
-            return_offsets_mapping=True,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        for ids, offsets in zip(batch.input_ids, batch.offset_mapping, strict=True):
-            if ids[: len(leading)] == leading:  # the text brings its own
-                yield np.array(ids, dtype=np.int32), offsets[len(leading) :]
-            else:
-                yield np.array(leading + ids, dtype=np.int32), offsets
+        batch = [_checked_unicode(text) for text in texts[start : start + TEXTS_AT_ONCE]]
+        encodings = tokenizer(batch, add_special_tokens=False, verbose=False).encodings
+        for text, found, chat in zip(batch, encodings, chats[start : start + TEXTS_AT_ONCE], strict=True):
+            if MARKER in text:
+                reader = escape_reader(tokenizer, control_tokens(tokenizer))
+                found = reader.encode(text, add_special_tokens=False)
+            ids, leading = found.ids, [] if chat else bos
+            own = len(leading) if ids[: len(leading)] == leading else 0  # the text may bring its BOS
+            yield np.array(leading + ids[own:], dtype=np.int32), found.offsets[own:]
 
 
 def _checked_unicode(text: str) -> str:
@@ -72,29 +106,16 @@ def _checked_unicode(text: str) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(
-            f"The text ending {text[: error.end][-60:]!r} holds a lone surrogate, which is half of a "
+            f"The text ending {_ending(text[: error.end])} holds a lone surrogate, which is half of a "
             "character; remove it, or read the text again in its right encoding."
         ) from None
     return text
 
 
-def encode(model: Model, texts: Sequence[str], *, chat: bool = False) -> list[NDArray[np.int32]]:
-    """Token ids, with a BOS where the model's tokenizer adds one and the text has none.
-
-    Args:
-        model: a TransformerLens model.
-        texts: of any length; nothing is cut.
-        chat: the texts are already in the chat template, so nothing is added.
-    """
-    return [ids for ids, _ in _tokenise(model, texts, chat)]
-
-
 def listed(prompts: str | Messages | Iterable[str | Messages]) -> list[Any]:
-    """One prompt or several, as a list of them.
-
-    Args:
-        prompts: a text, a conversation (a list of messages), or a list of texts and conversations.
-    """
+    """A text, a conversation, a list of those or a table's column of them, as a list of prompts."""
+    if is_table(prompts):
+        prompts = text_column(prompts)
     alone = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
     found: list[Any] = [prompts] if alone else list(prompts)
     if found and all(isinstance(each, Mapping) for each in found):
@@ -103,60 +124,56 @@ def listed(prompts: str | Messages | Iterable[str | Messages]) -> list[Any]:
 
 
 def in_chat(text: str | Messages, prompt: Prompt) -> bool:
-    """Whether this prompt is put in the chat format, which a list of messages implies.
-
-    Args:
-        text: one text or one conversation.
-        prompt: the format that was asked for.
-    """
+    """Whether this prompt is put in the chat format, which a list of messages implies."""
     return prompt.chat or not isinstance(text, str)
 
 
-def prompt_rows(model: Model, prompts: Sequence[Any], prompt: Prompt, *, room: int = 0) -> list[Row]:
+def prompt_rows(
+    model: Model, prompts: Any, prompt: Prompt, *, ask: Callable[[str], str] | None = None, room: int = 0
+) -> list[Row]:
     """Rows that read each prompt's last token.
 
     Args:
         model: a TransformerLens model.
-        prompts: texts and conversations. The primer and the template go on the last message of the user.
+        prompts: what `listed` takes. A plain prompt that is put in no template is the whole input, so its
+            control tokens are read as such.
         prompt: their format.
+        ask: puts each text in a template of its own, such as `Judge.ask`.
         room: tokens of the context that must stay free.
     """
-    prompts, rows = listed(prompts), {}
-    for chat in {in_chat(each, prompt) for each in prompts}:
-        texts = {
-            number: chat_prompt(model, framed(each, prompt), prompt) if chat else prompt.frame(each)
-            for number, each in enumerate(prompts)
-            if in_chat(each, prompt) == chat
-        }
-        for number, ids in zip(texts, encode(model, list(texts.values()), chat=chat), strict=True):
-            if not len(ids):
-                raise ValueError("A prompt is empty; give it at least one token.")
-            _check_length(model, texts[number], len(ids) + room)
-            rows[number] = Row(ids, len(ids) - 1, range(len(ids) - 1, len(ids)), prompts[number])
-    return [rows[number] for number in range(len(prompts))]
+
+    def formatted(each: Any) -> str:
+        if in_chat(each, prompt):
+            return chat_prompt(model, framed(ask(each) if ask else each, prompt), prompt)
+        if ask:
+            return prompt.frame(ask(as_text(model, each)))
+        return prompt.frame(as_text(model, each) if prompt.template else each)
+
+    prompts, rows = listed(prompts), []
+    texts, chats = list(map(formatted, prompts)), [in_chat(each, prompt) for each in prompts]
+    for each, text, (ids, _) in zip(prompts, texts, _tokenise(model, texts, chats), strict=True):
+        if not len(ids):
+            raise ValueError("A prompt is empty; give it at least one token.")
+        _check_length(model, text, len(ids) + room)
+        rows.append(Row(ids, len(ids) - 1, range(len(ids) - 1, len(ids)), user_text(each)))
+    return rows
 
 
 def span_rows(
-    model: Model, contexts: Sequence[str], spans: Sequence[str], *, chat: bool = False
+    model: Model, contexts: Sequence[str], spans: Sequence[str], chats: Sequence[bool] | None = None
 ) -> list[Row]:
-    """Rows whose `read` covers the positions that predict each span's tokens.
+    """Rows whose `read` covers the positions that predict each span's tokens. `chats` get no BOS.
 
     Each whole text is tokenised at once, since a context alone may end in other tokens than it does there.
     A token that straddles the boundary belongs to the span. Nothing predicts a text's very first token.
-
-    Args:
-        model: a TransformerLens model.
-        contexts: the text before each span.
-        spans: the texts to score or read.
-        chat: the contexts are already in the chat template.
     """
     texts = [context + span for context, span in zip(contexts, spans, strict=True)]
-    rows = []
-    for context, text, (ids, offsets) in zip(contexts, texts, _tokenise(model, texts, chat), strict=True):
+    tokenised, rows = _tokenise(model, texts, chats or [False] * len(texts)), []
+    for context, text, (ids, offsets) in zip(contexts, texts, tokenised, strict=True):
         _check_length(model, text, len(ids))
         in_span = sum(start >= len(context) or end > len(context) for start, end in offsets)
         if not in_span:
-            raise ValueError(f"The text {text[-60:]!r} has no tokens in its answer; remove or fill that row.")
+            raise ValueError(f"The text {_ending(text)} has no tokens in its answer; remove or fill it.")
         last_prompt = len(ids) - in_span - 1
         rows.append(Row(ids, last_prompt, range(max(last_prompt, 0), len(ids) - 1)))
     return rows
@@ -165,6 +182,10 @@ def span_rows(
 def _check_length(model: Model, text: str, tokens: int) -> None:
     if tokens > (limit := context_length(model)):
         raise ValueError(
-            f"The text ending {text[-60:]!r} needs {tokens} tokens, but the model's context holds {limit}; "
+            f"The text ending {_ending(text)} needs {tokens} tokens, but the model's context holds {limit}; "
             "shorten it or the primer, or ask for fewer new tokens."
         )
+
+
+def _ending(text: str) -> str:
+    return repr(text.replace(MARKER, "")[-60:])
