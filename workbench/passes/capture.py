@@ -4,39 +4,40 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from workbench.checks import check_count, checked_heads
 from workbench.data import Prompt, Questions, Shorthand, Statements
-from workbench.hooks import site_name
-from workbench.model.classes import Model, check_model, context_length
+from workbench.hooks import Intervention, site_name
+from workbench.model.classes import Model, check_model, context_length, hooked_modules
 from workbench.model.examples import lower, own_tokens, text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
-from workbench.model.tokens import tokenizer_of
+from workbench.model.tokens import Messages, listed, tokenizer_of
 from workbench.origin import check_origin
-from workbench.passes.run import check_finite, halving, read
+from workbench.passes.run import check_finite, check_variants, read, retry_on_oom
 from workbench.probes import Activations, Slab
 from workbench.probes.slab import STORED_AS, check_replaceable
-from workbench.storage.memory import remembered
 
 WINDOW = 8
 
+Examples = Questions | Statements | Sequence[str | Messages]
 Values = Float[Tensor, "token layer unit width"]
 """One row's activations, in the model's dtype, on the CPU. Outside the heads, a layer has one unit."""
 
 
-@remembered
 def collect(
     model: Model,
-    data: Questions | Statements,
+    data: Examples,
     *,
     site: str = "heads",
+    intervention: Intervention | None = None,
     window: int = WINDOW,
     prompt: Prompt | None = None,
     follow_up: bool = False,
@@ -44,12 +45,14 @@ def collect(
     path: Path | None = None,
     **shorthand: Unpack[Shorthand],
 ) -> Activations:
-    """Every layer's activations at the last tokens of each answer or statement.
+    """Every layer's activations at the last tokens of each answer, statement or text.
 
     Args:
         model: a TransformerLens model.
-        data: labelled questions or statements.
+        data: questions, statements, or a list of texts or conversations with no labels.
         site: "heads" (`hook_z`), "resid" (each block's input), "attn" or "mlp" (their outputs).
+        intervention: read the model under this, from its start on. A statement or a text counts as an
+            answer, so a start of "last" covers all of it.
         window: how many last tokens are kept, which is the largest tau or rho that can be used.
         prompt: the format of the questions.
         follow_up: read a further question after each answer, where the papers' code measures sigma.
@@ -67,9 +70,8 @@ def collect(
     if path is not None:
         check_replaceable(Path(path))
     dtype = dtype_of(model) if path is None else torch.float32  # which NumPy can read
-    return collect_into(
-        path, dtype, model, data, site, window, Prompt.of(prompt, **shorthand), follow_up, batch_tokens
-    )
+    prompt = Prompt.of(prompt, **shorthand)
+    return collect_into(path, dtype, model, data, site, window, prompt, follow_up, batch_tokens, intervention)
 
 
 def dtype_of(model: Model) -> torch.dtype:
@@ -82,16 +84,17 @@ def collect_into(
     path: Path | None,
     dtype: torch.dtype,
     model: Model,
-    data: Questions | Statements,
+    data: Examples,
     site: str,
     window: int,
     prompt: Prompt,
     follow_up: bool = False,
     batch_tokens: int | None = None,
+    intervention: Intervention | None = None,
 ) -> Activations:
     shape = site_shape(model, site)
-    examples, rows = lower(model, data, prompt, follow_up=follow_up)
-    rows = [own_tokens(row) for row in rows]
+    [intervention] = check_variants(model, [intervention], prompt.chat)
+    examples, rows = _lowered(model, data, prompt, follow_up)
     lengths = [len(row.read) for row in rows]
     # The Random Peek token follows the text, so that it does not depend on the other examples.
     peeks = [zlib.crc32(row.ids.tobytes()) % len(row.read) for row in rows]
@@ -108,10 +111,30 @@ def collect_into(
             slab.write(layer, numbers, slots[:, :, layer])
 
     with Slab.filling((shape[0], len(rows), window + 1, *shape[1:]), path, dtype) as slab:
-        stream(model, rows, site, range(shape[0]), keep, batch_tokens)
-    examples = examples.drop(columns="context").assign(length=lengths, row=np.arange(len(rows)))
-    settings = {"site": site, "window": window, **prompt.record(), "follow_up": follow_up}
-    return Activations(slab, examples, provenance(model, data, **settings))
+        stream(model, rows, site, range(shape[0]), keep, batch_tokens, intervention)
+    changes = [repr(intervention)] if intervention else []
+    changes += ["hooks left on the model"] if hooked_modules(model) else []
+    fields: dict[str, Any] = {"site": site, "window": window, "follow_up": follow_up}
+    fields |= {"intervention": " and ".join(changes)} if changes else {}
+    record = provenance(model, data if "label" in examples else None, **fields, **prompt.record())
+    examples = examples.assign(length=lengths, row=np.arange(len(rows)))
+    return Activations(slab, examples, record, prompt=prompt, **fields)
+
+
+def _lowered(model: Model, data: Examples, prompt: Prompt, follow_up: bool) -> tuple[pd.DataFrame, list[Row]]:
+    """A table of the examples, and rows that read their own tokens."""
+    if isinstance(data, Questions | Statements):
+        examples, rows = lower(model, data, prompt, follow_up=follow_up)
+        return examples, [own_tokens(row) for row in rows]
+    if isinstance(data, str | Path | pd.DataFrame):
+        raise ValueError(
+            f"Got a {type(data).__name__}; read it with wb.read_questions or wb.read_statements, "
+            "or give a list of texts."
+        )
+    given = listed(data)
+    texts = pd.Series([each if isinstance(each, str) else each[-1]["content"] for each in given])
+    examples = pd.DataFrame({"id": texts.index, "group": texts.factorize()[0], "text": texts})
+    return examples, text_rows(model, given, prompt)
 
 
 def token_activations(
@@ -177,6 +200,7 @@ def stream(
     layers: Sequence[int],
     keep: Callable[[list[int], list[Values]], None],
     batch_tokens: int | None = None,
+    intervention: Intervention | None = None,
 ) -> None:
     """Call `keep` with the numbers and the activations of rows as they become complete.
 
@@ -189,7 +213,7 @@ def stream(
 
     def work(budget: int) -> None:
         waiting: dict[int, dict[int, Tensor]] = {}
-        for readout in read(model, rows, [None], budget, sites=inner, progress="Reading activations"):
+        for readout in read(model, rows, [intervention], budget, sites=inner, progress="Reading activations"):
             hidden = check_finite(readout.hidden)
             values = torch.stack([readout.captured.get(name, hidden).cpu() for name in names], dim=1)
             values = values.reshape(len(values), len(names), *site_shape(model, site)[1:])
@@ -202,7 +226,7 @@ def stream(
             # A view would keep its whole batch in memory.
             waiting = {number: {at: z.clone() for at, z in own.items()} for number, own in waiting.items()}
 
-    halving(model, work, batch_tokens)
+    retry_on_oom(model, work, batch_tokens)
 
 
 def check_activations(model: Model, activations: Activations) -> None:
