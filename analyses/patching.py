@@ -1,4 +1,4 @@
-"""Head patching by one gradient, against one pass a head: the figures of docs/locating.md.
+"""Head patching by one gradient, against one pass a head: the figures of docs/findings/locating.md.
 
 OMP_NUM_THREADS=1 python analyses/patching.py
 """

@@ -107,6 +107,65 @@ def test_batches_gradient_modes_and_conversations_change_nothing(exact):
     assert found.changes.any() and expected.prompt.chat and not found.changes.requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:The false prompts favour")
+def test_answers_may_be_token_ids():
+    model, (plain, tokenizer) = tiny.model(), tiny.reference("llama")
+    found = wb.patch(model, TRUE[:1], FALSE[:1], answers=[(300, 301)], exact=False)
+    scores = plain(torch.tensor([tokenizer(TRUE[0]).input_ids])).logits[0, -1]
+    assert found.pairs["true_margin"][0] == pytest.approx((scores[300] - scores[301]).item(), abs=1e-4)
+    ids = tuple(tokenizer(word, add_special_tokens=False).input_ids[0] for word in ANSWERS)
+    expected = wb.patch(model, TRUE, FALSE, answers=ANSWERS, exact=False)
+    for answers in (ids, [ids, ANSWERS, ids], torch.tensor([ids] * 3), np.array(ids)):
+        assert torch.equal(
+            wb.patch(model, TRUE, FALSE, answers=answers, exact=False).changes, expected.changes
+        )
+
+
+def test_a_position_beyond_one_pairs_span_leaves_it_unchanged():
+    options = {"answers": ANSWERS, "position": -3}
+    found = wb.patch(tiny.model(), TRUE, FALSE, batch_tokens=1, **options)
+    assert found.changes[0].any() and not found.changes[2].any()
+    torch.testing.assert_close(found.changes, wb.patch(tiny.model(), TRUE, FALSE, **options).changes)
+
+
+@pytest.mark.filterwarnings("ignore:The false prompts favour")
+def test_a_hook_left_on_the_model_sees_whole_prompts():
+    model = tiny.model()
+
+    def double_second_token(x, hook):
+        return torch.cat([x[:, :1], 2 * x[:, 1:2], x[:, 2:]], dim=1)
+
+    tokenizer = tiny.reference("llama")[1]
+    with model.hooks(fwd_hooks=[("blocks.1.hook_attn_out", double_second_token)]):
+        scores = model(torch.tensor([tokenizer(TRUE[0]).input_ids]))[0, -1]
+        true, false = scores.argmax().item(), scores.argmin().item()
+        found = wb.patch(model, TRUE[0], FALSE[0], answers=(true, false), exact=False)
+    assert found.pairs["true_margin"][0] == pytest.approx((scores[true] - scores[false]).item(), abs=1e-4)
+
+
+def test_a_block_in_training_mode_moves_no_map():
+    model, questions = wb.load(tiny.folder("gpt2")), tiny.awkward_questions()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.5
+    activations = wb.collect(model, questions)
+
+    def maps():
+        patchings = [wb.patch(model, TRUE, FALSE, answers=ANSWERS, exact=exact) for exact in (True, False)]
+        return [each.effect for each in (*patchings, wb.causal_map(model, activations, questions))]
+
+    expected = maps()
+    model.blocks[1].train()
+    torch.testing.assert_close(maps(), expected)
+    assert model.blocks[1].training
+
+
+def test_the_site_is_a_field_and_not_read_from_the_record(toy):
+    found = wb.patch(toy.model, "The lemon is yellow.", "The lemon is red.", judge=toy.judge, site="heads")
+    bare = replace(found, provenance={})
+    assert (bare.site, bare.exact, bare.prompt, repr(bare)) == ("heads", True, toy.judge.format, repr(found))
+
+
 def test_paste_is_an_ordinary_hook_function(toy):
     texts = [toy.judge.ask(f"The lemon is {colour}.") for colour in ("yellow", "red")]
     true, false = (torch.tensor([tiny.reference(str(toy.folder))[1](text).input_ids]) for text in texts)
@@ -137,6 +196,10 @@ def test_the_figure_holds_the_effects_beside_the_probes_and_keeps_tokens_as_text
         ((TRUE, FALSE), {"answers": " Yes"}, "answers="),
         ((TRUE, FALSE), {"answers": [ANSWERS]}, "for each pair"),
         ((TRUE, FALSE), {"answers": (" Yes", " zebras")}, "not one token"),
+        *[
+            ((TRUE, FALSE), {"answers": pair}, "two different token ids")
+            for pair in [(5, 5), (5, 10**6), (-1, 5), (5.0, 6.0), (True, False), (" Yes", 5)]
+        ],
         ((TRUE, FALSE), {"answers": ANSWERS, "judge": wb.Judge()}, "its own prompt"),
         *[((TRUE, FALSE), {"position": value}, "position=") for value in (0, -99, -1.0, float("nan"))],
         *[((TRUE, FALSE), {"batch_tokens": value}, "batch_tokens=") for value in (0, -1, 1e80)],

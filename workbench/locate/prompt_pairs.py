@@ -1,0 +1,136 @@
+"""Pairs of a true and a false prompt with their answers: checked, tokenised and tabulated."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from workbench.data import Prompt
+from workbench.data.judge import Judge
+from workbench.evaluate.judging import answer_ids, choose_judge
+from workbench.model.classes import Model
+from workbench.model.rows import common_length
+from workbench.model.tokens import Messages, listed, prompt_rows, tokenizer_of
+
+Prompts = str | Messages | Sequence[str | Messages]
+Answer = tuple[str, str] | tuple[int, int]
+Answers = Answer | Sequence[Answer] | Tensor
+
+LEAST_GAP = 1e-4  # logits; rounding alone gives less
+LEAST_DISTANCE = 0.01  # total variation of the next token, for two prompts to count as answering differently
+NAME_LENGTH = 14
+
+
+class PromptPairs:
+    """The arguments are those of `patch`. `true` and `false` hold token ids."""
+
+    def __init__(
+        self,
+        model: Model,
+        true: Prompts,
+        false: Prompts,
+        answers: Answers | None,
+        judge: Judge | None,
+        prompt: Prompt,
+    ) -> None:
+        self.given = sides = [listed(true), listed(false)]
+        if not len(sides[0]) == len(sides[1]) > 0:
+            raise ValueError(
+                f"There are {len(sides[0])} true and {len(sides[1])} false prompts; give one or more pairs."
+            )
+        if judge is not None:
+            judge, texts = choose_judge(model, judge), all(isinstance(s, str) for s in sides[0] + sides[1])
+            if answers is not None or prompt != Prompt() or not texts:
+                raise ValueError("A judge has its own prompt and answers; give it only statements, as text.")
+            prompt, answers = judge.format, (judge.yes, judge.no)
+        self.prompt, self.decode, ask = prompt, tokenizer_of(model).decode, judge.ask if judge else None
+        rows = [prompt_rows(model, side, prompt, ask=ask) for side in sides]
+        self.true, self.false = ([row.ids for row in side] for side in rows)
+        self.answer_ids = None if answers is None else _answer_ids(model, answers, len(self.true))
+        self.spans = [_span(*pair) for pair in zip(self.true, self.false, strict=True)]
+        self.width = max(self.spans)
+
+    def patchable(self, position: int | None) -> Bool[Tensor, "pair pos"]:
+        """Which of the last `width` positions lie in each pair's span, and at `position` if it is given."""
+        if position is not None and not (isinstance(position, Integral) and -self.width <= position < 0):
+            raise ValueError(
+                f"position={position!r} is outside the patched positions; give -{self.width} to -1."
+            )
+        from_end = torch.arange(-self.width, 0)
+        in_span = from_end >= -torch.tensor(self.spans)[:, None]
+        return in_span if position is None else in_span & (from_end == position)
+
+    def answers(
+        self, which: slice, true: Float[Tensor, "pair vocab"], false: Float[Tensor, "pair vocab"]
+    ) -> Int[Tensor, "pair 2"]:
+        """Those given, or by the logits each prompt's likeliest token, or the one that it most favours."""
+        if self.answer_ids is not None:
+            return torch.tensor(self.answer_ids[which], device=true.device)
+        gain = true.softmax(dim=-1) - false.softmax(dim=-1)
+        tops = torch.stack([true.argmax(dim=-1), false.argmax(dim=-1)], dim=-1)
+        favoured = torch.stack([gain.argmax(dim=-1), gain.argmin(dim=-1)], dim=-1)
+        return torch.where(tops[:, :1] != tops[:, 1:], tops, favoured)
+
+    def table(self, baselines: Sequence[dict[str, Tensor]]) -> pd.DataFrame:
+        """`Patching.pairs`, from each batch's unpatched results. Refuses prompts with no gap."""
+        found = {name: torch.cat([each[name].detach().cpu() for each in baselines]) for name in baselines[0]}
+        table = pd.DataFrame()
+        for side, (name, ids) in enumerate([("true", self.true), ("false", self.false)]):
+            table[name] = [own if isinstance(own, str) else own[-1]["content"] for own in self.given[side]]
+            table[f"{name}_answer"] = [self.decode([token]) for token in found["answers"][:, side].tolist()]
+            table[f"{name}_margin"], table[f"{name}_length"] = found[name].tolist(), list(map(len, ids))
+        gap = (found["true"] - found["false"]).mean()
+        fix = "end the prompts where the answer comes, or pass judge=wb.Judge() to have statements judged"
+        if abs(gap) < LEAST_GAP:
+            raise ValueError(f"Both sides give the same answers, so there is no gap to restore; {fix}.")
+        if gap < 0:
+            warnings.warn(
+                "The false prompts favour the true answer more than the true prompts do, so the map shows "
+                "what carries that; check the order of the prompts and of the answers.",
+                stacklevel=3,
+            )
+        elif self.answer_ids is None and found["distance"].mean() < LEAST_DISTANCE:
+            warnings.warn(f"Both sides predict nearly the same next token; {fix}.", stacklevel=3)
+        return table
+
+    def token_names(self) -> list[str]:
+        """The first pair's last `width` tokens, as "false → true" where they differ."""
+
+        def name(ids: np.ndarray, back: int) -> str:
+            text = self.decode(ids[-back:][:1].tolist()) if back <= len(ids) else ""
+            return (text.strip() or repr(text)[1:-1]).replace("\n", "\\n")[:NAME_LENGTH]
+
+        names = [(name(self.false[0], back), name(self.true[0], back)) for back in range(self.width, 0, -1)]
+        return [old if old == new else f"{old} → {new}" for old, new in names]
+
+
+def _span(true: np.ndarray, false: np.ndarray) -> int:
+    """How many last positions can be patched: those that both prompts have after their common prefix."""
+    if np.array_equal(true, false):
+        raise ValueError("A true and a false prompt are the same, so there is no patch; make them differ.")
+    return max(1, min(len(true), len(false)) - common_length(true, false))
+
+
+def _answer_ids(model: Model, answers: Answers, count: int) -> list[list[int]]:
+    given = np.array(answers.tolist() if isinstance(answers, Tensor) else answers, dtype=object)
+    if given.shape not in [(2,), (count, 2)]:
+        raise ValueError('Give answers=(" Yes", " No"), or one such pair for each pair of prompts.')
+    return [_two_tokens(model, *pair) for pair in np.broadcast_to(given, (count, 2))]
+
+
+def _two_tokens(model: Model, true: Any, false: Any) -> list[int]:
+    if isinstance(true, str) and isinstance(false, str):
+        return answer_ids(model, Judge.plain(yes=true, no=false))
+    ids = [int(each) for each in (true, false) if isinstance(each, Integral) and not isinstance(each, bool)]
+    if len({each for each in ids if 0 <= each < model.cfg.d_vocab}) < 2:
+        raise ValueError(
+            f"answers= holds {true!r} and {false!r}; give two words, or two different token ids from 0 to "
+            f"{model.cfg.d_vocab - 1}."
+        )
+    return ids
