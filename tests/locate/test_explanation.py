@@ -104,6 +104,21 @@ def test_a_users_own_hook_is_explained_even_if_it_edits_in_place():
     assert one.texts.empty and "Promotes" in one._repr_html_()
 
 
+def test_a_gated_intervention_is_explained_as_it_acts_when_the_gate_is_open():
+    model = tiny.model()
+    shift = tiny.random_shift(model)
+    plain, gated = (wb.explain(model, each, text=PASSAGES) for each in (shift, shift.when(lambda _: False)))
+    assert gated.kl == plain.kl > 0 and gated.texts.equals(plain.texts)
+
+
+def test_a_detector_is_explained_by_its_direction(toy):
+    detector = wb.fit_detector(toy.model, toy.statements[:80])
+    found, expected = (wb.explain(toy.model, each, passages=1) for each in (detector, detector.direction))
+    assert (
+        found.tokens.equals(expected.tokens) and found.subject == f"The direction at layer {detector.layer}"
+    )
+
+
 def test_a_hook_on_the_logits_is_not_missed():
     class Ban(wb.Intervention):
         def hooks(self):
@@ -130,7 +145,7 @@ def test_the_views_keep_markup_as_text():
 @pytest.mark.parametrize(
     ("thing", "options", "message"),
     [
-        ("truth", {}, "cannot be explained"),
+        ("truth", {}, "is not an intervention"),
         ((0, 99), {}, "no head 99"),
         (torch.ones(7), {}, "wrong width"),
         (torch.ones(32), {"layer": 3}, "no layer 3"),

@@ -5,12 +5,11 @@ after it, and for vectors from the middle of a model it gives noise.
 """
 
 import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
@@ -22,22 +21,18 @@ from torch import Tensor
 from workbench.checks import check_count, check_seed, checked_heads, checked_layer
 from workbench.data import Prompt, Questions, Shorthand, Statements, read_text
 from workbench.data.judge import Judge
-from workbench.data.prompt import Prompted
 from workbench.evaluate.drift import Text
 from workbench.evaluate.judging import statement_rows
-from workbench.geometry import Cone, Direction
-from workbench.hooks import Ablation, Addition, HeadAblation, HeadShift, Hooks, Intervention
-from workbench.locate.explanation_view import as_html
+from workbench.geometry import Concept, Direction
+from workbench.hooks import Ablation, Addition, HeadAblation, HeadShift, Hooks, Intervention, as_intervention
+from workbench.locate.explanation_result import Explanation
 from workbench.model.classes import Model, check_model, context_length, device_of, with_hooks
 from workbench.model.examples import text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.model.tokens import Messages, encode, listed, tokenizer_of
 from workbench.passes.capture import capture
-from workbench.passes.run import check_finite
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from workbench.passes.run import check_finite, check_variants
 
 Texts = Questions | Statements | str | Messages | Sequence[str | Messages]
 
@@ -48,68 +43,14 @@ BANNED = -100.0  # stands for the minus infinity with which a hook may ban a tok
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Explanation(Prompted):
-    """The tokens that something promotes and suppresses, the texts that it responds to, and its attention."""
-
-    subject: str
-    """What was explained, and how it was applied."""
-    tokens: pd.DataFrame
-    """The most promoted and most suppressed tokens: `token`, its mean `change` of log-probability in nats,
-    and whether the `source` is the "subject" or the "random" direction of the same size."""
-    kl: float
-    """How far the subject moves the next token's distribution, in nats per token."""
-    random_kl: float
-    """The same for the random direction."""
-    texts: pd.DataFrame
-    """Each `text` with its `projection` and any `label`, highest first. Empty if there is no direction."""
-    attention: Float[Tensor, "query key"] | None
-    """For a head, its attention on the example."""
-    attention_tokens: list[str]
-    """The example's tokens; of a long one, the first and the last few."""
-    provenance: dict[str, Any]
-    """The model and the settings."""
-
-    @property
-    def promoted(self) -> list[str]:
-        """The tokens that gain most, best first."""
-        return self.tokens.query("source == 'subject' and change > 0")["token"].tolist()
-
-    @property
-    def suppressed(self) -> list[str]:
-        """The tokens that lose most, worst first."""
-        return self.tokens.query("source == 'subject' and change < 0")["token"].tolist()[::-1]
-
-    def figure(self) -> "Figure":
-        """The tokens' changes as bars, beside the random direction's, and under them a head's attention."""
-        from workbench import plots
-
-        attention = None if self.attention is None else self.attention.numpy()
-        return plots.token_changes(self.tokens, self.subject, attention, self.attention_tokens)
-
-    def to_frame(self) -> pd.DataFrame:
-        """The `tokens` table."""
-        return self.tokens.copy()
-
-    def describe(self) -> str:
-        up, down = (", ".join(map(repr, own[:3])) or "nothing" for own in (self.promoted, self.suppressed))
-        sizes = f"KL {self.kl:.3g}, and {self.random_kl:.3g} for a random direction of the same size"
-        return f"{self.subject} promotes {up} and suppresses {down}; {sizes}"
-
-    def _repr_html_(self) -> str:
-        return as_html(self)
-
-
 class Subject(NamedTuple):
     name: str
     change: Intervention
     sign: int = 1
     """-1 where the change takes the subject away, so that what it loses is what the subject gave."""
     head: tuple[int, int] | None = None
-    axes: Sequence[tuple[str, int, Tensor]] = ()
-    """The site, layer and vector of each part of its direction."""
-    judge: Judge | None = None
-    position: int = -1
+    concept: Any = None
+    """The direction or cone, whose judge and position say where a text is read."""
 
 
 @torch.no_grad()
@@ -151,7 +92,7 @@ def explain(
     check_count("top", top)
     check_seed(seed)
     subject = _subject(model, thing, layer)
-    subject.change.check(model)
+    check_variants(model, [subject.change])
     if example is not None and (subject.head is None or len(listed(example)) != 1):
         raise ValueError("example= is one text to show a head's attention on; give it with a (layer, head).")
     own_format = prompt is None and not shorthand and texts is not None
@@ -162,9 +103,8 @@ def explain(
         cut = tokenizer_of(model).batch_decode([ids.tolist() for ids in ordinary], skip_special_tokens=True)
         texts = [each for passage in cut for each in SENTENCE_END.split(passage.strip()) if each]
 
-    ranked, rows = _ranked_texts(
-        model, subject if own_format else subject._replace(judge=None), texts, prompt
-    )
+    judge = subject.concept.judge if own_format and subject.concept else None
+    ranked, rows = _ranked_texts(model, subject, texts, prompt, judge)
     attention, attention_tokens = None, list[str]()
     if subject.head is not None and (rows := rows if example is None else text_rows(model, example, prompt)):
         attention, attention_tokens = _attention(model, subject.head, rows[0].ids)
@@ -175,42 +115,34 @@ def explain(
 
 
 def _subject(model: Model, thing: Any, layer: int | None) -> Subject:
-    layers = model.cfg.n_layers
-    if not isinstance(thing, Intervention) and hasattr(thing, "direction"):
-        thing = thing.direction() if callable(thing.direction) else thing.direction
-    if isinstance(thing, Tensor | np.ndarray) and thing.ndim in (1, 3):
-        thing = Direction(torch.as_tensor(thing)) if thing.ndim == 1 else HeadShift(torch.as_tensor(thing))
-    if isinstance(thing, Direction | Cone):
+    if not isinstance(thing, Intervention):
+        thing = getattr(thing, "direction", thing)
+    if getattr(thing, "ndim", None) == 1:
+        thing = Direction(torch.as_tensor(thing))
+    if isinstance(thing, Concept):
         name = "The direction" if isinstance(thing, Direction) else "The cone's centre"
-        where: dict[str, Any] = {"judge": thing.judge, "position": getattr(thing, "position", -1)}
-        if layer is None and thing.layer is None:
-            return Subject(name, thing.ablation(), -1, axes=_axes(thing.ablation(), layers), **where)
-        added = replace(
-            thing, layer=checked_layer(thing.layer if layer is None else layer, layers)
-        ).addition()
-        return Subject(f"{name} at layer {added.layer}", added, axes=_axes(added, layers), **where)
+        if (layer := thing.layer if layer is None else layer) is None:
+            return Subject(name, as_intervention(thing, "ablation"), -1, concept=thing)
+        placed = replace(thing, layer=checked_layer(layer, model.cfg.n_layers))
+        return Subject(f"{name} at layer {placed.layer}", as_intervention(placed, "addition"), concept=thing)
     if layer is not None:
         raise ValueError("layer= places a direction or a cone; leave it out for anything else.")
-    if isinstance(thing, Intervention):
-        return Subject(f"The {type(thing).__name__}", thing, axes=_axes(thing, layers))
-    if isinstance(thing, tuple | list) and len(thing) == 2 and all(isinstance(n, Integral) for n in thing):
-        [head] = checked_heads([thing], layers, model.cfg.n_heads)
+    if isinstance(thing, tuple | list):
+        [head] = checked_heads([thing], model.cfg.n_layers, model.cfg.n_heads)
         return Subject(f"Layer {head[0]}, head {head[1]}", HeadAblation([head]), -1, head)
-    raise ValueError(
-        f"A {type(thing).__name__} cannot be explained; give a direction, a cone, an intervention, "
-        "a detector or a (layer, head) pair."
-    )
+    change = as_intervention(thing)
+    return Subject(f"The {type(change).__name__}", change.picked() or change)
 
 
-def _axes(intervention: Intervention, layers: int) -> list[tuple[str, int, Tensor]]:
-    """The vectors that it adds or removes. An ablation acts everywhere, and is read in the middle layer."""
-    axes = []
+def _axes(intervention: Intervention, layers: int) -> dict[str, list[tuple[int, Tensor]]]:
+    """By site, the layers and vectors that it adds or removes. An ablation is read in the middle layer."""
+    axes: dict[str, list[tuple[int, Tensor]]] = {"heads": [], "resid": []}
     for part in intervention.parts:
         if isinstance(part, HeadShift):
-            axes += [("heads", layer, own) for layer, own in enumerate(part.vector) if own.any()]
+            axes["heads"] += [(layer, own) for layer, own in enumerate(part.vector) if own.any()]
         elif isinstance(part, Addition | Ablation) and part.vector.any():
-            axes.append(("resid", getattr(part, "enters", layers // 2), part.vector))
-    return axes
+            axes["resid"].append((getattr(part, "enters", layers // 2), part.vector))
+    return {site: own for site, own in axes.items() if own}
 
 
 def _token_changes(
@@ -232,22 +164,21 @@ def _token_changes(
 
 def _with_random_twin(hooks: Hooks, scramble: Callable[[int], Tensor]) -> tuple[Hooks, Hooks]:
     """Hooks that note each change they make, and hooks for a later pass that make one as long, elsewhere."""
-    noted: dict[int, deque[Tensor]] = defaultdict(deque)
+    noted: deque[Tensor] = deque()
 
-    def note(activation: Tensor, hook: Any, *, number: int) -> Tensor:
+    def note(activation: Tensor, hook: Any, *, function: Callable[..., Any]) -> Tensor:
         edited = activation.clone()
-        returned = hooks[number][1](edited, hook=hook)
+        returned = function(edited, hook=hook)
         edited = edited if returned is None else returned
-        noted[number].append((edited.float() - activation.float()).nan_to_num(neginf=BANNED))
+        noted.append((edited.float() - activation.float()).nan_to_num(neginf=BANNED))
         return edited
 
-    def turn(activation: Tensor, hook: Any, *, number: int) -> Tensor:
-        change = noted[number].popleft()
+    def turn(activation: Tensor, hook: Any) -> Tensor:
+        change = noted.popleft()
         direction = F.normalize(change @ scramble(change.shape[-1]).to(change), dim=-1)
         return activation + (direction * change.norm(dim=-1, keepdim=True)).to(activation)
 
-    real, twin = ([(at, partial(own, number=n)) for n, (at, _) in enumerate(hooks)] for own in (note, turn))
-    return real, twin  # type: ignore[return-value]
+    return [(at, partial(note, function=own)) for at, own in hooks], [(at, turn) for at, _ in hooks]
 
 
 def _run(model: Model, ids: np.ndarray, hooks: Hooks) -> Float[Tensor, "token vocab"]:
@@ -267,26 +198,21 @@ def _extremes(model: Model, changes: Float[Tensor, "2 vocab"], top: int) -> pd.D
 
 
 def _ranked_texts(
-    model: Model, subject: Subject, texts: Any, prompt: Prompt
+    model: Model, subject: Subject, texts: Any, prompt: Prompt, judge: Judge | None
 ) -> tuple[pd.DataFrame, list[Row]]:
     """The texts by their projection, highest first, and their rows in that order."""
-    if isinstance(texts, Questions | Statements):
-        frame = texts.frame
-        words = (
-            frame["statement"] if isinstance(texts, Statements) else frame["question"] + " " + frame["answer"]
-        )
-        table = pd.DataFrame({"text": words.tolist(), "label": frame["label"].tolist()})
+    if isinstance(texts, Questions):
+        table = texts.frame.assign(text=lambda own: own["question"] + " " + own["answer"])[["text", "label"]]
+    elif isinstance(texts, Statements):
+        table = texts.frame.rename(columns={"statement": "text"})[["text", "label"]]
     else:
         texts = listed(texts)
-        table = pd.DataFrame(
-            {"text": [each if isinstance(each, str) else each[-1]["content"] for each in texts]}
-        )
-    if table.empty or not (subject.axes or subject.head):
+        table = pd.DataFrame({"text": [own if isinstance(own, str) else own[-1]["content"] for own in texts]})
+    axes = _axes(subject.change, model.cfg.n_layers)
+    if table.empty or not (axes or subject.head):
         return table.iloc[:0].assign(projection=0.0), []
-    if subject.judge is not None and (
-        isinstance(texts, Statements) or all(isinstance(t, str) for t in texts)
-    ):
-        rows, position = statement_rows(model, subject.judge, table["text"]), subject.position
+    if judge and (isinstance(texts, Statements) or texts == table["text"].tolist()):  # not conversations
+        rows, position = statement_rows(model, judge, table["text"]), getattr(subject.concept, "position", -1)
     else:
         rows, position = text_rows(model, texts, prompt), -1
     rows = [replace(row, read=range(len(row.ids))[position:][:1]) for row in rows]
@@ -296,26 +222,23 @@ def _ranked_texts(
         z = torch.stack(capture(model, rows, "heads", [layer], lambda z: z[0, 0, head].clone())).double()
         projection = (z - z.mean(dim=0)) @ _main_axis(z, table.get("label"))
     else:
-        projection = _along(model, rows, subject.axes)
-    table = table.assign(projection=projection.tolist()).sort_values(
-        "projection", ascending=False, kind="stable"
-    )
-    return table.reset_index(drop=True), [rows[row] for row in table.index]
+        projection = _along(model, rows, axes)
+    order = projection.argsort(descending=True, stable=True).tolist()
+    table = table.assign(projection=projection.tolist()).iloc[order]
+    return table.reset_index(drop=True), [rows[row] for row in order]
 
 
-def _along(model: Model, rows: list[Row], axes: Sequence[tuple[str, int, Tensor]]) -> Float[Tensor, " row"]:
+def _along(model: Model, rows: list[Row], axes: dict[str, list[tuple[int, Tensor]]]) -> Float[Tensor, " row"]:
     """The projection on all the parts as one unit vector."""
     total, squares = torch.zeros(len(rows), dtype=torch.float64), 0.0
-    for site in dict.fromkeys(site for site, _, _ in axes):
-        layers = [layer for own, layer, _ in axes if own == site]
-        vector = torch.cat([part.cpu().double().flatten() for own, _, part in axes if own == site])
-        total += torch.stack(capture(model, rows, site, layers, partial(_dot, vector)))
+    for site, parts in axes.items():
+        layers, vector = (
+            [at for at, _ in parts],
+            torch.cat([own.cpu().double().flatten() for _, own in parts]),
+        )
+        total += torch.stack(capture(model, rows, site, layers, lambda x: x.double().flatten() @ vector))  # noqa: B023
         squares += float(vector @ vector)
     return total / squares**0.5
-
-
-def _dot(vector: Tensor, values: Tensor) -> Tensor:
-    return values.double().flatten() @ vector
 
 
 def _main_axis(z: Float[Tensor, "text d_head"], labels: pd.Series | None) -> Float[Tensor, " d_head"]:
@@ -329,12 +252,8 @@ def _main_axis(z: Float[Tensor, "text d_head"], labels: pd.Series | None) -> Flo
 def _attention(
     model: Model, head: tuple[int, int], ids: np.ndarray
 ) -> tuple[Float[Tensor, "query key"], list[str]]:
-    seen = []
-    _run(
-        model,
-        ids,
-        [(f"blocks.{head[0]}.attn.hook_pattern", lambda pattern, hook: seen.append(pattern[0, head[1]]))],
-    )
+    seen, name = [], f"blocks.{head[0]}.attn.hook_pattern"
+    _run(model, ids, [(name, lambda pattern, hook: seen.append(pattern[0, head[1]]))])
     if not seen:
         raise ValueError("This model's attention does not show its pattern; load it with eager attention.")
     # The first token stays, since many heads rest there.

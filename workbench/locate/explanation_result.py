@@ -1,12 +1,17 @@
-"""An explanation in a notebook. Tokens and texts stay text."""
+"""What `explain` returns, and its view in a notebook, where tokens and texts stay text."""
 
+from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.data.prompt import Prompted
 
 if TYPE_CHECKING:
-    from workbench.locate.explanation import Explanation
+    from plotly.graph_objects import Figure
 
 SHOWN_TEXTS = 5
 TOKEN = "white-space: pre; border-radius: 3px; margin-right: 3px; padding: 0 2px"
@@ -14,7 +19,59 @@ LEFT = 'style="text-align: left"'
 BLUE, ORANGE = "0, 114, 178", "213, 94, 0"
 
 
-def as_html(found: "Explanation") -> str:
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation(Prompted):
+    """The tokens that something promotes and suppresses, the texts that it responds to, and its attention."""
+
+    subject: str
+    """What was explained, and how it was applied."""
+    tokens: pd.DataFrame
+    """The most promoted and most suppressed tokens: `token`, its mean `change` of log-probability in nats,
+    and whether the `source` is the "subject" or the "random" direction of the same size."""
+    kl: float
+    """How far the subject moves the next token's distribution, in nats per token."""
+    random_kl: float
+    """The same for the random direction."""
+    texts: pd.DataFrame
+    """Each `text` with its `projection` and any `label`, highest first. Empty if there is no direction."""
+    attention: Float[Tensor, "query key"] | None
+    """For a head, its attention on the example."""
+    attention_tokens: list[str]
+    """The example's tokens; of a long one, the first and the last few."""
+    provenance: dict[str, Any]
+    """The model and the settings."""
+
+    @property
+    def promoted(self) -> list[str]:
+        """The tokens that gain most, best first."""
+        return self.tokens.query("source == 'subject' and change > 0")["token"].tolist()
+
+    @property
+    def suppressed(self) -> list[str]:
+        """The tokens that lose most, worst first."""
+        return self.tokens.query("source == 'subject' and change < 0")["token"].tolist()[::-1]
+
+    def figure(self) -> "Figure":
+        """The tokens' changes as bars, beside the random direction's, and under them a head's attention."""
+        from workbench import plots
+
+        attention = None if self.attention is None else self.attention.numpy()
+        return plots.token_changes(self.tokens, self.subject, attention, self.attention_tokens)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The `tokens` table."""
+        return self.tokens.copy()
+
+    def describe(self) -> str:
+        up, down = (", ".join(map(repr, own[:3])) or "nothing" for own in (self.promoted, self.suppressed))
+        sizes = f"KL {self.kl:.3g}, and {self.random_kl:.3g} for a random direction of the same size"
+        return f"{self.subject} promotes {up} and suppresses {down}; {sizes}"
+
+    def _repr_html_(self) -> str:
+        return _as_html(self)
+
+
+def _as_html(found: Explanation) -> str:
     """The tokens beside the random direction's, the texts at both ends, and where the last token looks."""
     largest = found.tokens["change"].abs().max()
 
