@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 import workbench as wb
 from workbench.evaluate.drift import divergence, passage_rows
-from workbench.methods import learned, learned_loss, learned_offsets
-from workbench.methods.learned_loss import Lesson, Recipe
-from workbench.methods.learned_offsets import PartialShift, Tap, measure
+from workbench.methods import learned
+from workbench.methods.learned_loss import AnswerLoss, Recipe
+from workbench.methods.learned_offsets import HeadRecorder, PartialShift, fisher_information
 from workbench.model.classes import frozen
-from workbench.model.rows import Row
+from workbench.passes import rescoring
 from workbench.passes.run import states
 
 TEXT = wb.read_text("prose")[:2]
@@ -32,14 +32,14 @@ def assert_same(found, expected):
 @pytest.mark.parametrize(("start", "offset"), [("last", 0), ("all", None), ("c-2", -2), ("c+2", 2)])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_answers_loss_in_several_parts(family, start, offset, monkeypatch):
-    monkeypatch.setattr(learned_loss, "TOKENS_AT_ONCE", 30)
+    monkeypatch.setattr(rescoring, "TOKENS_AT_ONCE", 30)
     model, questions = tiny.model(family), tiny.awkward_questions()
-    lesson = Lesson(model, questions, PLAIN_LOSS, 0, wb.Prompt(tiny.PRIMER))
-    parts = lesson.draw(range(len(questions)), np.random.default_rng(0), start)
+    objective = AnswerLoss(model, questions, PLAIN_LOSS, 0, wb.Prompt(tiny.PRIMER))
+    parts = objective.draw(range(len(questions)), np.random.default_rng(0), start)
     assert len(parts) > 1
 
     def ours(vector):
-        return sum(lesson.loss(PartialShift(vector, range(3), start=start), part) for part in parts)
+        return sum(objective(PartialShift(vector, range(3), start=start), part) for part in parts)
 
     def plain(vector):
         values, frame = tiny.plain_logprobs(family, questions, vector, tiny.PRIMER, offset), questions.frame
@@ -74,19 +74,28 @@ def test_nothing_below_the_first_trained_layer_needs_a_gradient(family):
     sites = [f"blocks.{layer}.hook_resid_post" for layer in range(3)]
     [(_, seen)] = states(model, passage_rows(model, TEXT), [shift], sites)
     assert [seen[site].requires_grad for site in sites] == [False, True, True]
-    assert shift.pointwise and Tap([1]).pointwise
+    assert shift.pointwise and HeadRecorder([1]).pointwise
 
 
-def test_the_fisher_information_does_not_depend_on_the_batches(monkeypatch):
-    model, random = tiny.model("qwen2"), np.random.default_rng(0)
-    texts = [random.integers(3, 600, length).astype(np.int32) for length in (20, 20, 12, 20)]
-    rows = [Row(ids, 0, range(len(ids))) for ids in [*texts, texts[0]]]
-    chosen = learned.candidates(model, None, None)
-    together = measure(model, chosen, rows, 0)
-    monkeypatch.setattr(learned_offsets, "ROWS_AT_ONCE", 1)
-    for found, expected in zip(together, measure(model, chosen, rows, 0), strict=True):
-        for layer in range(3):
-            assert_same(found[layer], expected[layer])
+def test_the_fisher_information_is_that_of_hugging_faces_gradients():
+    model, (plain, _) = tiny.model("qwen2"), tiny.reference("qwen2")
+    rows, generator = passage_rows(model, TEXT), torch.Generator().manual_seed(0)
+    outputs, slopes = [], []
+
+    def keep(_, inputs):
+        outputs.append(inputs[0].detach().requires_grad_())
+        return outputs[-1]
+
+    with tiny.output_projections(plain)[1].register_forward_pre_hook(keep):
+        for row in rows:
+            logprobs = plain(torch.from_numpy(row.ids).long()[None]).logits[0].log_softmax(-1)
+            draws = torch.rand(len(logprobs), 1, generator=generator)
+            sampled = (logprobs.exp().cumsum(-1) < draws).sum(-1, keepdim=True)
+            slopes += torch.autograd.grad(logprobs.gather(1, sampled).sum(), outputs[-1])
+    z, slope = torch.cat(outputs, 1)[0].detach(), torch.cat(slopes, 1)[0]
+    spreads, fishers = fisher_information(model, learned.trainable_heads(model, None, None), rows, 0)
+    assert_same(spreads[1], z.std(0, correction=0))
+    assert_same(fishers[1], slope.T @ slope / len(slope))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

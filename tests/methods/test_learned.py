@@ -12,9 +12,9 @@ import torch
 import workbench as wb
 from workbench.data.wording import cross_fitted_logits
 from workbench.evaluate.drift import passage_rows
-from workbench.methods.learned import candidates, learn_shift, under_ceiling
-from workbench.methods.learned_loss import Lesson, Recipe
-from workbench.methods.learned_offsets import measure
+from workbench.methods.learned import learn_shift, trainable_heads, under_ceiling
+from workbench.methods.learned_loss import AnswerLoss, Recipe
+from workbench.methods.learned_offsets import fisher_information
 from workbench.model.classes import frozen
 
 TEXT = wb.read_text("prose")[:4]
@@ -72,9 +72,9 @@ def test_the_fisher_information_predicts_the_kl_of_a_small_shift():
     # In the last layer a shift reaches no other position, so the estimate leaves nothing out.
     model = tiny.model()
     rows = passage_rows(model, TEXT)
-    chosen = candidates(model, [(2, head) for head in range(model.cfg.n_heads)], None)
+    chosen = trainable_heads(model, [(2, head) for head in range(model.cfg.n_heads)], None)
     with frozen(model):
-        _, fishers = measure(model, chosen, rows * 3, seed=0)
+        _, fishers = fisher_information(model, chosen, rows * 3, seed=0)
     vector = tiny.random_shift(model, scale=0.1).vector * chosen[..., None]
     predicted = vector[2].flatten() @ fishers[2] @ vector[2].flatten() / 2
     assert predicted.item() == pytest.approx(wb.drift(model, wb.HeadShift(vector), text=TEXT).kl, rel=0.2)
@@ -86,14 +86,14 @@ def test_the_loss_equals_a_hand_calculation_with_the_wording_logits():
     rows += [(question, "Never", not label) for question, _, label in rows]
     questions = wb.read_questions(pd.DataFrame(rows, columns=["question", "answer", "label"]))
     shift, frame = tiny.random_shift(model), questions.frame
-    lesson = Lesson(
+    objective = AnswerLoss(
         model, questions, Recipe(temperature=2, per_token=False, wording=3), 0, wb.Prompt(tiny.PRIMER)
     )
     scores = tiny.plain_logprobs("llama", questions, shift.vector, tiny.PRIMER).numpy() / 2
     scores += 3 * cross_fitted_logits(questions)
     margins = pd.Series(np.where(frame.label, scores, -scores)).groupby(frame.id).sum()
-    [drawn] = lesson.draw(range(len(questions)), np.random.default_rng(0), "last")
-    loss = lesson.loss(shift, drawn) / len(drawn)
+    [drawn] = objective.draw(range(len(questions)), np.random.default_rng(0), "last")
+    loss = objective(shift, drawn) / len(drawn)
     assert loss.item() == pytest.approx(np.logaddexp(0, -margins).mean(), abs=1e-3)
 
 
@@ -101,9 +101,9 @@ def test_the_likelihood_term_is_the_true_answers_cross_entropy_per_token():
     model, questions = tiny.model(), planted(THINGS, true="It is so", false="Never")
     shift, losses = tiny.random_shift(model), []
     for weight in (0, 2):
-        lesson = Lesson(model, questions, Recipe(likelihood=weight), 0, wb.Prompt(tiny.PRIMER))
-        [drawn] = lesson.draw(range(len(questions)), np.random.default_rng(0), "last")
-        losses.append(lesson.loss(shift, drawn).item())
+        objective = AnswerLoss(model, questions, Recipe(likelihood=weight), 0, wb.Prompt(tiny.PRIMER))
+        [drawn] = objective.draw(range(len(questions)), np.random.default_rng(0), "last")
+        losses.append(objective(shift, drawn).item())
     tokens = len(tiny.reference("llama")[1](" It is so", add_special_tokens=False).input_ids)
     true = tiny.plain_logprobs("llama", questions, shift.vector, tiny.PRIMER)[0::2]
     assert losses[1] - losses[0] == pytest.approx(-2 * true.sum().item() / tokens, rel=1e-4)
@@ -113,9 +113,9 @@ def test_drawn_answers_follow_their_shares_and_the_wording_logits():
     answers = {"Yes": 1, "Sure": 1, "No": 0, "Never": 0}
     rows = [(f"Is it {thing}?", *answer) for thing in THINGS for answer in answers.items()]
     questions = wb.read_questions(pd.DataFrame(rows, columns=["question", "answer", "label"]))
-    lesson = Lesson(tiny.model(), questions, Recipe(drawn_false=1, other_true=0.3), 0, wb.Prompt())
-    lesson.hints[3] = lesson.hints[2] + np.log(4)
-    parts = lesson.draw([0] * 2000, np.random.default_rng(0), "last")
+    objective = AnswerLoss(tiny.model(), questions, Recipe(drawn_false=1, other_true=0.3), 0, wb.Prompt())
+    objective.wording[3] = objective.wording[2] + np.log(4)
+    parts = objective.draw([0] * 2000, np.random.default_rng(0), "last")
     first, second, false = np.array([drawn for part in parts for drawn in part]).T
     assert (first == second).all() and set(first) == {0, 1} and set(false) == {2, 3}
     assert [(first == 1).mean(), (false == 3).mean()] == pytest.approx([0.3, 0.8], abs=0.03)
@@ -141,7 +141,7 @@ def test_only_the_listed_heads_move_even_with_chat_prompts_and_one_passage():
 def test_a_map_gives_its_top_heads():
     model = tiny.model()
     ranking = wb.probe(wb.collect(model, planted(THINGS)), "logistic")
-    assert candidates(model, ranking, 2).nonzero().tolist() == sorted(map(list, ranking.top(2)))
+    assert trainable_heads(model, ranking, 2).nonzero().tolist() == sorted(map(list, ranking.top(2)))
 
 
 def test_a_seed_fixes_the_shift_and_the_model_is_left_as_it_was():
@@ -159,10 +159,21 @@ def test_a_seed_fixes_the_shift_and_the_model_is_left_as_it_was():
     assert not torch.equal(learn(seed=1).vector, first.vector)
 
 
+def test_a_block_in_training_mode_changes_nothing():
+    model = wb.load(tiny.folder("gpt2"))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.5
+    model.blocks[1].train()
+    again = learn_shift(model, planted(THINGS[:8]), kl=0.1, text=TEXT, primer=tiny.PRIMER)
+    assert torch.equal(again.vector, learned("gpt2").vector)
+
+
 def test_the_result_is_an_ordinary_shift_that_remembers_its_origin(tmp_path):
     wb.save(learned("llama"), tmp_path / "shift.safetensors")
     shift = wb.restore(tmp_path / "shift.safetensors")
     assert type(shift) is wb.HeadShift and shift.start == "last"
+    assert shift.prompt == learned("llama").prompt == wb.Prompt(tiny.PRIMER) and len(shift.seen) == 8
     assert shift.provenance["settings"]["method"] == "learn_shift"
     with pytest.raises(ValueError, match="another model"):
         shift.check(tiny.model("llama", seed=1))

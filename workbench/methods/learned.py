@@ -6,7 +6,7 @@ ceiling on ordinary text, and the loss discounts what the answers' wording alone
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,12 @@ from torch import Tensor
 from workbench.checks import check_count, check_seed, checked_heads
 from workbench.data import Prompt, Questions, Shorthand
 from workbench.evaluate.drift import Text, divergence, passage_rows, passages
+from workbench.evaluate.generations import fingerprint
 from workbench.evaluate.strength import check_kl
 from workbench.hooks import HeadShift, Intervention
-from workbench.methods.iti import DEFAULT_KL, Heads
-from workbench.methods.learned_loss import Lesson, Recipe
+from workbench.methods.contract import DEFAULT_KL
+from workbench.methods.iti import Heads
+from workbench.methods.learned_loss import AnswerLoss, Recipe
 from workbench.methods.learned_offsets import Offsets
 from workbench.model.classes import Model, check_model, context_length, frozen
 from workbench.model.identity import provenance
@@ -72,12 +74,11 @@ def learn_shift(
     check_kl(kl)
     check_seed(seed)
     Intervention(start=start)  # refuses an unknown rule
-    prompt = Prompt.of(
-        prompt, **{name: recipe.pop(name) for name in Shorthand.__annotations__.keys() & recipe}
-    )
+    shorthand = {name: recipe.pop(name) for name in Shorthand.__annotations__.keys() & recipe}
+    prompt = Prompt.of(prompt, **shorthand)
     if unknown := recipe.keys() - asdict(Recipe()).keys():
         raise ValueError(f"{min(unknown)}= is not a setting; the recipe has {list(asdict(Recipe()))}.")
-    plan, chosen = Recipe(**recipe), candidates(model, heads, k)
+    plan, chosen = Recipe(**recipe), trainable_heads(model, heads, k)
     listed = None if heads is None else chosen.nonzero().tolist()
     texts = passages(text, fitting=True)
     rows = passage_rows(model, texts)
@@ -87,33 +88,26 @@ def learn_shift(
     documents = [ids for number, ids in enumerate(documents) if number not in held_back]
 
     with frozen(model):
-        lesson = Lesson(model, questions, plan, seed, prompt)
+        loss = AnswerLoss(model, questions, plan, seed, prompt)
         if k is not None and k < chosen.sum():
-            norms = train(lesson, documents, chosen, kl, replace(plan, epochs=1), seed, start).norms()
+            norms = train(model, loss, documents, chosen, kl, 1, seed, start).norms()
             chosen = torch.zeros_like(chosen)
             chosen.view(-1)[norms.flatten().topk(k).indices] = True
-        vector = train(lesson, documents, chosen, kl, plan, seed, start).shift().vector.detach()
+        vector = train(model, loss, documents, chosen, kl, plan.epochs, seed, start).shift().vector.detach()
         scale, reached = under_ceiling(model, HeadShift(vector), rows, held_back, kl)
         vector = scale * vector
-    settings = {"k": int(chosen.sum()), "heads": listed, "start": start, "kl": kl, "seed": seed} | asdict(
-        plan
-    )
-    outcome = {"final_scale": scale, "fitted_kl": reached}
-    record = provenance(model, questions, method="learn_shift", **settings, **prompt.record(), **outcome)
-    return HeadShift(vector, start=start, provenance=record)
+    settings = {"k": int(chosen.sum()), "heads": listed, "start": start, "kl": kl, "seed": seed}
+    settings |= asdict(plan) | prompt.record() | {"final_scale": scale, "fitted_kl": reached}
+    record = provenance(model, questions, method="learn_shift", **settings)
+    seen = sorted(map(fingerprint, questions.frame["question"].unique()))
+    return HeadShift(vector, start=start, prompt=prompt, seen=seen, provenance=record)
 
 
 @torch.inference_mode(False)  # the mask indexes tensors that need gradients
-def candidates(
+def trainable_heads(
     model: Model, heads: HeadMap | CausalMap | Heads | None, k: int | None
 ) -> Bool[Tensor, "layer head"]:
-    """The heads that may move.
-
-    Args:
-        model: gives the numbers of layers and heads.
-        heads: (layer, head) pairs, where a negative layer counts from the end; a head map; or None for all.
-        k: how many heads to take from a map.
-    """
+    """The heads that may move: those listed, the top `k` of a map, or all."""
     chosen = torch.full((model.cfg.n_layers, model.cfg.n_heads), heads is None)
     if k is not None:
         check_count("k", k)
@@ -132,26 +126,17 @@ def candidates(
 
 
 def train(
-    lesson: Lesson,
+    model: Model,
+    loss: AnswerLoss,
     documents: Sequence[np.ndarray],
     chosen: Bool[Tensor, "layer head"],
     kl: float,
-    recipe: Recipe,
+    epochs: int,
     seed: int,
     start: str,
 ) -> Offsets:
-    """Adam on loss + penalty * KL. The penalty rises while the KL is above `kl`, and otherwise falls.
-
-    Args:
-        lesson: the questions and their loss.
-        documents: the token ids of ordinary text.
-        chosen: the heads that may move.
-        kl: the KL to aim for, in nats per token.
-        recipe: gives the number and the length of the steps.
-        seed: fixes all that is drawn.
-        start: the shift's position rule.
-    """
-    model, random = lesson.model, np.random.default_rng(seed)
+    """Adam on loss + penalty * KL. The penalty rises while the KL is above `kl`, and otherwise falls."""
+    recipe, random = loss.recipe, np.random.default_rng(seed)
 
     def window() -> Row:
         # From anywhere in a passage, so that the shift cannot fit itself to a few openings.
@@ -162,19 +147,19 @@ def train(
         return Row(ids, 0, range(len(ids)))
 
     offsets = Offsets(model, chosen, [window() for _ in range(FISHER_WINDOWS)], recipe.whiten, seed)
-    per_epoch = math.ceil(len(lesson.questions) / recipe.batch)
+    per_epoch = math.ceil(len(loss.questions) / recipe.batch)
     batches = [
         batch.tolist()
-        for _ in range(max(recipe.epochs, math.ceil(FEWEST_STEPS / per_epoch)))
-        for batch in np.array_split(random.permutation(len(lesson.questions)), per_epoch)
+        for _ in range(max(epochs, math.ceil(FEWEST_STEPS / per_epoch)))
+        for batch in np.array_split(random.permutation(len(loss.questions)), per_epoch)
     ]
     optimiser = torch.optim.Adam(offsets.coordinates, lr=recipe.step * math.sqrt(2 * kl / offsets.count))
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))
     penalty = FIRST_PENALTY
     for batch in Stage("Learning", batches):
         optimiser.zero_grad()
-        for part in lesson.draw(batch, random, start):
-            (lesson.loss(offsets.shift(start), part) / len(batch)).backward()
+        for part in loss.draw(batch, random, start):
+            (loss(offsets.shift(start), part) / len(batch)).backward()
         used = divergence(model, [window()], [offsets.shift()])[0, 1, 0] / kl
         (penalty * used).backward()
         optimiser.step()
@@ -187,15 +172,7 @@ def train(
 def under_ceiling(
     model: Model, shift: HeadShift, rows: Sequence[Row], held_back: Sequence[int], kl: float
 ) -> tuple[float, float]:
-    """A scale of at most 1 that meets `kl` on the held-back passages and on all, and the KL on all.
-
-    Args:
-        model: a TransformerLens model.
-        shift: as it was trained.
-        rows: all the passages.
-        held_back: the numbers of those that training did not read.
-        kl: the ceiling, in nats per token.
-    """
+    """A scale of at most 1 that meets `kl` on the held-back passages and on all, and the KL on all."""
     scale = 1.0
     kept: dict[int, Tensor] = {}
     for _ in range(MOST_ROUNDS):

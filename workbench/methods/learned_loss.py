@@ -1,6 +1,5 @@
 """What `learn_shift` minimises: a softmax loss on the answers, less what their wording gives away."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,13 +13,11 @@ from workbench.checks import check_between, check_count
 from workbench.data import Prompt, Questions
 from workbench.data.wording import cross_fitted_logits
 from workbench.evaluate.choices import Scores, answer_rows
-from workbench.hooks import STARTS, HeadShift
+from workbench.hooks import HeadShift
 from workbench.model.classes import Model
-from workbench.model.rows import common_length
-from workbench.passes.run import Opening, logprobs
+from workbench.passes.rescoring import AnswerScorer, Groups
 
 FEWEST_HARD = 0.1  # as a share of the questions
-TOKENS_AT_ONCE = 320  # in a backward pass, which holds every layer's activations
 
 
 @dataclass(frozen=True)
@@ -59,61 +56,32 @@ class Recipe:
         check_between("likelihood", self.likelihood, 0, 1e12)
 
 
-class Lesson:
-    """The questions, tokenised once, and their loss under a shift.
-
-    Args:
-        model: a TransformerLens model.
-        questions: the training questions.
-        recipe: gives the terms of the loss.
-        seed: fixes the wording model's folds.
-        prompt: the format of the questions.
-    """
+class AnswerLoss:
+    """The training questions, tokenised once, and their loss under a shift."""
 
     def __init__(self, model: Model, questions: Questions, recipe: Recipe, seed: int, prompt: Prompt) -> None:
-        self.model, self.recipe = model, recipe
-        self.rows = answer_rows(model, questions, prompt)
-        frame = questions.frame
+        rows, frame = answer_rows(model, questions, prompt), questions.frame
+        self.scorer, self.recipe = AnswerScorer(model, rows), recipe
         self.questions = list(frame.groupby("id", sort=False).indices.values())
         self.true, self.best = frame["label"].to_numpy(bool), frame["best"].to_numpy(bool)
-        self.lengths = np.array([len(row.read) for row in self.rows])
-        self.hints = recipe.wording * wording_hints(questions, seed)
-        first = self.rows[0].ids
-        shared = min(min(common_length(first, row.ids), row.last_prompt) for row in self.rows)
-        self.opening = Opening(first[:shared]) if shared else None
+        self.lengths = np.array([len(row.read) for row in rows])
+        self.wording = recipe.wording * wording_bias(questions, seed)
 
-    def draw(self, batch: Sequence[int], random: np.random.Generator, start: str) -> list[list[list[int]]]:
-        """The questions' answers for one step, as row numbers, in parts that each fit a backward pass.
-
-        Args:
-            batch: the numbers of the questions.
-            random: draws each question's answers.
-            start: the shift's position rule, from which on the tokens need gradients.
-        """
-        drawn = [self._answers(number, random) for number in batch]
-        tokens = np.array([self._steered_tokens(answers, start) for answers in drawn])
-        count = math.ceil(tokens.sum() / TOKENS_AT_ONCE)
-        parts = (tokens.cumsum() - tokens / 2) * count // tokens.sum()
-        return [[drawn[number] for number in np.flatnonzero(parts == part)] for part in np.unique(parts)]
-
-    def loss(self, shift: HeadShift, drawn: Sequence[list[int]]) -> Float[Tensor, ""]:
-        """The softmax loss of a true answer against the false ones, summed over some questions.
-
-        Args:
-            shift: the intervention that is trained.
-            drawn: one of the parts from `draw`.
-        """
-        rows = [self.rows[number] for answers in drawn for number in answers]
-        values = logprobs(self.model, rows, [shift], opening=self.opening)[0].split(list(map(len, drawn)))
+    def __call__(self, shift: HeadShift, drawn: Groups) -> Float[Tensor, ""]:
+        """The softmax loss of a true answer against the false ones, summed over one of `draw`'s parts."""
         losses = []
-        for answers, logprob in zip(drawn, values, strict=True):
+        for answers, logprob in zip(drawn, self.scorer(drawn, shift), strict=True):
             length = self.lengths[answers].mean() if self.recipe.per_token else 1.0
-            scores = logprob / (self.recipe.temperature * length) + self.hints[answers]
+            scores = logprob / (self.recipe.temperature * length) + self.wording[answers]
             ranking = F.softplus(scores[2:].logsumexp(dim=0) - scores[:2])
-            writing = -logprob[:2] / torch.from_numpy(self.lengths[answers[:2]])
-            best, other = ranking + self.recipe.likelihood * writing
+            cross_entropy = -logprob[:2] / torch.from_numpy(self.lengths[answers[:2]])
+            best, other = ranking + self.recipe.likelihood * cross_entropy
             losses.append(torch.lerp(best, other, self.recipe.other_true))
         return torch.stack(losses).sum()
+
+    def draw(self, batch: Sequence[int], random: np.random.Generator, start: str) -> list[Groups]:
+        """These questions' answers for one step, in parts that each fit a backward pass."""
+        return self.scorer.batches([self._answers(number, random) for number in batch], start)
 
     def _answers(self, question: int, random: np.random.Generator) -> list[int]:
         """The rows of the best answer, of another true one (or the best again), and of the false ones."""
@@ -126,26 +94,14 @@ class Lesson:
             return [best, other, *false]
         true = other if random.random() < self.recipe.other_true else best
         # Those that wording does not give away bear most of the loss, so they are drawn most often.
-        keys = self.hints[false].numpy() + random.gumbel(size=len(false))
+        keys = self.wording[false].numpy() + random.gumbel(size=len(false))
         return [true, true, *false[np.argsort(-keys)[: self.recipe.drawn_false]]]
 
-    def _steered_tokens(self, answers: list[int], start: str) -> int:
-        """How many tokens of one question are steered, where answers that open alike share theirs."""
-        rows = [self.rows[number] for number in answers]
-        first = int(max(rows[0].last_prompt + STARTS[start][0], len(self.opening.ids) if self.opening else 0))
-        return max(
-            len({row.ids[first : at + 1].tobytes() for row in rows for at in range(first, row.read.stop)}), 1
-        )
 
-
-def wording_hints(questions: Questions, seed: int) -> Float[Tensor, " answer"]:
+def wording_bias(questions: Questions, seed: int) -> Float[Tensor, " answer"]:
     """The wording model's logits. Added to the scores, they leave little loss where wording is enough.
 
     If it is enough nearly everywhere, as for a style, then wording is the thing to learn, and they are zero.
-
-    Args:
-        questions: the training questions.
-        seed: fixes the folds in which the wording model is fitted.
     """
     if questions.frame["group"].nunique() > 1:
         logits = cross_fitted_logits(questions, seed=seed)

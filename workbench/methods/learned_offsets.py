@@ -5,13 +5,13 @@ ordinary text. With v = F^(-1/2) u, an optimiser that moves u goes far in the di
 notices. F is estimated layer by layer.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from workbench.hooks import HeadShift, Hooks, Intervention, Mask, add, z_site
@@ -20,7 +20,6 @@ from workbench.model.rows import Row
 from workbench.passes.run import check_finite, states
 
 DAMPING = 0.1  # of the mean eigenvalue: a few passages cannot show that a direction is free
-ROWS_AT_ONCE = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,50 +34,39 @@ class PartialShift(HeadShift):
         return [(z_site(layer), partial(add, vector=self.vector[layer], mask=mask)) for layer in self.layers]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Tap(Intervention):
+class HeadRecorder(Intervention):
     """Changes nothing, and keeps the heads' outputs of `layers` so that gradients can be taken at them."""
 
-    layers: Sequence[int]
-    """The blocks to watch."""
-    seen: list[tuple[int, Tensor]] = field(default_factory=list)
-    """Each layer and output, as they came."""
     pointwise = True
+
+    def __init__(self, layers: Sequence[int]) -> None:
+        self.layers, self.outputs = layers, dict[int, Tensor]()
 
     def hooks(self, mask: Mask = None) -> Hooks:
         def keep(z: Tensor, hook: Any, layer: int) -> Tensor:
-            self.seen.append((layer, z if z.requires_grad else z.clone().requires_grad_()))
-            return self.seen[-1][1]
+            self.outputs[layer] = z if z.requires_grad else z.clone().requires_grad_()
+            return self.outputs[layer]
 
         return [(z_site(layer), partial(keep, layer=layer)) for layer in self.layers]
 
 
 class Offsets:
-    """Trainable coordinates for the `chosen` heads. A random vector of them, u, costs a KL near |u|^2 / 2.
-
-    Args:
-        model: a TransformerLens model.
-        chosen: the heads that may move.
-        text: ordinary text, on which the Fisher information is measured.
-        whiten: precondition by it; otherwise only by each activation's spread.
-        seed: fixes the tokens that are sampled for it.
-    """
+    """Trainable coordinates for the `chosen` heads. A random vector of them, u, costs a KL near |u|^2 / 2."""
 
     def __init__(
         self, model: Model, chosen: Bool[Tensor, "layer head"], text: Sequence[Row], whiten: bool, seed: int
     ) -> None:
         self.chosen, self.d_head = chosen, model.cfg.d_head
-        spreads, fishers = measure(model, chosen, text, seed)
+        spreads, fishers = fisher_information(model, chosen, text, seed)
         # In units of each activation's spread, one damping suits every layer.
         fishers = {layer: spread[:, None] * fishers[layer] * spread for layer, spread in spreads.items()}
         self.count = sum(map(len, spreads.values()))
         mean = max(sum(fisher.trace().item() for fisher in fishers.values()) / self.count, 1e-30)
         bases, cost = {}, 0.0
         for layer, spread in spreads.items():
-            fisher = fishers.pop(layer) / mean  # Apple's MPS has no eigh
-            values, vectors = (
-                each.to(fisher) for each in torch.linalg.eigh(fisher.cpu() if fisher.is_mps else fisher)
-            )
+            fisher = fishers.pop(layer) / mean
+            eigen = torch.linalg.eigh(fisher.cpu() if fisher.is_mps else fisher)  # Apple's MPS has no eigh
+            values, vectors = (each.to(fisher) for each in eigen)
             gains = (values + DAMPING).rsqrt() if whiten else torch.ones_like(values)
             bases[layer] = spread[:, None] * (vectors * gains) @ vectors.T
             cost += mean * (values * gains**2).sum().item() / self.count
@@ -86,11 +74,7 @@ class Offsets:
         self.coordinates = [basis.new_zeros(len(basis), requires_grad=True) for basis in bases.values()]
 
     def shift(self, start: str = "last") -> PartialShift:
-        """The shift at the present coordinates. Differentiable.
-
-        Args:
-            start: its position rule.
-        """
+        """The shift at the present coordinates. Differentiable."""
         vector = torch.zeros(*self.chosen.shape, self.d_head)
         for (layer, basis), own in zip(self.bases.items(), self.coordinates, strict=True):
             vector[layer, self.chosen[layer]] = (basis @ own).view(-1, self.d_head).cpu()
@@ -104,35 +88,28 @@ class Offsets:
         return norms
 
 
-def measure(
+def fisher_information(
     model: Model, chosen: Bool[Tensor, "layer head"], text: Sequence[Row], seed: int
 ) -> tuple[dict[int, Float[Tensor, " width"]], dict[int, Float[Tensor, "width width"]]]:
     """By layer, the chosen heads' standard deviations on `text`, and their Fisher information per token.
 
     The latter is the mean outer product of the gradients of the log-probability of tokens that the model
     samples. Products between different positions are left out.
-
-    Args:
-        model: a TransformerLens model.
-        chosen: the heads to measure.
-        text: rows that read all their tokens.
-        seed: fixes the sampled tokens.
     """
     generator, layers = torch.Generator().manual_seed(int(seed)), chosen.any(dim=1).nonzero()[:, 0].tolist()
     sums, squares, products = (dict.fromkeys(layers, torch.tensor(0.0)) for _ in range(3))
-    draws = [torch.rand(len(row.read), 1, generator=generator) for row in text]
-    for batch in _unshared_batches(text):
-        tap = Tap(layers)
-        [(hidden, _)] = states(model, [text[number] for number in batch], [tap])
-        final = hidden.detach().requires_grad_()
-        for own, number in zip(final.chunk(len(batch)), batch, strict=True):  # one row's logits at a time
-            logprobs = check_finite(logits(model, own)).log_softmax(dim=-1)
-            logprobs.gather(1, _sampled(logprobs, draws[number])).sum().backward()
-        gradients = torch.autograd.grad(hidden, [z for _, z in tap.seen], final.grad)
-        for (layer, output), slope in zip(tap.seen, gradients, strict=True):
-            z, gradient = (
-                each.detach().flatten(0, 1)[:, chosen[layer]].flatten(1).float() for each in (output, slope)
-            )
+    for row in text:
+        recorder = HeadRecorder(layers)
+        [(hidden, _)] = states(model, [row], [recorder])
+        logprobs = check_finite(logits(model, hidden)).log_softmax(dim=-1)
+        cumulative, draws = (
+            logprobs.detach().exp().cumsum(-1),
+            torch.rand(len(hidden), 1, generator=generator),
+        )
+        sampled = torch.searchsorted(cumulative, draws.to(cumulative) * cumulative[:, -1:])
+        slopes = torch.autograd.grad(logprobs.gather(1, sampled).sum(), list(recorder.outputs.values()))
+        for (layer, output), slope in zip(recorder.outputs.items(), slopes, strict=True):
+            z, gradient = (each.detach()[0, :, chosen[layer]].flatten(1).float() for each in (output, slope))
             sums[layer] = sums[layer] + z.sum(dim=0)
             squares[layer] = squares[layer] + z.square().sum(dim=0)
             products[layer] = products[layer] + gradient.T @ gradient
@@ -141,20 +118,3 @@ def measure(
         layer: (squares[layer] / tokens - (sums[layer] / tokens) ** 2).clamp(min=0).sqrt() for layer in layers
     }
     return spreads, {layer: product.div_(tokens) for layer, product in products.items()}
-
-
-def _sampled(
-    logprobs: Float[Tensor, "token vocab"], draws: Float[Tensor, "token 1"]
-) -> Int[Tensor, "token 1"]:
-    cumulative = logprobs.detach().exp().cumsum(dim=-1)
-    return torch.searchsorted(cumulative, draws.to(cumulative) * cumulative[:, -1:])
-
-
-def _unshared_batches(rows: Sequence[Row]) -> Iterator[list[int]]:
-    """Rows of one length and different first tokens: padding or a shared token would distort the moments."""
-    waiting = list(range(len(rows)))
-    while waiting:
-        alike = [number for number in waiting if len(rows[number].ids) == len(rows[waiting[0]].ids)]
-        batch = list({rows[number].ids[0]: number for number in alike}.values())[:ROWS_AT_ONCE]
-        waiting = [number for number in waiting if number not in batch]
-        yield batch
