@@ -1,6 +1,5 @@
-"""The figures of docs/detecting.md. WORKBENCH_DATA names the folder of the publishers' files.
+"""The figures of docs/findings/detectors.md. WORKBENCH_DATA names the folder of the publishers' files.
 
-python analyses/detect.py ideas           compare ideas on the development rows
 python analyses/detect.py test [--model]  leave one topic out on the test rows, with the defaults
 python analyses/detect.py speed           time `transfer` against its capture
 """
@@ -18,24 +17,11 @@ import torch
 
 import workbench as wb
 from workbench.locate.detector import TOKENS, choose, pooled_activations
-from workbench.model.examples import own_tokens, text_rows
-from workbench.model.tokens import chat_prompt, encode, span_rows
-from workbench.passes.capture import capture
+from workbench.model.examples import text_rows
 from workbench.probes import linear, topics
 from workbench.storage import store
 
 TABLES = Path(__file__).parent.parent / "figures" / "tables" / "detect"
-SHOTS = """A week has seven days. This is true.
-Ice is not cold. This is false.
-A triangle has five sides. This is false.
-Milk is not a metal. This is true.
-A bicycle does not have wings. This is true.
-Bread is made from flour. This is true.
-Shoes are worn on the head. This is false.
-A violin does not have strings. This is false.
-"""
-LAST, WORD, MEAN, AFTER = range(4)  # the full stop, the token before, all but the first, the question's end
-LAYERS = list(range(16, 28))
 
 
 class Bench:
@@ -60,28 +46,6 @@ class Bench:
 
         return self.kept(name, work)
 
-    def framed(self, form: str, texts: list[str]) -> torch.Tensor:
-        """[example, reading, layer, d_model], with something written around each statement."""
-        model = self.model()
-        asked = chat_prompt(
-            model, "Is this statement true? Answer only Yes or No.\nStatement: \0", wb.Prompt()
-        )
-        before, space, after = {
-            "bare": ("", "", ""),
-            "ask": ("Is this statement true or false?\nStatement:", " ", "\nAnswer:"),
-            "chat": (asked.split(" \0")[0], " ", asked.split(" \0")[1]),
-            "shots": (SHOTS, "", " This is"),
-        }[form]
-        rows = span_rows(model, [before] * len(texts), [space + text + after for text in texts])
-        closing = len(encode(model, [after])[0])
-
-        def readings(values: torch.Tensor) -> torch.Tensor:
-            own = values[: len(values) - closing, :, 0]
-            return torch.stack([own[-1], own[-2], own[1:].mean(dim=0), values[-1, :, 0]])
-
-        layers = range(model.cfg.n_layers)
-        return torch.stack(capture(model, list(map(own_tokens, rows)), "resid", layers, readings))
-
     def write(self, name: str, table: pd.DataFrame) -> None:
         wb.export(table.round(4), TABLES / f"{name}-{self.short}.csv")
         print(table.round(3).to_string(index=False))
@@ -102,44 +66,9 @@ def by_file(scores: torch.Tensor, examples: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def ideas(bench: Bench) -> None:
-    """Each idea at its own best layer, which flatters them all alike."""
-    examples = table_of(detect_sets.topics(bench.data, "development"))
-    by_topic, by_subject = topics.held_out(examples, 0), topics.held_out(examples.assign(topic=""), 0)
-
-    def read(form: str, *readings: int) -> torch.Tensor:
-        x = bench.kept(form, lambda: bench.framed(form, examples.text.tolist()))[:, list(readings)]
-        return x[:, :, LAYERS].permute(1, 2, 0, 3).contiguous()
-
-    def row(idea: str, x: torch.Tensor, kind: str = "logistic", c: float = 0.01, parts=by_topic) -> dict:
-        figures = by_file(linear.cross_scores(kind, x, examples, c, parts), examples)
-        means = figures.groupby(level=0)[["accuracy", "auc"]].mean()
-        return {"idea": idea, "layer": LAYERS[means.accuracy.idxmax()], **means.loc[means.accuracy.idxmax()]}
-
-    bare = read("bare", LAST, WORD, MEAN)
-    last, both = bare[LAST], bare[:2].mean(dim=0)
-    rows = [
-        row("last token", last),
-        *(row(f"last token, C = {c}", last, c=c) for c in (0.001, 1)),
-        *(row(f"last token, {kind}", last, kind) for kind in ("mass-mean", "ttpd")),
-        row("last token, five layers from this one", last.unfold(0, 5, 1).flatten(2), c=0.002),
-        row("mean of all tokens but the first", bare[MEAN]),
-        row("mean of the last two tokens", both),
-        row("last two tokens side by side", torch.cat(list(bare[:2]), dim=-1)),
-    ]
-    for form in ("ask", "chat", "shots"):
-        x = read(form, LAST, WORD, AFTER)
-        rows += [
-            row(f"{form}, mean of the last two tokens", x[:2].mean(dim=0)),
-            row(f"{form}, at its end", x[2]),
-        ]
-    rows.append(row("ceiling: mean of the last two tokens, topic seen in training", both, parts=by_subject))
-    bench.write("ideas", pd.DataFrame(rows))
-
-
 def test(bench: Bench) -> None:
     """`fit_detector`'s own steps, on one capture. Layer and penalty are chosen without the tested topic."""
-    sets = detect_sets.topics(bench.data, "test")
+    sets = detect_sets.topics(bench.data)
     examples, x = table_of(sets), bench.pooled("test", sets)
 
     def tested(train: pd.Series, new_x: torch.Tensor, new: pd.DataFrame) -> pd.DataFrame:
@@ -159,7 +88,7 @@ def test(bench: Bench) -> None:
 def speed(bench: Bench) -> None:
     """The twelve files' matrix at every layer, against one capture of their last tokens. In CPU seconds."""
     sets = {}
-    for topic in detect_sets.topics(bench.data, "test").values():
+    for topic in detect_sets.topics(bench.data).values():
         sets |= topics.by_category(topic)
     model = bench.model()
     rows = [row for each in sets.values() for row in text_rows(model, each, wb.Prompt())]
@@ -177,7 +106,7 @@ def speed(bench: Bench) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("step", choices=["ideas", "test", "speed"])
+    parser.add_argument("step", choices=["test", "speed"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--captures", type=Path, default=Path("runs/detect-captures"))
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The rows on which detectors are developed, and those on which they are tested. They share no subject."""
+"""The rows on which detectors are tested."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import pandas as pd
 import workbench as wb
 from workbench.data.splits import group_ranks
 
-TEST_ROWS, DEVELOPMENT_ROWS, FURTHER_ROWS = 100, 80, 50
+TEST_ROWS, FURTHER_ROWS = 100, 50
 TOPICS = {  # each one's folder, and the pattern that finds a statement's subject
     "cities": ("geometry_of_truth", r"city of (.*) is in"),
     "sp_en_trans": ("geometry_of_truth", r"word '(.*?)'"),
@@ -27,15 +27,14 @@ FURTHER = [
 ]
 
 
-def topics(data: Path, part: str) -> dict[str, wb.Statements]:
-    """Each topic's "test" or "development" rows, the same ones in both polarities."""
+def topics(data: Path) -> dict[str, wb.Statements]:
+    """Each topic's test rows, the same ones in both polarities."""
     sets = {}
     for topic, (folder, pattern) in TOPICS.items():
         files = {name: pd.read_csv(data / folder / f"{name}.csv") for name in (topic, f"neg_{topic}")}
         subject = files[topic].statement.str.extract(pattern, expand=False).str.lower()
         shuffled = subject.iloc[np.argsort(group_ranks(subject, seed=0), kind="stable")]
-        test = shuffled[:TEST_ROWS]
-        rows = (test if part == "test" else shuffled[~shuffled.isin(test)][:DEVELOPMENT_ROWS]).index
+        rows = shuffled[:TEST_ROWS].index
         both = [
             table.loc[rows, ["statement", "label"]].assign(group=topic + ": " + subject, category=name)
             for name, table in files.items()

@@ -2,7 +2,7 @@
 
 The baselines run on a sample of answers or heads, and their time is scaled to all of them. They are handed
 activations that are already pooled and split; our time includes reading, pooling, splitting and the luck
-level.
+level. MLP probes follow the paper's recipe on both sides, so that both take the same steps.
 """
 
 import tempfile
@@ -114,7 +114,7 @@ def _race(
     against: str,
     target: float,
 ) -> dict[str, Any]:
-    head_map, ours = timed(lambda: wb.probe(activations, kind, tau=tau))
+    head_map, ours = timed(lambda: wb.probe(activations, kind, tau=tau, recipe="paper"))
     peak, (layers, heads, _) = peak_gb(), activations.shape
     train, labels = torch.tensor(split_groups(activations.examples["group"], 0.8, 0)), activations.labels
 
@@ -135,7 +135,7 @@ def _race(
 
 def _tenfold(activations: Activations, folder: Path) -> dict[str, Any]:
     few, many = (_copies(activations, count, folder / f"copies-{count}.npy") for count in (1, 10))
-    once, tenfold = (timed(lambda own=own: wb.probe(own, "mlp"))[1] for own in (few, many))
+    once, tenfold = (timed(lambda own=own: wb.probe(own, "mlp", recipe="paper"))[1] for own in (few, many))
     size, against = f"{len(many)} answers, MLP probes", "a tenth of them"
     work, same = "Probing ten times the data", Agreement(True, "")
     return line(work, size, against, tenfold, once, same, peak_gb(), at_most=11)
@@ -153,4 +153,4 @@ def _copies(activations: Activations, count: int, path: Path) -> Activations:
     copies = [examples.assign(group=f"{copy} " + examples["group"].astype(str)) for copy in range(count)]
     table = pd.concat(copies, ignore_index=True)
     table = table.assign(id=table["group"], length=1, row=table.index)
-    return replace(activations, slab=slab, examples=table, provenance={})
+    return replace(activations, slab=slab, examples=table, provenance={}, window=1)

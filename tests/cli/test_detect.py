@@ -20,6 +20,7 @@ def test_it_writes_a_report_that_names_an_inversion(tmp_path):
     assert code == 0 and "fitted on plain is inverted on <i>not" in out
     page = (tmp_path / "run" / "report.html").read_text("utf-8")
     assert "inverted on &lt;i&gt;not" in page and "<i>not" not in page and "> lemon</span>" in page
+    assert "luck level of its search" in out and "vouch for 10% false positives" in page
     assert len(pd.read_csv(tmp_path / "run" / "transfer.csv")) == 2 * 2 * 4
     monitor = wb.restore(tmp_path / "run" / "monitor.safetensors")
     assert monitor.tested["set"].value_counts().tolist() == [40, 40]
@@ -35,7 +36,6 @@ def test_it_writes_a_report_that_names_an_inversion(tmp_path):
         (["--limit", "1"], "too few"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*mostly noise")
 def test_bad_input_is_refused_before_the_model_loads(arguments, message, tmp_path):
     code, _, error = run("detect", "--model", "never-loaded", "--out", tmp_path / "run", *arguments)
     assert code == 2 and message in error and not (tmp_path / "run").exists()

@@ -1,5 +1,7 @@
 """Detectors, monitors and transfer on the toy, whose answer is known, and against plain Hugging Face."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import workbench as wb
 from workbench.data.wording import wording_logits
+from workbench.hooks import as_intervention, as_vector
 from workbench.locate.monitor import TokenScores
 from workbench.probes import topics
 from workbench.report.page import Page
@@ -131,8 +134,46 @@ def test_a_monitor_keeps_its_false_positive_rate(toy, detector, label):
     monitor = detector.monitor(toy.model, test, text=ordinary, false_positive_rate=0.05, label=label)
     assert 0.03 <= monitor.flags(toy.model, ordinary).mean() <= 0.05
     assert monitor.recall == 1 and 0 < monitor.false_alarms < 0.12
-    with pytest.warns(UserWarning, match="cannot set"):
-        assert not detector.monitor(toy.model, text=ordinary[:9]).flags(toy.model, ordinary[:9]).any()
+    assert monitor.false_positive_rate == 0.05 < monitor.worst_rate < 0.1
+    assert sum(sum(trace.y) for trace in monitor.figure().data) == len(test)
+
+
+@pytest.mark.parametrize("repeats", [1, 20])
+def test_ten_texts_vouch_for_one_false_positive_in_eleven(toy, detector, repeats):
+    texts = toy.statements[400:440].frame.statement.unique()[:11].tolist()
+    flagged = []
+    for new in texts:  # each is as likely as the others to be the new one
+        with pytest.warns(UserWarning, match="cannot set"):
+            monitor = detector.monitor(toy.model, text=[text for text in texts if text != new] * repeats)
+        flagged += monitor.flags(toy.model, new).tolist()
+    assert monitor.false_positive_rate == pytest.approx(1 / 11) == np.mean(flagged)
+    assert monitor.worst_rate == pytest.approx(1 - 0.05**0.1, abs=0.06)
+    assert "10 ordinary texts vouch for 9.1% false positives (at worst" in repr(monitor)
+
+
+def test_a_detector_says_whether_its_search_beat_luck(toy, detector):
+    assert detector.above_luck and "above the luck level" in repr(detector)
+    frame = (
+        toy.statements[:30].frame[["statement"]].assign(label=np.random.default_rng(0).permutation(30) % 2)
+    )
+    found = wb.fit_detector(toy.model, wb.read_statements(frame), site="heads")
+    assert 0.6 < found.accuracy <= found.luck and found.above_luck is False
+    assert f"under the luck level of its search ({found.luck:.1%})" in repr(found)
+
+
+def test_a_table_is_scored_by_its_rows(toy, detector):
+    test = toy.statements[400:405]
+    np.testing.assert_allclose(detector.score(toy.model, test.to_frame()), detector.score(toy.model, test))
+
+
+@pytest.mark.parametrize("site", ["resid", "heads"])
+def test_its_format_is_a_field_that_its_direction_carries(toy, site):
+    prompt = wb.Prompt("The pea is green.")
+    found = wb.fit_detector(toy.model, toy.statements[:80], site=site, layer=2, prompt=prompt)
+    unrecorded = replace(found, provenance={})
+    assert unrecorded.score(toy.model, "My pea is red.") == found.score(toy.model, "My pea is red.")
+    assert as_intervention(unrecorded, "addition").prompt == prompt
+    assert as_vector(found).norm() == pytest.approx(abs(found.separation))
 
 
 def test_transfer_is_scikit_learn_fold_by_fold(toy, sets, matrix):

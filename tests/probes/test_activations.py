@@ -79,6 +79,13 @@ def test_the_fingerprint_follows_ids_and_texts_alone(activations):
     assert reworded.fingerprint != activations.fingerprint
 
 
+def test_its_parts_keep_their_fields_and_say_what_they_were_read_under(activations):
+    steered = replace(activations, site="mlp", window=2, intervention="an ablation")
+    part = steered.split()[0].with_labels([0, 1] * 3)
+    assert repr(part) == "Activations(6 examples, 2 layers x mlp x 4, window 2, read under an ablation)"
+    assert "under" not in repr(activations)
+
+
 def test_bad_hand_made_data_is_refused(z):
     with pytest.raises(ValueError, match="example, token, layer"):
         Activations.from_tensor(z[0], [0, 1] * 6)

@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -11,7 +12,8 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 import workbench as wb
 from workbench.data.splits import fold_groups, split_groups
-from workbench.probes import Activations, luck, orthogonal_probes, probe
+from workbench.locate.detector import choose
+from workbench.probes import Activations, luck, orthogonal_probes, probe, topics
 
 
 def noise(examples, layers=4, heads=10, width=4, seed=0):
@@ -25,15 +27,25 @@ def unrelated(design, seed):
         return Activations.from_tensor(z, rng.permutation(120) % 2)
     if design == "copies":  # a shuffle of rows would take the four for independent evidence
         return Activations.from_tensor(z[groups], (rng.permutation(30) % 2)[groups], groups)
+    if design == "copied pairs":  # a question's two answers, each three times
+        labels = rng.permuted(np.tile([0, 1], (20, 1)), axis=1).repeat(3)
+        return Activations.from_tensor(z[np.arange(120) // 3], labels, np.arange(120) // 6)
+    if design == "one in four":
+        return Activations.from_tensor(
+            z, rng.permuted(np.tile([1, 0, 0, 0], (30, 1)), axis=1).ravel(), groups
+        )
     labels = rng.permuted(np.tile([1, 1, 0, 0], (30, 1)), axis=1).ravel()
     return Activations.from_tensor(z + 2 * z[groups], labels, groups)
 
 
 @pytest.mark.parametrize(
     ("design", "options"),
-    [("rows", {}), ("copies", {}), ("questions", {}), ("rows", {"kind": "mlp"}), ("rows", {"folds": 3})],
+    [(design, {}) for design in ("rows", "copies", "questions", "copied pairs", "one in four")]
+    + [("rows", {"kind": "mlp", "recipe": recipe}) for recipe in ("converged", "paper")]
+    + [("rows", {"folds": 3})],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:The classes are imbalanced")
 def test_few_maps_of_noise_have_a_head_above_luck(design, options):
     maps = [probe(unrelated(design, seed), **options) for seed in range(60)]
     assert sum(bool(each.above_luck.any()) for each in maps) <= 6  # 5% gives more in one run of 30
@@ -53,9 +65,36 @@ def test_the_level_of_one_unit_is_the_hypergeometric_quantile():
 def test_shuffles_keep_the_groups_structure():
     labels, groups = torch.tensor([1.0, 1, 0, 1, 0, 0, 0, 0]), np.array([7, 3, 7, 3, 7, 5, 5, 9])
     shuffled = luck.shuffled_labels(labels, groups, np.random.default_rng(0))
-    assert (shuffled[:, [0, 2, 4]].sum(1) == 1).all() and (shuffled[:, [1, 5, 7]].sum(1) == 1).all()
+    assert np.allclose(shuffled[:, [0, 2, 4]].unique(dim=0), [[-1 / 3, 2 / 3, 2 / 3], [1, 0, 0]])
+    assert (shuffled[:, [1, 5, 7]].sum(1) == 1).all()
     assert torch.equal(shuffled[:, [1, 5]], shuffled[:, [3, 6]])
-    assert len(shuffled.unique(dim=0)) == 9
+    assert len(shuffled.unique(dim=0)) == 6
+
+
+def searched(seed, groups, copies, signal=0.0):
+    """`fit_detector`'s search of 12 layers that share half their variance. Returns accuracy and luck."""
+    rng, group = np.random.default_rng(seed), np.arange(groups).repeat(copies)
+    labels = (rng.permutation(groups) % 2)[group]
+    x = (rng.normal(size=(12, groups, 16)) + rng.normal(size=(groups, 16)))[:, group]
+    x[7] += signal * labels[:, None]
+    examples = pd.DataFrame({"set": "a", "topic": "a", "group": group, "label": labels, "negated": False})
+    *_, validation, level = choose(
+        "logistic", torch.tensor(x).float(), examples, topics.held_out(examples, 0)
+    )
+    return validation.accuracy.mean(), level
+
+
+@pytest.mark.parametrize("copies", [1, 6])
+def test_few_detectors_of_30_random_labels_are_above_luck(copies):
+    accuracy, level = np.array([searched(seed, 30, copies) for seed in range(40)]).T
+    assert accuracy.max() > 0.7 and (accuracy > level + luck.ROUNDING).sum() <= 4
+    assert np.subtract(*searched(0, 30, copies, signal=2)) > 0
+
+
+def test_guessing_each_topics_commoner_label_is_not_above_luck():
+    topic, labels = np.arange(200) // 100, np.arange(200) % 5 > 0
+    examples = pd.DataFrame({"set": topic, "topic": topic, "group": range(200), "label": labels == topic})
+    assert luck.level_of_search(torch.tensor(topic == 1)[None], examples, 0) == pytest.approx(0.8)
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +107,10 @@ def test_the_toys_planted_heads_are_above_luck_and_the_non_linear_one_needs_the_
     for kind, names in [("logistic", ["causal", "decodable"]), ("mlp", toy.planted)]:
         heads = probe(activations, kind)
         assert heads.above_luck.dtype == torch.bool
-        assert set(map(tuple, heads.above_luck.nonzero().tolist())) == {toy.planted[name] for name in names}
-        assert f"{len(names)} of 40 heads above luck" in repr(heads)
+        planted, above = {toy.planted[name] for name in names}, heads.above_luck.nonzero().tolist()
+        assert set(heads.top(len(names))) == planted <= set(map(tuple, above))
+        # An MLP also learns a few facts by heart from the words that the other heads carry.
+        assert kind == "mlp" or "2 of 40 heads above luck" in repr(heads)
         assert heads.stability(len(names)) == 1 > heads.stability(10)
         with warnings.catch_warnings(action="error"):
             heads.warn_if_luck()

@@ -23,7 +23,7 @@ def planted():
 def plain_loss(coefficients, features, labels):
     weights = coefficients[:, :-1]
     fit = sum(
-        binary_cross_entropy_with_logits(one @ features.to(one), labels.to(one)) for one in coefficients
+        binary_cross_entropy_with_logits(features.to(one) @ one, labels.to(one)) for one in coefficients
     )
     overlap = sum(abs(weights[i] @ weights[j]) for j in range(len(weights)) for i in range(j))
     return fit + 0.05 * overlap + 1e-4 * (weights**2).sum()
@@ -31,7 +31,7 @@ def plain_loss(coefficients, features, labels):
 
 def test_the_loss_and_its_gradient_equal_autograds(planted):
     z, labels = planted
-    features, _ = with_intercept(z[:, 0, 1])
+    features, _ = with_intercept(z[:, 0, 1].transpose(0, 1))
     coefficients = torch.randn(3, 4, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     loss, gradient = forest_loss(coefficients, features, labels.float())
     coefficients.requires_grad_()
@@ -42,7 +42,7 @@ def test_the_loss_and_its_gradient_equal_autograds(planted):
 
 def test_the_fit_is_about_as_good_as_torchs_lbfgs_head_by_head(planted):
     z, labels = planted
-    features, _ = with_intercept(z[:, 0, 1])
+    features, _ = with_intercept(z[:, 0, 1].transpose(0, 1))
     ours = fit_orthogonal(features, labels.float(), 3, seed=0)
 
     def torch_fit(features):
@@ -87,9 +87,9 @@ def test_cosines_show_when_a_strong_signal_outweighs_the_penalty(planted):
 def test_the_axis_weights_the_unit_probes_by_their_rank(planted):
     z, labels = planted
     train = torch.tensor(split_groups(range(400), 0.8, 0))
-    features, _ = with_intercept(z[train, 0].flatten(1, 2))
+    features, _ = with_intercept(z[train, 0].flatten(1, 2).transpose(0, 1))
     probes = fit_orthogonal(features, labels[train].float(), 3, seed=0)[5].float()
-    losses = [binary_cross_entropy_with_logits(one @ features[5], labels[train].float()) for one in probes]
+    losses = [binary_cross_entropy_with_logits(features[5] @ one, labels[train].float()) for one in probes]
     assert losses == sorted(losses)
     axis = normalize(torch.tensor([0.665, 0.245, 0.090]) @ normalize(probes[:, :-1]), dim=0)
     found = orthogonal_probes(Activations.from_tensor(z, labels))

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
+import workbench as wb
 from workbench.data.splits import split_groups
 from workbench.probes import Activations, Slab, chunks, probe
 
@@ -88,7 +90,10 @@ def test_scores_are_those_of_default_scikit_learn_on_the_held_out_groups():
 def test_batched_mlps_equal_one_torch_network_per_head(examples, hidden):
     z, labels = correlated(examples, heads=3)
     activations = Activations.from_tensor(z, labels, torch.arange(examples) // 2)
-    head_map, train = probe(activations, "mlp", hidden=hidden, seed=3), training_rows(activations, 3)
+    head_map, train = (
+        probe(activations, "mlp", hidden=hidden, seed=3, recipe="paper"),
+        training_rows(activations, 3),
+    )
     for head in range(3):
         x = z[:, 0, 0, head]
         theirs = BENCHMARK["torch_logits"](x[train], labels[train], x[~train], labels[~train], hidden, seed=3)
@@ -114,6 +119,45 @@ def test_only_the_mlp_reads_a_signal_that_no_plane_separates():
     activations = Activations.from_tensor(z, (z[..., 0] * z[..., 1] > 0).flatten())
     assert probe(activations, "mlp").accuracy > 0.85
     assert probe(activations, "logistic").accuracy < 0.65
+
+
+@pytest.mark.parametrize(("examples", "scale", "offset"), [(100, 0.02, 0), (100, 1, 200), (3000, 0.02, 0)])
+def test_mlps_finish_learning_whatever_the_size_and_scale_of_the_set(examples, scale, offset):
+    z, labels = noise(examples, heads=8)
+    z = (z + 1.5 * labels.view(-1, 1, 1, 1, 1)) * scale + offset  # the best possible accuracy is 98%
+    activations = Activations.from_tensor(z, labels, torch.arange(examples) // 2)
+    assert probe(activations, "mlp").accuracy.mean() > 0.92
+    if examples == 100:
+        assert probe(activations, "mlp", recipe="paper").accuracy.mean() < 0.8
+
+
+def test_the_examples_that_score_an_mlp_do_not_choose_it():
+    activations = Activations.from_tensor(*correlated(100, heads=3))
+    flipped = activations.labels ^ ~training_rows(activations)
+    one, other = probe(activations, "mlp"), probe(activations.with_labels(flipped), "mlp")
+    torch.testing.assert_close(one.weights, other.weights, atol=0, rtol=0)
+    torch.testing.assert_close(one.accuracy, 1 - other.accuracy)
+
+
+def test_mlps_average_a_half_on_random_labels():
+    activations = Activations.from_tensor(*noise(100, layers=10, heads=20), torch.arange(100) // 2)
+    assert probe(activations, "mlp").accuracy.mean() == pytest.approx(0.5, abs=0.025)  # 3 standard errors
+
+
+def test_an_mlp_trains_on_one_pair():
+    z, labels = noise(4)
+    activations = Activations.from_tensor(z + 20 * labels.view(-1, 1, 1, 1, 1), labels, [0, 0, 1, 1])
+    assert probe(activations, "mlp").accuracy.min() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(tiny.HOOKED, reason="TransformerLens 3.9 does not list this model")
+def test_on_unknowns_mlp_probes_are_level_with_linear_ones_or_ahead():
+    activations = wb.collect(wb.load("HuggingFaceTB/SmolLM2-135M-Instruct"), wb.read_questions("unknowns"))
+    for seed in range(3):
+        linear, mlp = (probe(activations, kind, tau=4, seed=seed).accuracy for kind in ("logistic", "mlp"))
+        assert mlp.mean() >= linear.mean()
+        assert mlp.flatten().topk(12).values.mean() >= linear.flatten().topk(12).values.mean()
 
 
 def test_a_probe_gains_nothing_from_remembering_groups():
@@ -142,7 +186,7 @@ def test_more_data_leaves_the_mlp_as_many_heads_at_once(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BUDGET", 100 * 2 * 8 * 4)
     monkeypatch.setattr(chunks, "WRITTEN_AT_ONCE", 30 * 16 * 8 * 4)
     for batched, heads in [(False, [2] * 8), (True, [16])]:
-        parts = chunks.chunks(activations, 1, training_rows(activations), 96, batched)
+        parts = chunks.chunks(activations, 1, training_rows(activations), torch.arange(100), 96, batched)
         assert [train.z.shape[1] for train, _ in parts] == heads
     torch.testing.assert_close(probe(activations, "mlp").weights, in_memory.weights)
 
@@ -165,7 +209,14 @@ def test_a_map_says_what_made_it():
     assert json.loads(json.dumps(head_map.provenance)) == {
         "model": {"name": "toy"},
         "examples": activations.fingerprint,
-        "settings": {"kind": "mlp", "hidden": [4, 4], "tau": 2, "seed": 7, "validation": 0.2},
+        "settings": {
+            "kind": "mlp",
+            "hidden": [4, 4],
+            "recipe": "converged",
+            "tau": 2,
+            "seed": 7,
+            "validation": 0.2,
+        },
     }
     assert activations.provenance == {"model": {"name": "toy"}}
 
@@ -174,6 +225,7 @@ def test_a_map_says_what_made_it():
     ("options", "message"),
     [
         ({"kind": "svm"}, '"logistic" or "mlp"'),
+        ({"kind": "mlp", "recipe": "fast"}, '"converged" or "paper"'),
         ({"tau": 2}, "window=2"),
         ({"validation": 1}, "between 0 and 1"),
         ({"kind": "mlp", "hidden": ()}, "widths"),
@@ -202,6 +254,22 @@ def test_data_that_cannot_train_a_probe_is_refused():
         probe(Activations.from_tensor(z, labels, groups=labels))
     with pytest.raises(ValueError, match="Too few"):
         probe(Activations.from_tensor(z, labels, groups=["one"] * 20))
+
+
+def test_a_map_keeps_what_code_needs_as_fields_whatever_the_record_says():
+    prompt, record = wb.Prompt("Be brief."), {"settings": {"site": "heads", "folds": 9, "chat": True}}
+    made = Activations.from_tensor(*noise(40, heads=1))
+    head_map = probe(replace(made, site="resid", prompt=prompt, provenance=record), "mlp", hidden=(5, 3))
+    assert (head_map.site, head_map.prompt, head_map.folds) == ("resid", prompt, None)
+    assert (head_map.fingerprint, head_map.hidden, head_map.recipe) == (made.fingerprint, [5, 3], "converged")
+
+
+def test_plain_texts_are_probed_only_once_they_have_labels():
+    activations = wb.collect(tiny.model(), [f"Text {number}." for number in range(40)], window=1)
+    assert "40 unlabelled texts" in repr(activations)
+    with pytest.raises(ValueError, match="with_labels"):
+        probe(activations)
+    assert probe(activations.with_labels([0, 1] * 20)).luck > 0.5
 
 
 def test_validation_on_one_class_gets_a_warning():

@@ -67,7 +67,7 @@ def detect(
     train, test = topics.train_and_test(sets, seed)
     examples = topics.examples_of(topics.named_sets(train))
     topics.check_parts(examples, topics.held_out(examples, seed), kind, "the data")
-    ordinary = ordinary_texts(text)
+    ordinary = ordinary_texts(text)["text"]
 
     from workbench.model.identity import model_fingerprint
     from workbench.model.loading import load
@@ -80,14 +80,13 @@ def detect(
     layer = None if layer is None else checked_layer(layer, loaded.cfg.n_layers)
     run = {"command": "detect", "model": model_fingerprint(loaded), "text": digest(*ordinary), "seed": seed}
     run |= {"kind": kind, "site": site, "layer": layer, "rate": false_positive_rate, "flag": flag}
+    run["show"] = digest(*show or ())
     folders.claim(out, run | topics.record_of(sets) | prompt.record())
 
     shared: dict[str, Any] = {"site": site, "prompt": prompt, "seed": seed}
     matrix = transfer(loaded, sets, matrix_kind, **shared)
     detector = fit_detector(loaded, train, kind, layer=layer, **shared)
-    monitor = detector.monitor(
-        loaded, test, text=ordinary, false_positive_rate=false_positive_rate, label=flag
-    )
+    monitor = detector.monitor(loaded, test, text=text, false_positive_rate=false_positive_rate, label=flag)
     shown = monitor.tested["text"].sample(min(SHOWN_TEXTS, len(monitor.tested)), random_state=0).tolist()
     tokens = detector.tokens(loaded, show or shown)
 

@@ -26,8 +26,8 @@ from workbench.model.rows import Row
 from workbench.model.tokens import tokenizer_of
 from workbench.origin import check_origin
 from workbench.passes.capture import capture, site_shape
-from workbench.probes import linear, topics
-from workbench.probes.linear import Features
+from workbench.probes import linear, luck, topics
+from workbench.probes.network import Features
 from workbench.result import Result
 
 if TYPE_CHECKING:
@@ -79,8 +79,8 @@ class Detector(Result):
 
         Args:
             model: the model that the detector was fitted on.
-            texts: a string, a conversation (its last message is scored), a list of either, or a labelled
-                set (each statement or answer is scored).
+            texts: a string, a conversation (its last message is scored), a list of either, a table with a
+                column of texts, or a labelled set (each statement or answer is scored).
         """
         rows = last_tokens(self._rows(model, texts), self.window)
         return np.array([logits.mean().item() for logits in self._logits(model, rows)])
@@ -107,7 +107,7 @@ class Detector(Result):
         text: Any = "prose",
         false_positive_rate: float = 0.01,
         label: int = 1,
-    ) -> Monitor:
+    ) -> "Monitor[Detector]":
         """Set a threshold on ordinary text, and measure the recall at it.
 
         Args:
@@ -115,7 +115,8 @@ class Detector(Result):
             test: labelled sets that the detector was not fitted on. Without them there is no recall.
             text: ordinary text, as a list of strings, a path, or a name such as "prose". A named set's
                 passages are cut into sentences.
-            false_positive_rate: the share of ordinary texts that may be flagged, between 0 and 1.
+            false_positive_rate: the share of ordinary texts that may be flagged, between 0 and 1. If the
+                texts are too few to vouch for it, the monitor has the lowest rate that they can.
             label: the class to flag. For a truth detector, 0 flags false statements.
         """
         return fit_monitor(self, model, test, text, false_positive_rate, label)
@@ -124,6 +125,11 @@ class Detector(Result):
     def accuracy(self) -> float:
         """The mean validation accuracy over the sets."""
         return float(self.validation["accuracy"].mean())
+
+    @property
+    def above_luck(self) -> bool | None:
+        """Whether `accuracy` beats the luck level, or None if the detector has none."""
+        return None if self.luck is None else self.accuracy > self.luck + luck.ROUNDING
 
     @property
     def direction(self) -> Direction | HeadShift:
@@ -135,9 +141,10 @@ class Detector(Result):
         if self.head is not None:
             shift = torch.zeros(self.shape)
             shift[self.layer, self.head] = vector
-            return HeadShift(shift, provenance=self.provenance)
+            return HeadShift(shift, prompt=self.prompt, provenance=self.provenance)
         enters = self.layer + (self.site != "resid")  # what a block writes is first read by the next one
-        return Direction(vector, enters if enters < self.shape[0] else None, provenance=self.provenance)
+        layer = enters if enters < self.shape[0] else None
+        return Direction(vector, layer, prompt=self.prompt, provenance=self.provenance)
 
     def figure(self) -> "go.Figure":
         """Validation accuracy by layer, with the chosen one marked."""
@@ -147,7 +154,13 @@ class Detector(Result):
 
     def describe(self) -> str:
         where = f"layer {self.layer}" + (f" ({self.site})" if self.head is None else f", head {self.head}")
-        return f"{self.kind} at {where}, validation accuracy {self.accuracy:.1%} on held-out {self.held_out}"
+        found = f"{self.kind} at {where}, validation accuracy {self.accuracy:.1%} on held-out {self.held_out}"
+        if self.luck is None:
+            return found
+        level = f"the luck level of its search ({self.luck:.1%})"
+        return (
+            f"{found}, above {level}" if self.above_luck else f"{found}, at or under {level}: it may be noise"
+        )
 
     def to_frame(self) -> pd.DataFrame:
         return self.validation.copy()
@@ -183,7 +196,7 @@ def fit_detector(
     """Fit a detector on all the data, at the layer that does best on data that was held out.
 
     With several sets, each topic is held out in turn; a set and its negations are one topic. With one
-    topic, each of five folds of groups is.
+    topic, each of five folds of groups is. The result also holds the accuracy that this search reaches by luck.
 
     Args:
         model: a TransformerLens model.
@@ -219,7 +232,7 @@ def fit_detector(
     units = pd.DataFrame([(at, unit) for at in layers for unit in range(shape[1])], columns=["layer", "head"])
     if head is not None:
         x, units = x[head :: shape[1]], units[head :: shape[1]].reset_index(drop=True)
-    best, c, candidates, validation = choose(kind, x, examples, parts, c)
+    best, c, candidates, validation, level = choose(kind, x, examples, parts, c, seed)
     weight, bias = linear.fit(kind, x[best, None], examples, c)
     true = linear.marks(examples)[0]
     settings = {"kind": kind, "site": site, "tokens": int(tokens), "c": c, "seed": seed, **prompt.record()}
@@ -239,65 +252,42 @@ def fit_detector(
         provenance=provenance(model, **settings, held_out=held_out) | topics.record_of(sets),
         prompt=prompt,
         held_out=held_out,
+        luck=level,
     )
 
 
 def choose(
-    kind: str, x: Features, examples: pd.DataFrame, parts: topics.Parts, c: float | None = None
-) -> tuple[int, float, pd.DataFrame, pd.DataFrame]:
-    """The best unit, its penalty, every unit's validation figures, and the best one's on each set.
+    kind: str, x: Features, examples: pd.DataFrame, parts: topics.Parts, c: float | None = None, seed: int = 0
+) -> tuple[int, float, pd.DataFrame, pd.DataFrame, float]:
+    """The best unit, its penalty, every unit's validation figures, the best one's by set, and the luck level.
 
     The best has the highest mean accuracy over the sets; a tie goes to the lower loss.
-
-    Args:
-        kind: the kind of detector.
-        x: the activations of the units to choose from.
-        examples: from `topics.examples_of`.
-        parts: the rows to fit on and to validate on.
-        c: the inverse strength of the penalty, or None to choose it too.
     """
-    candidates = _mean_over_sets(linear.cross_scores(kind, x, examples, c or SEARCH_C, parts), examples)
-    best = _best(candidates)
+    by_unit = linear.cross_scores(kind, x, examples, c or SEARCH_C, parts)
+    best = _best(candidates := _mean_over_sets(by_unit, examples))
     grid = C_GRID if c is None and kind == "logistic" else [c or SEARCH_C]
-    scores = torch.cat([linear.cross_scores(kind, x[best, None], examples, each, parts) for each in grid])
-    chosen = _best(_mean_over_sets(scores, examples))
-    validation = _by_set(scores[chosen, None], examples).drop(columns="loss").reset_index(drop=True)
-    return best, float(grid[chosen]), candidates, validation
+    by_c = torch.cat([linear.cross_scores(kind, x[best, None], examples, each, parts) for each in grid])
+    chosen = _best(_mean_over_sets(by_c, examples))
+    validation = _by_set(by_c[chosen, None], examples).drop(columns="loss").reset_index(drop=True)
+    level = luck.level_of_search(torch.cat([by_unit, by_c]) > 0, examples, seed)
+    return best, float(grid[chosen]), candidates, validation, level
 
 
 def pooled_activations(
     model: Model, rows: Sequence[Row], site: str, layers: Sequence[int], tokens: int
 ) -> Features:
-    """Each row's mean activation over its last tokens, for every unit of these layers, from one pass.
-
-    Args:
-        model: a TransformerLens model.
-        rows: from `text_rows`.
-        site: "resid", "heads", "attn" or "mlp".
-        layers: the blocks to read.
-        tokens: how many last tokens to average.
-    """
+    """Each row's mean activation over its last tokens, for every unit of these layers, from one pass."""
     found = capture(model, last_tokens(rows, tokens), site, layers, lambda values: values.float().mean(dim=0))
     return rearrange(torch.stack(found, dim=2), "layer unit example width -> (layer unit) example width")
 
 
 def last_tokens(rows: Sequence[Row], count: int) -> list[Row]:
-    """The rows, reading only their ends.
-
-    Args:
-        rows: from `text_rows`.
-        count: the most tokens to read of each.
-    """
+    """The rows, reading only their ends."""
     return [replace(row, read=row.read[-count:]) for row in rows]
 
 
 def checked_kind(kind: Any, c: Any = None) -> str:
-    """The kind's own spelling. An unknown kind, or a penalty out of range, is refused.
-
-    Args:
-        kind: as the user wrote it.
-        c: the inverse strength of the penalty, if one was given.
-    """
+    """The kind's own spelling. An unknown kind, or a penalty out of range, is refused."""
     if (name := str(kind).lower().replace("_", "-")) not in linear.KINDS:
         raise ValueError(f"kind={kind!r} is unknown; use one of {list(linear.KINDS)}.")
     if c is not None and not (isinstance(c, Real) and 1e-6 <= float(c) <= 1e6):

@@ -1,11 +1,10 @@
 """A detector at work: its score at every token, and an alarm whose threshold is set on ordinary text."""
 
 import math
-import re
 import warnings
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,12 +12,22 @@ from numpy.typing import NDArray
 
 from workbench.data import read_text
 from workbench.data.names import NAMES
+from workbench.evaluate.paired import share_interval
 from workbench.model.classes import Model
 from workbench.probes import topics
 from workbench.result import Result
 
 if TYPE_CHECKING:
-    from workbench.locate.detector import Detector
+    from plotly.graph_objects import Figure
+
+
+class Scorer(Protocol):
+    """What a monitor needs of a detector."""
+
+    def score(self, model: Model, texts: Any) -> NDArray[np.float64]: ...
+
+
+D = TypeVar("D", bound=Scorer)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,19 +53,20 @@ class TokenScores(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Monitor(Result):
+class Monitor(Result, Generic[D]):
     """A detector with a threshold that few ordinary texts pass. `Detector.monitor` makes one."""
 
-    detector: "Detector"
+    detector: D
     """What scores the texts."""
     threshold: float
     """In logits. A text is flagged if its score is strictly above it, or for `label` 0 strictly below."""
     label: int
     """The class that is flagged."""
     false_positive_rate: float
-    """The share of ordinary texts that it was allowed to flag."""
+    """The share of new ordinary texts to expect flagged: the rate asked for, or 1 / (n + 1) if n texts are
+    too few for that."""
     ordinary: int
-    """How many ordinary texts set the threshold."""
+    """How many different ordinary texts set the threshold."""
     tested: pd.DataFrame
     """Each test example's `set`, `text`, `label`, `score`, and whether it was `flagged`."""
     worst_rate: float | None = None
@@ -81,10 +91,20 @@ class Monitor(Result):
         """
         return _beyond(self.detector.score(model, texts), self.threshold, self.label)
 
+    def figure(self) -> "Figure":
+        """Each class's test scores, with the threshold."""
+        from workbench import plots
+
+        if self.tested.empty:
+            raise ValueError("This monitor was not tested; give `Detector.monitor` a labelled test set.")
+        scores = {f"Label {label}": own["score"] for label, own in self.tested.groupby("label")}
+        return plots.histograms(scores, "Score (logits)", threshold=self.threshold)
+
     def describe(self) -> str:
+        worst = "" if self.worst_rate is None else f" (at worst {self.worst_rate:.1%})"
         rule = (
-            f"flags scores {'above' if self.label else 'below'} {self.threshold:+.2f}, set for "
-            f"{100 * self.false_positive_rate:g}% false positives on {self.ordinary} ordinary texts"
+            f"flags scores {'above' if self.label else 'below'} {self.threshold:+.2f}; {self.ordinary} "
+            f"ordinary texts vouch for {100 * self.false_positive_rate:.2g}% false positives{worst}"
         )
         found = f"recall {self.recall:.0%} of label {self.label}; it also flags {self.false_alarms:.0%}"
         return rule if self.tested.empty else f"{rule}; {found} of label {1 - self.label}"
@@ -94,57 +114,42 @@ class Monitor(Result):
 
 
 def fit_monitor(
-    detector: "Detector", model: Model, test: topics.Sets | None, text: Any, rate: float, label: int
-) -> Monitor:
-    """The work of `Detector.monitor`.
-
-    Args:
-        detector: what scores the texts.
-        model: the model that it was fitted on.
-        test: labelled sets on which to measure the recall, or None.
-        text: ordinary text, as for `ordinary_texts`.
-        rate: the share of ordinary texts that may be flagged.
-        label: the class to flag, 1 or 0.
-    """
+    detector: D, model: Model, test: topics.Sets | None, text: Any, rate: float, label: int
+) -> Monitor[D]:
+    """The work of `Detector.monitor`."""
     check_alarm(rate, label)
-    sets, texts = {} if test is None else topics.named_sets(test, to_fit=False), ordinary_texts(text)
-    # A new ordinary text passes the k-th highest of n with a chance of k / (n + 1).
-    rank = min(math.floor(rate * (len(texts) + 1) + 1e-9), len(texts))
+    sets, ordinary = {} if test is None else topics.named_sets(test, to_fit=False), ordinary_texts(text)
+    # A new ordinary text passes the k-th highest of n with a chance of k / (n + 1). A repeat adds nothing.
+    count = ordinary["text"].nunique()
+    rank = min(math.floor(rate * (count + 1) + 1e-9), count)
     if not rank:
+        rank, rate = 1, 1 / (count + 1)
         warnings.warn(
-            f"{len(texts)} ordinary texts cannot set a false-positive rate below {1 / (len(texts) + 1):.1%}, "
-            "so the most extreme of them is the threshold; give more text, or a higher rate.",
+            f"{count} ordinary texts cannot set a false-positive rate below {rate:.1%}, so the monitor has "
+            "that rate; give more text for a lower one.",
             stacklevel=3,
         )
-    ranked = np.sort(detector.score(model, texts))
-    threshold = float((ranked[::-1] if label else ranked)[max(rank, 1) - 1])
+    scores = detector.score(model, ordinary["text"].tolist())
+    threshold = float(np.sort(scores)[-rank if label else rank - 1])
+    _, worst = share_interval(_beyond(scores, threshold, label), ordinary["passage"])
     tested = pd.DataFrame({"set": [], "text": [], "label": [], "score": []})
     if sets:
         scores = np.concatenate([detector.score(model, each) for each in sets.values()])
         tested = topics.examples_of(sets)[["set", "text", "label"]].assign(score=scores)
     tested["flagged"] = _beyond(tested["score"].to_numpy(), threshold, label)
-    return Monitor(detector, threshold, int(label), float(rate), len(texts), tested)
+    return Monitor(detector, threshold, int(label), float(rate), count, tested, max(worst, float(rate)))
 
 
-def ordinary_texts(text: Any) -> list[str]:
-    """The texts that set a threshold. A named set has long passages, so they are cut into sentences.
-
-    Args:
-        text: a list of strings, a path, or a name such as "prose".
-    """
-    texts = read_text(text)
-    if isinstance(text, str) and text in NAMES:
-        return [sentence for each in texts for sentence in re.split(r"(?<=[.!?])\s+(?=[A-Z])", each.strip())]
-    return texts
+def ordinary_texts(text: Any) -> pd.DataFrame:
+    """Each `text` that sets a threshold, and its `passage`. A named set's are cut into sentences."""
+    passages = pd.Series(read_text(text), dtype=object)
+    named = isinstance(text, str) and text in NAMES
+    texts = passages.str.strip().str.split(r"(?<=[.!?])\s+(?=[A-Z])", regex=True) if named else passages
+    return pd.DataFrame({"text": texts, "passage": passages}).explode("text")
 
 
 def check_alarm(rate: Any, label: Any) -> None:
-    """Refuse settings that no monitor can have.
-
-    Args:
-        rate: the false-positive rate.
-        label: the class to flag.
-    """
+    """Refuse settings that no monitor can have."""
     if not isinstance(rate, Real) or not 0 < float(rate) < 1:
         raise ValueError(f"false_positive_rate={rate!r} is not allowed; give a share between 0 and 1.")
     if label not in (0, 1):

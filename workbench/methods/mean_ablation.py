@@ -5,6 +5,7 @@ import torch
 from workbench.hooks import HeadAblation
 from workbench.methods.iti import Heads, choose_heads
 from workbench.probes import Activations, CausalMap, HeadMap, Tokens
+from workbench.probes.activations import check_activations
 
 
 def mean_ablation(
@@ -22,8 +23,7 @@ def mean_ablation(
         k: how many heads to take from the map. By default 4.5% of them.
         tokens: the mean is over this many last tokens of each example. By default all that were kept.
     """
-    if not isinstance(activations, Activations):
-        raise ValueError(f"Got a {type(activations).__name__}; give the result of wb.collect(model, data).")
+    check_activations(activations)
     if activations.site != "heads":
         raise ValueError("Mean ablation needs the heads' activations; collect them with site='heads'.")
     chosen = choose_heads(activations, heads, k)
@@ -32,4 +32,5 @@ def mean_ablation(
     for layer in {layer for layer, _ in chosen}:
         means[layer] = activations.pooled(tokens, layer).double().mean(dim=0)
     settings = activations.provenance.get("settings", {}) | {"method": "mean ablation", "tokens": tokens}
-    return HeadAblation(chosen, means, provenance=activations.provenance | {"settings": settings})
+    record = activations.provenance | {"settings": settings}
+    return HeadAblation(chosen, means, prompt=activations.prompt, provenance=record)

@@ -179,6 +179,11 @@ class Activations(Result):
         return replace(self, examples=self.examples.iloc[which].reset_index(drop=True))
 
 
+def check_activations(activations: Activations) -> None:
+    if not isinstance(activations, Activations):
+        raise ValueError(f"Got a {type(activations).__name__}; give the result of wb.collect(model, data).")
+
+
 def _on_host(values: Any) -> Any:
     return values.tolist() if isinstance(values, Tensor) else values
 

@@ -25,6 +25,8 @@ class Part(NamedTuple):
     z: Any
     """[example, head, d_head]: a tensor, or for a probe that trains in batches perhaps `OnDisk`."""
     labels: Float[Tensor, " example"]
+    groups: Int[Tensor, " example"]
+    """Each example's group, numbered in a shuffled order."""
 
 
 class OnDisk:
@@ -48,6 +50,7 @@ def chunks(
     activations: Activations,
     tau: Tokens,
     is_train: Bool[Tensor, " example"],
+    groups: Int[Tensor, " example"],
     heads_at_once: int,
     batched: bool,
 ) -> Iterator[tuple[Part, Part]]:
@@ -56,7 +59,7 @@ def chunks(
     A step of a `batched` probe has a fixed cost, so with fewer heads at once more data would cost more than
     its share. It gets more memory, and when that is far too little its training examples go to a file.
     """
-    layers, heads, d_head = activations.shape
+    (layers, heads, d_head), labels = activations.shape, activations.labels.float()
     train, held_out = (_some(activations, rows.numpy()) for rows in (is_train, ~is_train))
     wanted = min(layers, heads_at_once * USUAL_WIDTH // (heads * max(d_head, USUAL_WIDTH)))
     budget = int(CHUNK_BUDGET * BATCHED_ALLOWANCE) if batched else CHUNK_BUDGET
@@ -71,7 +74,10 @@ def chunks(
         some = range(layers)[first : first + size]
         z = OnDisk(train, tau, some) if on_disk else _pooled(train, tau, some, rest)
         held_out_z = _pooled(held_out, tau, some, first_part)
-        yield Part(z, train.labels.float()), Part(held_out_z, held_out.labels.float())
+        yield (
+            Part(z, labels[is_train], groups[is_train]),
+            Part(held_out_z, labels[~is_train], groups[~is_train]),
+        )
 
 
 def _some(activations: Activations, rows: np.ndarray | slice) -> Activations:

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.checks import check_count, check_seed
 from workbench.data.splits import fold_groups, group_ranks, split_groups
 from workbench.probes import logistic, luck, mlp
-from workbench.probes.activations import Activations, Tokens
+from workbench.probes.activations import Activations, Tokens, check_activations
 from workbench.probes.chunks import Part, chunks
 from workbench.probes.maps import LOPSIDED, HeadMap
 from workbench.probes.network import Weights, accuracy_of, losses_of, network_logits
@@ -54,33 +54,33 @@ def probe(
 
     Args:
         activations: labelled activations at any site, from `collect`.
-        kind: "logistic", as in ITI, or "mlp", as in NL-ITI. The MLP's epoch is chosen on the examples
-            that score it, which flatters it a little; the luck level allows for that.
+        kind: "logistic", as in ITI, or "mlp", as in NL-ITI.
         tau: the probe reads the mean of this many last tokens, or with "peek" the Random Peek token.
         seed: sets the split, the shuffles, and the MLP's starting weights and batches.
         hidden: the widths of the MLP's hidden layers, in neurons.
         validation: the share of the groups (questions or subjects) that the papers' single split holds out.
         folds: cross-validate in this many folds instead, so that every group is scored once. It finds
             weaker signals and takes that many times as long. The map keeps the first fold's probes.
+        recipe: how an MLP is trained. "converged" goes on until it stops improving on a share of the
+            training groups. "paper" is the NL-ITI authors' ten epochs at a low rate, too few for a small
+            set. They choose the epoch on the examples that score it; the luck level allows for that.
     """
-    settings: dict[str, Any] = {"kind": kind}
-    if kind == "logistic":
-        heads_at_once = logistic.HEADS_AT_ONCE
-
-        def fit(train: Part, held_out: Part) -> Fitted:
-            return Fitted(logistic.fit_logistic(*train))
-
-    elif kind == "mlp":
-        heads_at_once, settings["hidden"] = mlp.HEADS_AT_ONCE, _checked_widths(hidden)
-        settings["recipe"] = recipe
-
-        def fit(train: Part, held_out: Part) -> Fitted:
-            return Fitted(*mlp.fit_mlp(*train, *held_out, settings["hidden"], seed))
-
-    else:
+    if kind not in ("logistic", "mlp"):
         raise ValueError(f'There is no probe of kind {kind!r}; give "logistic" or "mlp".')
-    split: dict[str, Any] = {"seed": seed, "validation": validation, "folds": folds}
-    return map_heads(activations, fit, settings, tau=tau, heads_at_once=heads_at_once, **split)[0]
+    if recipe not in mlp.RECIPES:
+        raise ValueError(f'There is no recipe {recipe!r}; give "converged" or "paper".')
+    settings: dict[str, Any] = {"kind": kind}
+    if kind == "mlp":
+        settings |= {"hidden": _checked_widths(hidden), "recipe": recipe}
+
+    def fit(train: Part, held_out: Part) -> Fitted:
+        if kind == "logistic":
+            return Fitted(logistic.fit_logistic(train.z.transpose(0, 1), train.labels).as_network())
+        if recipe == "paper":
+            return Fitted(*mlp.fit_as_in_paper(train, held_out, settings["hidden"], seed))
+        return Fitted(mlp.fit_converged(train, settings["hidden"], seed))
+
+    return map_heads(activations, fit, settings, tau, seed, validation, folds)[0]
 
 
 @torch.no_grad()
@@ -88,31 +88,28 @@ def map_heads(
     activations: Activations,
     fit: Fit,
     settings: dict[str, Any],
-    *,
     tau: Tokens,
     seed: int,
-    validation: float,
-    heads_at_once: int,
+    validation: float = 0.2,
     folds: int | None = None,
 ) -> tuple[HeadMap, dict[str, Tensor]]:
     """Run `fit` on chunks of layers. Returns the map, and `fit`'s other results as [layer, head, ...]."""
-    check_probed(activations)
+    check_activations(activations)
     check_seed(seed)
     activations.check_tokens(tau)
     splits = _splits(activations, validation, folds, seed)
-    layers, heads, _ = activations.shape
-    rng, groups = np.random.default_rng(seed), group_ranks(activations.examples["group"], seed)
+    (layers, heads, _), batched = activations.shape, settings["kind"] == "mlp"
+    heads_at_once = mlp.HEADS_AT_ONCE if batched else logistic.HEADS_AT_ONCE
+    rng, groups = np.random.default_rng(seed), torch.tensor(group_ranks(activations.examples["group"], seed))
 
     fitted: list[Fitted] = []
     scores = []
     with Stage(f"Fitting {settings['kind']} probes", total=len(splits) * layers * heads) as bar:
         for is_train in splits:
-            own_groups, found = groups[~is_train.numpy()], []
+            own_groups, found = groups[~is_train].numpy(), []
             shuffled = luck.shuffled_labels(activations.labels[~is_train].float(), own_groups, rng)
             halves = luck.random_halves(own_groups, rng)
-            for train, held_out in chunks(
-                activations, tau, is_train, heads_at_once, settings["kind"] == "mlp"
-            ):
+            for train, held_out in chunks(activations, tau, is_train, groups, heads_at_once, batched):
                 probes = fit(train, held_out)
                 found.append(_scores(probes, held_out, shuffled, halves))
                 fitted += [probes._replace(candidates=None)] if is_train is splits[0] else []
@@ -146,16 +143,11 @@ def map_heads(
         prompt=activations.prompt,
         fingerprint=activations.fingerprint,
         seed=int(seed),
-        folds=split.get("folds"),
+        folds=None if folds is None else int(folds),
         recipe=settings.get("recipe"),
     )
     _warn_if_lopsided(activations.labels, head_map.accuracy.max().item(), majority)
     return head_map, by_layer(_joined([each.others or {} for each in fitted]))
-
-
-def check_probed(activations: Activations) -> None:
-    if not isinstance(activations, Activations):
-        raise ValueError(f"Got a {type(activations).__name__}; give the result of wb.collect(model, data).")
 
 
 def _scores(

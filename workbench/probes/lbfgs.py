@@ -25,18 +25,14 @@ def minimise(
     *,
     iterations: int,
     tolerance: float,
-    precondition: Callable[[Tensor], Tensor] = lambda gradient: gradient,
 ) -> tuple[Float[Tensor, "head parameter"], Bool[Tensor, " head"]]:
-    """The points reached, and which heads have less than `tolerance` of their loss left to gain.
-
-    `precondition` multiplies by an estimate of the inverse Hessian, which the history then corrects.
-    """
+    """The points reached, and which heads have less than `tolerance` of their loss left to gain."""
     loss, gradient = objective(point)
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=HISTORY)
     scale = torch.ones_like(loss)
     finished = torch.zeros_like(loss, dtype=torch.bool)
     for _ in range(iterations):
-        direction = -_inverse_hessian_times(gradient, history, precondition, scale)
+        direction = -_inverse_hessian_times(gradient, history, scale)
         slope = vecdot(gradient, direction)
         finished |= -slope <= tolerance * loss
         if finished.all():
@@ -60,7 +56,7 @@ def minimise(
         curvature = vecdot(step, change)
         usable = curvature > tolerance * loss * 1e-3
         history.append((step, change, curvature.reciprocal().where(usable, 0)))
-        scale = (curvature / vecdot(change, precondition(change))).where(usable, scale)
+        scale = (curvature / vecdot(change, change)).where(usable, scale)
         point, gradient, loss = point + step, gradient + change, trial_loss.where(accepted, loss)
     return point, finished
 
@@ -68,7 +64,6 @@ def minimise(
 def _inverse_hessian_times(
     vector: Float[Tensor, "head parameter"],
     history: deque[tuple[Tensor, Tensor, Tensor]],
-    precondition: Callable[[Tensor], Tensor],
     scale: Float[Tensor, " head"],
 ) -> Float[Tensor, "head parameter"]:
     """The two-loop recursion."""
@@ -76,7 +71,7 @@ def _inverse_hessian_times(
     for step, change, rho in reversed(history):
         alphas.append(rho * vecdot(step, vector))
         vector = vector.addcmul(alphas[-1][:, None], change, value=-1)
-    vector = scale[:, None] * precondition(vector)
+    vector = scale[:, None] * vector
     for step, change, rho in history:
         beta = rho * vecdot(change, vector)
         vector = vector.addcmul((alphas.pop() - beta)[:, None], step)

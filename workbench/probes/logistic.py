@@ -1,123 +1,147 @@
-"""Logistic regression for every head at once, with scikit-learn's default objective:
-the summed cross-entropy plus ||w||^2 / 2, and an intercept that is not penalised."""
+"""Logistic regression for many units at once, by Newton's method, with scikit-learn's objective:
+
+    sum_i count_i * BCE(<w, x_i> + b, y_i)  +  ||w||^2 / 2C.
+
+The intercept b is not penalised. It is kept as the coefficient of a last feature that is always 1.
+"""
 
 import warnings
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import softplus
 
-from workbench.probes.lbfgs import minimise
-from workbench.probes.network import Weights
+from workbench.probes.network import Features, Linear, combine, project
 
 HEADS_AT_ONCE = 27  # every iteration reads their features twice, so these should stay in the CPU's cache
-ROUNDS = 50
-ITERATIONS_PER_ROUND = 10
-TOLERANCE = 1e-8
+NEWTON_STEPS, CONJUGATE_STEPS, HALVINGS = 100, 100, 20
+TOLERANCE = 3e-6  # a unit is finished when a step gains less than this share of its loss
+NARROW = 100  # up to this many features, the Hessian is always worth forming
 WIDE = 256  # more features than any head has: the residual stream
-FEATURES_PER_ITERATION = 16  # a fresh Hessian costs about one iteration for this many features
+
+PerExample = Float[Tensor, " example"]
+Coefficients = Float[Tensor, "unit feature"]
+Hessian = Float[Tensor, "unit feature feature"]
 
 
-def fit_logistic(z: Float[Tensor, "example head d_head"], labels: Float[Tensor, " example"]) -> Weights:
-    """L-BFGS, preconditioned by the Hessian, so that correlated and unscaled features cost no more steps.
+def fit_logistic(
+    x: Features,
+    labels: PerExample,
+    c: float = 1,
+    counts: PerExample | None = None,
+    standardised: bool = False,
+) -> Linear:
+    """One probe for each unit. Wide features that are `standardised` seldom need a preconditioner."""
+    counts = torch.ones_like(labels) if counts is None else counts
+    (_, examples, width), (x, mean) = x.shape, with_intercept(x)
+    if width <= max(WIDE, 2 * examples if standardised else examples):
+        return uncentred(_newton(x, labels, counts, c, standardised), mean)
 
-    Most heads finish in one round. Nearly separable ones, whose Hessian changes much on the way, go on
-    with a fresh one.
-    """
-    examples, _, width = z.shape
-    if width > max(examples, WIDE):
-        return _fit_in_span(z, labels)
-    features, mean = with_intercept(z)
-    coefficients = features.new_zeros(features.shape[:2], dtype=torch.float64)
-    unfinished = torch.arange(len(features))
-    for _ in range(ROUNDS):
-        coefficients[unfinished], finished = _improve(coefficients[unfinished], features, labels)
-        if finished.all():
-            break
-        unfinished, features = unfinished[~finished], features[~finished]
-    else:
-        warnings.warn(f"The logistic probes of {len(unfinished)} heads did not converge.", stacklevel=2)
-    return uncentred(coefficients, mean)
-
-
-def _fit_in_span(z: Float[Tensor, "example head width"], labels: Float[Tensor, " example"]) -> Weights:
-    """The same probes from a smaller Hessian: the penalty keeps the weights in the span of the examples."""
-    mean = z.mean(0)
-    basis, coordinates = torch.linalg.qr((z - mean).permute(1, 2, 0))
-    small = fit_logistic(coordinates.permute(2, 0, 1), labels)
-    return uncentred(torch.cat([(basis @ small["weight0"])[..., 0], small["bias0"]], dim=1).double(), mean)
+    # The penalty keeps w in the span of the examples, so a few wide ones can be rotated into fewer features.
+    wide = x[..., :-1] if standardised else x[..., :-1].double()
+    gram = wide @ wide.mT
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    diagonal += 8 * torch.finfo(gram.dtype).eps * (1 + diagonal.sum(-1, keepdim=True))  # centred: singular
+    rotated = torch.linalg.cholesky(gram)
+    small = _newton(torch.cat([rotated.float(), x[..., -1:]], dim=2), labels, counts, c, standardised)
+    mix = torch.linalg.solve_triangular(rotated.mT, small[:, :-1, None].to(rotated), upper=True)[..., 0]
+    return uncentred(torch.cat([combine(wide, mix), small[:, -1:]], dim=1), mean)
 
 
-def with_intercept(
-    z: Float[Tensor, "example head d_head"],
-) -> tuple[Float[Tensor, "head feature example"], Float[Tensor, "head d_head"]]:
+def with_intercept(x: Features) -> tuple[Features, Float[Tensor, "unit width"]]:
     """Centred features with a last one that is always 1, and the mean that was taken off.
 
     The intercept is free, so centring leaves the optimum as it is; it keeps float32 sums accurate.
     """
-    examples, heads, d_head = z.shape
-    mean = z.mean(0)
-    features = z.new_empty(heads, examples, d_head + 1)
-    torch.sub(z.transpose(0, 1), mean[:, None], out=features[..., :-1])
-    features[..., -1] = 1
-    return features.mT, mean
+    units, examples, width = x.shape
+    mean, centred = x.mean(1), x.new_empty(units, examples, width + 1)
+    torch.sub(x, mean[:, None], out=centred[..., :-1])
+    centred[..., -1] = 1
+    return centred, mean
 
 
-def uncentred(coefficients: Float[Tensor, "head feature"], mean: Float[Tensor, "head d_head"]) -> Weights:
+def uncentred(coefficients: Coefficients, mean: Float[Tensor, "unit width"]) -> Linear:
     """The same probes, for activations as they come."""
     weight = coefficients[:, :-1].float()
-    bias = coefficients[:, -1] - (weight.double() * mean).sum(-1)
-    return {"weight0": weight[..., None], "bias0": bias[:, None].float()}
+    return Linear(weight, (coefficients[:, -1] - (weight.double() * mean).sum(-1)).float())
 
 
-def cross_entropy(
-    coefficients: Float[Tensor, "head probe feature"],
-    features: Float[Tensor, "head feature example"],
-    labels: Float[Tensor, " example"],
-) -> tuple[Float[Tensor, "head probe"], Float[Tensor, "head probe feature"]]:
-    """The cross-entropy summed over examples, and its gradient."""
-    towards_wrong = 1 - 2 * labels
-    odds_of_wrong = (coefficients.float() @ features).mul_(towards_wrong)
-    loss = torch.nn.functional.softplus(odds_of_wrong).sum(-1, dtype=torch.float64)
-    gradient = odds_of_wrong.sigmoid_().mul_(towards_wrong) @ features.mT
-    return loss, gradient.double()
+def _newton(
+    x: Features, labels: PerExample, counts: PerExample, c: float, standardised: bool
+) -> Coefficients:
+    """Each step is solved by conjugate gradients. An earlier Hessian preconditions them while it serves."""
+    units, _, size = x.shape
+    ridge, towards_wrong = x.new_tensor([1 / c] * (size - 1) + [0]), 1 - 2 * labels
+
+    def loss_at(w: Tensor, logits: Tensor) -> Tensor:
+        return softplus(logits * towards_wrong) @ counts + w.square() @ ridge / 2
+
+    solved, unfinished = x.new_zeros(units, size), torch.arange(units)
+    w, logits = solved.clone(), torch.zeros_like(x[..., 0])
+    loss, inverse, stale = loss_at(w, logits), None, size <= NARROW or not standardised
+    for number in range(1, NEWTON_STEPS + 1):
+        wrong = (logits * towards_wrong).sigmoid_()
+        gradient = combine(x, wrong * (counts * towards_wrong)) + ridge * w
+        curvature = (1 - wrong).mul_(wrong).mul_(counts)
+        inverse = _inverse_hessian(x, curvature, ridge) if stale else inverse
+        step, change, iterations = _conjugate_gradients(x, curvature, ridge, inverse, -gradient)
+        # A fresh Hessian costs about as much as one iteration for every 32 features.
+        stale = iterations >= (CONJUGATE_STEPS if inverse is None else max(8, size // 32))
+        stale |= size <= NARROW and number % 6 == 0  # outliers make the first one misjudge what is left
+        going = -(gradient * step).sum(-1) > TOLERANCE * loss
+        for _ in range(HALVINGS):
+            trial = loss_at(w + step, logits + change)
+            if not (overshot := trial > loss * (1 + TOLERANCE)).any():
+                break
+            step[overshot], change[overshot] = step[overshot] / 2, change[overshot] / 2
+        w, logits, loss = w + step, logits + change, trial
+        solved[unfinished] = w
+        if not going.any():
+            return solved
+        if 2 * going.sum() <= len(going):  # dropping the finished units pays for the copy
+            unfinished, x, w, logits, loss = (each[going] for each in (unfinished, x, w, logits, loss))
+            inverse = None if inverse is None else inverse[going]
+    warnings.warn(f"The logistic probes of {int(going.sum())} units did not converge.", stacklevel=2)
+    return solved
 
 
-def inverse_hessian(
-    coefficients: Float[Tensor, "head feature"],
-    features: Float[Tensor, "head feature example"],
-    ridge: Float[Tensor, " feature"],
-) -> Float[Tensor, "head feature feature"]:
-    """Of the summed cross-entropy plus sum(ridge * coefficients^2) / 2."""
-    if coefficients.any():
-        # sqrt(p (1 - p)), kept away from underflow.
-        weighted = features / (2 * torch.cosh((coefficients[:, None].float() @ features).clamp(-30, 30) / 2))
-        hessian = (weighted @ weighted.mT).double()
+def _conjugate_gradients(
+    x: Features, curvature: Tensor, ridge: Tensor, inverse: Hessian | None, target: Coefficients
+) -> tuple[Coefficients, Float[Tensor, "unit example"], int]:
+    """Solve (X' diag(curvature) X + diag(ridge)) v = target, until a fifth of the residual is left.
+
+    Returns v, its change to the logits, and the number of iterations.
+    """
+
+    def preconditioned(vector: Tensor) -> Tensor:
+        return vector if inverse is None else combine(inverse, vector)
+
+    solution, change, iterations = torch.zeros_like(target), torch.zeros_like(curvature), 0
+    residual, direction = target, preconditioned(target)
+    start = size = (residual * direction).sum(-1, keepdim=True)
+    while iterations < CONJUGATE_STEPS and (unfinished := size > start / 25).any():
+        moved = project(x, direction)
+        bent = combine(x, curvature * moved) + ridge * direction
+        along = (direction * bent).sum(-1, keepdim=True)
+        length = torch.where(unfinished & (along > 0), size / along, 0)
+        solution.addcmul_(length, direction)
+        change.addcmul_(length, moved)
+        residual = residual - length * bent
+        downhill = preconditioned(residual)
+        earlier, size = size, (residual * downhill).sum(-1, keepdim=True)
+        direction = downhill + torch.where(unfinished, size / earlier, 0) * direction
+        iterations += 1
+    return solution, change, iterations
+
+
+def _inverse_hessian(x: Features, curvature: Float[Tensor, "unit example"], ridge: Tensor) -> Hessian:
+    if (curvature == curvature[0, 0]).all():  # as at the start, where a weighted copy can be spared
+        hessian = (x.mT @ x).double() * curvature[0, 0].clamp(min=1e-12)
     else:
-        hessian = (features @ features.mT).double() / 4
+        weighted = x * curvature.clamp(min=1e-12).sqrt()[..., None]
+        hessian = (weighted.mT @ weighted).double()
     # Rounding must not make the Hessian of large, collinear features indefinite.
-    rounding = 2 * len(ridge) * torch.finfo(features.dtype).eps
+    rounding = 2 * len(ridge) * torch.finfo(x.dtype).eps
     hessian.diagonal(dim1=1, dim2=2).mul_(1 + rounding).add_(ridge)
-    return torch.cholesky_inverse(torch.linalg.cholesky(hessian))
-
-
-def _improve(
-    start: Float[Tensor, "head feature"],
-    features: Float[Tensor, "head feature example"],
-    labels: Float[Tensor, " example"],
-) -> tuple[Float[Tensor, "head feature"], Bool[Tensor, " head"]]:
-    ridge = torch.ones_like(start[0])
-    ridge[-1] = 0
-    inverse = inverse_hessian(start, features, ridge)
-
-    def objective(coefficients: Tensor) -> tuple[Tensor, Tensor]:
-        loss, gradient = cross_entropy(coefficients[:, None], features, labels)
-        return loss[:, 0] + (ridge * coefficients**2).sum(-1) / 2, gradient[:, 0] + ridge * coefficients
-
-    return minimise(
-        objective,
-        start,
-        iterations=len(ridge) // FEATURES_PER_ITERATION if len(ridge) > WIDE + 1 else ITERATIONS_PER_ROUND,
-        tolerance=TOLERANCE,
-        precondition=lambda gradient: (gradient[:, None] @ inverse)[:, 0],
-    )
+    return torch.cholesky_inverse(torch.linalg.cholesky(hessian)).float()

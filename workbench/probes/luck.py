@@ -8,6 +8,7 @@ each shuffle allows for how many units there are, and for how alike they are (th
 import math
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -15,23 +16,28 @@ from torch import Tensor
 SHUFFLES = 499
 FALSE_ALARMS = 0.05  # the share of maps of noise that may have any unit above luck
 HALVINGS = 50
+ROUNDING = 1e-6  # accuracies are float32, and one that equals the luck level is not above it
 
 
 def shuffled_labels(
     labels: Float[Tensor, " example"], groups: Int[np.ndarray, " example"], rng: np.random.Generator
 ) -> Float[Tensor, "shuffle example"]:
-    """Labels change places within their group. Groups of one label each trade that label among themselves."""
+    """One random draw a group, however many rows it has, so that paraphrases do not count as more evidence.
+
+    Groups of one label each trade that label among themselves. A group with both is reflected about its
+    mean label, or left, by the toss of a coin (the wild cluster bootstrap); for a pair, that is a swap.
+    """
     own, groups = labels.numpy(), np.unique(groups, return_inverse=True)[1]
     share = np.bincount(groups, own) / np.bincount(groups)
     uniform = (share == 0) | (share == 1)
-    traded = np.tile(share.astype(own.dtype), (SHUFFLES, 1))
+    traded = np.tile(share, (SHUFFLES, 1))
     traded[:, uniform] = rng.permuted(traded[:, uniform], axis=1)
 
-    shuffled = traded[:, groups]
-    mixed = np.flatnonzero(~uniform[groups])
-    mixed = mixed[groups[mixed].argsort(kind="stable")]
-    shuffled[:, mixed] = own[mixed][(groups[mixed] + rng.random((SHUFFLES, len(mixed)))).argsort(axis=1)]
-    return torch.from_numpy(shuffled)
+    # The toss is whether a shuffle of the group's rows would keep its first two in order.
+    sizes, signs = np.bincount(groups)[~uniform], np.ones_like(traded)
+    order, first = rng.random((SHUFFLES, sizes.sum())), sizes.cumsum() - sizes
+    signs[:, ~uniform] = np.sign(order[:, first + 1] - order[:, first])
+    return torch.from_numpy(traded[:, groups] + signs[:, groups] * (own - share[groups])).float()
 
 
 def right_by_luck(
@@ -39,7 +45,7 @@ def right_by_luck(
 ) -> Float[Tensor, "unit shuffle"]:
     """How many shuffled labels each unit gets right.
 
-    An MLP's epoch is chosen on these examples, so luck too may choose among the candidates.
+    Where these examples chose among candidates, such as an MLP's epochs, luck may choose too.
     """
     signs, wrong_if_silent = 2 * shuffled.T - 1, shuffled.sum(dim=1)
     gained = torch.stack([candidate.float() @ signs for candidate in guesses]).amax(dim=0)
@@ -55,6 +61,20 @@ def luck_level(accuracy: Float[Tensor, "unit shuffle"], cross_validated: bool) -
         accuracy = mean + math.sqrt(2) * (accuracy - mean)
     best = accuracy.amax(dim=0).sort(descending=True).values
     return min(1.0, best[round(FALSE_ALARMS * (SHUFFLES + 1)) - 1].item())
+
+
+def level_of_search(guesses: Bool[Tensor, "candidate example"], examples: pd.DataFrame, seed: int) -> float:
+    """The luck level of the best of cross-validated `guesses`, judged by their mean accuracy over the sets.
+
+    Labels stay in their `topic`, or a lucky guess at each topic's commoner label would pass for skill.
+    """
+    rng, labels = np.random.default_rng(seed), torch.tensor(examples["label"].to_numpy(np.float32))
+    shuffled = labels.new_empty(SHUFFLES, len(labels))
+    for at in examples.groupby(examples.groupby("group")["topic"].transform("first")).indices.values():
+        shuffled[:, at] = shuffled_labels(labels[at], examples["group"].to_numpy()[at], rng)
+    sets = examples.groupby("set").indices.values()
+    accuracy = torch.stack([right_by_luck(guesses[None, :, at], shuffled[:, at]) / len(at) for at in sets])
+    return luck_level(accuracy.mean(dim=0), cross_validated=True)
 
 
 def random_halves(

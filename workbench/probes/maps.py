@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench.data.prompt import Prompt
 from workbench.probes.activations import Tokens
+from workbench.probes.luck import ROUNDING
 from workbench.probes.network import network_logits
 from workbench.result import Result
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 DEFAULT_SHARE = 0.045  # the papers steer 48 of 1024 heads
 LOPSIDED = 0.7  # from this share of one label up, 50% is no measure of chance
-ROUNDING = 1e-6  # accuracies are float32, and one that equals the luck level is not above it
 
 
 def check_k(k: int | None, heads: int) -> int:

@@ -1,7 +1,8 @@
 """NL-ITI's probe for every head at once: Linear, BatchNorm and ReLU for each hidden width, then Linear.
 
-Each head's network is so small that autograd and the optimiser would spend their time on bookkeeping.
-So the backward pass is written out, and Adam takes one fused step on one flat tensor of all parameters.
+All heads start from the same weights and see the same batches: those that `torch.manual_seed(seed)` gives
+to one `torch.nn` network, and to one `torch.randperm` an epoch. Each network is so small that autograd would
+spend a third of the time on bookkeeping, so the backward pass is written out.
 """
 
 import math
@@ -9,69 +10,102 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.optim.adam import adam
 
-from workbench.probes.chunks import OnDisk
+from workbench.probes.chunks import Part
 from workbench.probes.network import Weights, accuracy_of, network_logits
 
-EPOCHS = 10
-BATCH_SIZE = 32
-LEARNING_RATE = 5e-4
+RECIPES = ("converged", "paper")
+PAPER_EPOCHS, PAPER_BATCH, PAPER_RATE = 10, 32, 5e-4
+EPOCHS = PAPER_EPOCHS
+LARGEST_BATCH, RATE = 128, 1e-2
+WATCHED = 0.15  # the share of the training groups that decides when to stop
+STEPS_PER_CHECK = 16  # at least, so a small set takes several epochs between two checks
+PATIENCE = 4  # checks without improvement
+LEAST_IMPROVEMENT = 1e-3  # of the Brier score, which lies in [0, 1], so training ends
+NORM_EXAMPLES = 512
 WEIGHT_DECAY = 1e-4
-NORM_MOMENTUM = 0.1
-NORM_EPSILON = 1e-5
+NORM_MOMENTUM, NORM_EPSILON = 0.1, 1e-5
 
 HEADS_AT_ONCE = 96  # enough to hide the cost of each call, few enough for the CPU's cache
 
 
-def fit_mlp(
-    z: Float[Tensor, "example head d_head"] | OnDisk,
-    labels: Float[Tensor, " example"],
-    validation_z: Float[Tensor, "validation head d_head"],
-    validation_labels: Float[Tensor, " validation"],
-    hidden: Sequence[int],
-    seed: int,
-) -> tuple[Weights, Bool[Tensor, "epoch head validation"]]:
-    """Each head's network at its earliest epoch of best validation accuracy, and every epoch's predictions.
+def fit_converged(train: Part, hidden: Sequence[int], seed: int) -> Weights:
+    """Each head's network, from when its Brier score on some unfitted training groups stopped improving.
 
-    All heads start from the same weights and see the same batches: those that `torch.manual_seed(seed)`
-    gives to one `torch.nn` network, and to one `torch.randperm` an epoch.
+    The examples that score the probes play no part, so stopping early cannot flatter them.
     """
-    generator = torch.Generator().manual_seed(int(seed))
-    examples, heads, d_head = z.shape
-    networks = Networks(heads, d_head, hidden, generator)
-    # As in the authors' code, the choice of epoch also leaves out the last partial batch.
-    checked = _whole_batches(torch.arange(len(validation_z))).numel()
-    best, best_accuracy = networks.frozen(), validation_z.new_full((heads,), -1)
-    guesses = []
-    for _ in range(EPOCHS):
-        batches = _whole_batches(torch.randperm(examples, generator=generator))
-        for rows, batch_labels in zip(batches, labels[batches], strict=True):
-            networks.train_on(z.index_select(0, rows), batch_labels)
+    generator, (_, heads, d_head) = torch.Generator().manual_seed(int(seed)), train.z.shape
+    networks, (fitted, watched) = Networks(heads, d_head, hidden, RATE, generator), _stopping_split(train)
+
+    def shuffled() -> Tensor:
+        return fitted[torch.randperm(len(fitted), generator=generator)]
+
+    watched_z = train.z.index_select(0, watched).transpose(0, 1)
+    typical_z = train.z.index_select(0, shuffled()[:NORM_EXAMPLES])
+    batch = min(max(len(fitted) // STEPS_PER_CHECK, PAPER_BATCH), LARGEST_BATCH)
+    best, lowest, waited = networks.frozen(), torch.full((heads,), math.inf), torch.zeros(heads)
+    while (learning := waited < PATIENCE).any():
+        for _ in range(math.ceil(STEPS_PER_CHECK / max(1, len(fitted) // batch))):
+            networks.epoch(train, shuffled(), batch)
+        # BatchNorm's running statistics lag behind weights that move this fast, so they are measured afresh.
+        networks.hidden(typical_z, momentum=1)
         weights = networks.frozen()
-        logits = network_logits(weights, validation_z.transpose(0, 1))
+        brier = (network_logits(weights, watched_z).sigmoid() - train.labels[watched]).square().mean(-1)
+        improved = learning & (brier < lowest - LEAST_IMPROVEMENT)
+        lowest, waited = brier.where(improved, lowest), (waited + 1) * ~improved
+        _keep(best, weights, improved)
+    return best
+
+
+def fit_as_in_paper(
+    train: Part, held_out: Part, hidden: Sequence[int], seed: int
+) -> tuple[Weights, Bool[Tensor, "epoch head validation"]]:
+    """Each head's network at its earliest epoch of best held-out accuracy, and every epoch's predictions."""
+    generator, (examples, heads, d_head) = torch.Generator().manual_seed(int(seed)), train.z.shape
+    networks = Networks(heads, d_head, hidden, PAPER_RATE, generator)
+    # As in the authors' code, the choice of epoch also leaves out the last partial batch.
+    checked = _whole_batches(held_out.labels, PAPER_BATCH).flatten()
+    best, highest, guesses = networks.frozen(), torch.full((heads,), -1.0), []
+    for _ in range(PAPER_EPOCHS):
+        networks.epoch(train, torch.randperm(examples, generator=generator), PAPER_BATCH)
+        weights = networks.frozen()
+        logits = network_logits(weights, held_out.z.transpose(0, 1))
         guesses.append(logits > 0)
-        accuracy = accuracy_of(logits[:, :checked], validation_labels[:checked])
-        improved = accuracy > best_accuracy
-        best_accuracy = best_accuracy.maximum(accuracy)
-        for name in best:
-            best[name][improved] = weights[name][improved]
+        accuracy = accuracy_of(logits[:, : len(checked)], checked)
+        _keep(best, weights, accuracy > highest)
+        highest = highest.maximum(accuracy)
     return best, torch.stack(guesses)
 
 
-def _whole_batches(order: Tensor) -> Tensor:
-    """Rows of BATCH_SIZE examples. Fewer examples than that make a single batch."""
-    size = min(BATCH_SIZE, len(order))
+def _stopping_split(train: Part) -> tuple[Int[Tensor, " fitted"], Int[Tensor, " watched"]]:
+    """The rows to fit on, and those to watch. A set too small to spare any is watched on its own rows."""
+    groups = train.groups.unique()
+    watched = train.groups <= groups[int(WATCHED * len(groups))]
+    rows = torch.arange(len(watched))
+    return (rows[~watched], rows[watched]) if len(train.labels[~watched].unique()) == 2 else (rows, rows)
+
+
+def _whole_batches(order: Tensor, size: int) -> Tensor:
+    """Rows of `size` examples. Fewer examples than that make a single batch."""
+    size = min(size, len(order))
     return order[: len(order) // size * size].view(-1, size)
 
 
-class Networks:
-    """One network per head, in training."""
+def _keep(best: Weights, weights: Weights, improved: Bool[Tensor, " head"]) -> None:
+    for name in best:
+        best[name][improved] = weights[name][improved]
 
-    def __init__(self, heads: int, d_head: int, hidden: Sequence[int], generator: torch.Generator) -> None:
-        start = []
+
+class Networks:
+    """One network per head, in training. Adam takes one fused step on one flat tensor of all parameters."""
+
+    def __init__(
+        self, heads: int, d_head: int, hidden: Sequence[int], rate: float, generator: torch.Generator
+    ) -> None:
+        self.rate, start = rate, []
         for fan_in, width in zip([d_head, *hidden], hidden, strict=False):
             start += [*_linear_start(fan_in, width, generator), torch.ones(width), torch.zeros(width)]
         start += _linear_start(hidden[-1], 1, generator)
@@ -90,11 +124,19 @@ class Networks:
         self.layers = [HiddenLayer(*parameters[4 * depth : 4 * depth + 4]) for depth in range(len(hidden))]
         self.weight, self.bias = parameters[-2:]
 
+    def hidden(self, z: Float[Tensor, "example head d_head"], momentum: float = NORM_MOMENTUM) -> Tensor:
+        """The last hidden layer's output. BatchNorm's running statistics move towards those of `z`."""
+        for layer in self.layers:
+            z = layer.forward(z, momentum)
+        return z
+
+    def epoch(self, train: Part, order: Int[Tensor, " example"], batch: int) -> None:
+        for rows in _whole_batches(order, batch):
+            self.train_on(train.z.index_select(0, rows), train.labels[rows])
+
     def train_on(self, z: Float[Tensor, "example head d_head"], labels: Float[Tensor, " example"]) -> None:
         """One step of Adam on each head's mean cross-entropy."""
-        for layer in self.layers:
-            z = layer.forward(z)
-        weight = self.weight.value[..., 0]
+        z, weight = self.hidden(z), self.weight.value[..., 0]
         logits = (z * weight).sum(-1, keepdim=True).add_(self.bias.value)
 
         d_logits = logits.sigmoid_().sub_(labels.view(-1, 1, 1)).div_(len(labels))
@@ -109,7 +151,7 @@ class Networks:
         # fmt: off
         adam(
             [self.flat], [self.gradient], [self.momentum], [self.variance], [], [self.steps],
-            lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, beta1=0.9, beta2=0.999, eps=1e-8,
+            lr=self.rate, weight_decay=WEIGHT_DECAY, beta1=0.9, beta2=0.999, eps=1e-8,
             fused=True, amsgrad=False, maximize=False,
         )
         # fmt: on
@@ -147,13 +189,15 @@ class HiddenLayer:
             self.running_variance.view(-1),
         )
 
-    def forward(self, z: Float[Tensor, "example head fan_in"]) -> Float[Tensor, "example head width"]:
+    def forward(
+        self, z: Float[Tensor, "example head fan_in"], momentum: float
+    ) -> Float[Tensor, "example head width"]:
         self.input = z.transpose(0, 1)
         linear = z.new_empty(len(z), *self.bias.value.shape)
         torch.add(torch.bmm(self.input, self.weight.value).transpose(0, 1), self.bias.value, out=linear)
         self.linear = linear.flatten(1)
         normed, *self.statistics = torch.native_batch_norm(
-            self.linear, *self.norm, True, NORM_MOMENTUM, NORM_EPSILON
+            self.linear, *self.norm, True, momentum, NORM_EPSILON
         )
         self.output = normed.relu_()
         return self.output.view_as(linear)

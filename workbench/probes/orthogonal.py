@@ -7,26 +7,56 @@ Each head gets several logistic probes on the Random Peek token, trained togethe
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, softplus
 
 from workbench.data.prompt import Prompt
 from workbench.probes import logistic
-from workbench.probes.activations import Activations
+from workbench.probes.activations import Activations, check_activations
 from workbench.probes.chunks import Part
-from workbench.probes.fitting import Fitted, check_probed, map_heads
+from workbench.probes.fitting import Fitted, map_heads
 from workbench.probes.lbfgs import minimise
 from workbench.probes.maps import HeadMap
+from workbench.probes.network import Features
 from workbench.result import Result
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 ORTHOGONALITY = 0.05  # lambda
 WEIGHT_PENALTY = 1e-4  # mu
 ITERATIONS = 20
+
+Probes = Float[Tensor, "head probe feature"]
+"""Each probe's weights, and last its intercept."""
+
+
+def cross_entropy(
+    probes: Probes, features: Features, labels: Float[Tensor, " example"]
+) -> tuple[Float[Tensor, "head probe"], Probes]:
+    """Each BCE_j, a mean over the examples, and its gradient."""
+    towards_wrong = 1 - 2 * labels
+    odds_of_wrong = (probes.float() @ features.mT).mul_(towards_wrong)
+    loss = softplus(odds_of_wrong).sum(-1, dtype=torch.float64)
+    gradient = odds_of_wrong.sigmoid_().mul_(towards_wrong) @ features
+    return loss / len(labels), gradient.double() / len(labels)
+
+
+def forest_loss(
+    probes: Probes, features: Features, labels: Float[Tensor, " example"]
+) -> tuple[Float[Tensor, " head"], Probes]:
+    """The objective above, and its gradient."""
+    losses, gradient = cross_entropy(probes, features, labels)
+    w = probes[..., :-1]
+    overlaps = (w @ w.mT).triu(1)
+    penalty = ORTHOGONALITY * overlaps.abs().sum((1, 2)) + WEIGHT_PENALTY * w.square().sum((1, 2))
+    gradient[..., :-1] += ORTHOGONALITY * (overlaps + overlaps.mT).sign() @ w + 2 * WEIGHT_PENALTY * w
+    return losses.sum(1) + penalty, gradient
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +77,10 @@ class OrthogonalProbes(Result):
         """The format of the examples."""
         return self.head_map.prompt
 
+    def figure(self) -> "Figure":
+        """A heat map of the first probes' accuracies."""
+        return self.head_map.figure()
+
     def to_frame(self) -> pd.DataFrame:
         """One row per head, best first, with the largest absolute cosine between two of its probes."""
         frame = self.head_map.to_frame()
@@ -65,36 +99,28 @@ def orthogonal_probes(activations: Activations, *, count: int = 3, seed: int = 0
         count: how many probes each head gets.
         seed: sets the split and the probes' starting weights.
     """
-    check_probed(activations)
+    check_activations(activations)
     d_head = activations.shape[2]
     if not isinstance(count, Integral) or not 1 <= count <= d_head:
         raise ValueError(f"count is {count}, and a head has {d_head} dimensions; give from 1 to {d_head}.")
 
     def fit(train: Part, held_out: Part) -> Fitted:
-        features, mean = logistic.with_intercept(train.z)
+        features, mean = logistic.with_intercept(train.z.transpose(0, 1))
         coefficients = fit_orthogonal(features, train.labels, count, seed)
         directions = normalize(coefficients[..., :-1], dim=-1)
         axis = normalize(torch.exp(-torch.arange(count, dtype=directions.dtype)) @ directions, dim=-1)
         geometry = {"axis": axis.float(), "cosines": (directions @ directions.mT).float()}
-        return Fitted(logistic.uncentred(coefficients[:, 0], mean), others=geometry)
+        return Fitted(logistic.uncentred(coefficients[:, 0], mean).as_network(), others=geometry)
 
     head_map, geometry = map_heads(
-        activations,
-        fit,
-        {"kind": "orthogonal", "count": int(count)},
-        tau="peek",
-        seed=seed,
-        validation=0.2,
-        heads_at_once=logistic.HEADS_AT_ONCE,
+        activations, fit, {"kind": "orthogonal", "count": int(count)}, "peek", seed
     )
     return OrthogonalProbes(head_map, geometry["axis"], geometry["cosines"], head_map.provenance)
 
 
-def fit_orthogonal(
-    features: Float[Tensor, "head feature example"], labels: Float[Tensor, " example"], count: int, seed: int
-) -> Float[Tensor, "head probe feature"]:
+def fit_orthogonal(features: Features, labels: Float[Tensor, " example"], count: int, seed: int) -> Probes:
     """Each head's weights and intercepts, lowest training loss first."""
-    heads, size, _ = features.shape
+    heads, _, size = features.shape
     generator = torch.Generator().manual_seed(int(seed))
     # The probes start apart, at the scale of torch.nn.Linear's weights; all heads start alike.
     start = (2 * torch.rand(count, size, generator=generator, dtype=torch.float64) - 1) / (size - 1) ** 0.5
@@ -105,23 +131,5 @@ def fit_orthogonal(
 
     flat, _ = minimise(objective, start.flatten().repeat(heads, 1), iterations=ITERATIONS, tolerance=1e-8)
     coefficients = flat.view(heads, count, size)
-    losses, _ = logistic.cross_entropy(coefficients, features, labels)
+    losses, _ = cross_entropy(coefficients, features, labels)
     return coefficients.take_along_dim(losses.argsort(stable=True)[..., None], dim=1)
-
-
-def forest_loss(
-    coefficients: Float[Tensor, "head probe feature"],
-    features: Float[Tensor, "head feature example"],
-    labels: Float[Tensor, " example"],
-) -> tuple[Float[Tensor, " head"], Float[Tensor, "head probe feature"]]:
-    """The objective at the top of this file, and its gradient."""
-    losses, gradient = (
-        total / len(labels) for total in logistic.cross_entropy(coefficients, features, labels)
-    )
-    weights = coefficients[..., :-1]
-    overlaps = (weights @ weights.mT).triu(1)
-    penalty = ORTHOGONALITY * overlaps.abs().sum((1, 2)) + WEIGHT_PENALTY * weights.square().sum((1, 2))
-    gradient[..., :-1] += (
-        ORTHOGONALITY * (overlaps + overlaps.mT).sign() @ weights + 2 * WEIGHT_PENALTY * weights
-    )
-    return losses.sum(1) + penalty, gradient

@@ -23,23 +23,13 @@ Parts = list[tuple[NDArray[np.bool_], NDArray[np.bool_]]]
 """Pairs of masks over the examples: those to fit on, and those to test that fit on."""
 
 FOLDS = 5
-FEWEST, FEW = 4, 15  # examples of each label in a set: an error below the first, a warning below the second
+FEWEST = 4  # examples of each label in a set
 
 
 def named_sets(data: Sets, *, to_fit: bool = True) -> dict[str, Labelled]:
-    """The sets by name. One that is too small, or has only one label, is refused.
-
-    Args:
-        data: one set, a list of them, or a dictionary of them by name.
-        to_fit: False for sets that are only scored, which may have any size and labels.
-    """
-    given: list[Any] = (
-        list(data.values())
-        if isinstance(data, Mapping)
-        else [*data]
-        if isinstance(data, list | tuple)
-        else [data]
-    )
+    """The sets by name. If they are `to_fit` on, one that is too small or has only one label is refused."""
+    given: Any = list(data.values()) if isinstance(data, Mapping) else data
+    given = given if isinstance(given, list | tuple) else [given]
     if not given or not all(isinstance(each, Labelled) for each in given):
         raise ValueError("Give one or more labelled sets, each from wb.read_statements or wb.read_questions.")
     names = list(map(str, data)) if isinstance(data, Mapping) else [each.name for each in given]
@@ -52,17 +42,11 @@ def named_sets(data: Sets, *, to_fit: bool = True) -> dict[str, Labelled]:
             raise ValueError(f"{counts}; a probe needs both classes in every set.")
         if min(true, false) < FEWEST:
             raise ValueError(f"{counts}, which is too few; give at least {FEWEST} of each, and better 50.")
-        if min(true, false) < FEW:
-            warnings.warn(f"{counts}, so few that its figures will be mostly noise.", stacklevel=3)
     return dict(zip(names, given, strict=True))
 
 
 def by_category(data: Labelled) -> dict[str, Labelled]:
-    """A set for each category, or the set itself if it has none.
-
-    Args:
-        data: questions or statements, perhaps with a `category` column.
-    """
+    """A set for each category, or the set itself if it has none."""
     if "category" not in data.frame:
         return {data.name: data}
     return {
@@ -76,9 +60,6 @@ def examples_of(sets: Mapping[str, Labelled]) -> pd.DataFrame:
 
     Rows share a group if they did in their sets, or if their texts are the same but for a negation. Sets
     share a topic if one is named `neg_` and the other's name, or if most of one's groups are in the other.
-
-    Args:
-        sets: by name, as from `named_sets`.
     """
     frames = [
         pd.DataFrame({"question": "", **each.frame}).assign(set=name, text=labelled_texts(each))
@@ -107,12 +88,7 @@ def examples_of(sets: Mapping[str, Labelled]) -> pd.DataFrame:
 
 
 def folds_of(examples: pd.DataFrame, seed: int) -> NDArray[np.int64]:
-    """Each row's fold. A group is in one fold in every set, and each set's groups are spread evenly.
-
-    Args:
-        examples: from `examples_of`.
-        seed: shuffles the groups.
-    """
+    """Each row's fold. A group is in one fold in every set, and each set's groups are spread evenly."""
     shuffled = examples.iloc[np.argsort(group_ranks(examples["group"], seed), kind="stable")]
     fold: dict[str, int] = {}
     for groups in sorted(shuffled.groupby("set")["group"].unique(), key=len):
@@ -124,12 +100,7 @@ def folds_of(examples: pd.DataFrame, seed: int) -> NDArray[np.int64]:
 
 
 def held_out(examples: pd.DataFrame, seed: int) -> Parts:
-    """Each topic in turn against the others, or with one topic, each fold of groups against the others.
-
-    Args:
-        examples: from `examples_of`.
-        seed: shuffles the groups.
-    """
+    """Each topic in turn against the others, or with one topic, each fold of groups against the others."""
     part = examples["topic"].to_numpy() if examples["topic"].nunique() > 1 else folds_of(examples, seed)
     tested = [part == each for each in pd.unique(part)]
     return [(~examples["group"].isin(examples["group"][test]).to_numpy(), test) for test in tested]
@@ -138,12 +109,7 @@ def held_out(examples: pd.DataFrame, seed: int) -> Parts:
 def train_and_test(
     sets: Mapping[str, Labelled], seed: int
 ) -> tuple[dict[str, Labelled], dict[str, Labelled]]:
-    """Every set less one fold of its groups, and that fold. Twins stay together, across sets too.
-
-    Args:
-        sets: by name.
-        seed: shuffles the groups.
-    """
+    """Every set less one fold of its groups, and that fold. Twins stay together, across sets too."""
     examples = examples_of(sets)
     tested = pd.Series(folds_of(examples, seed) == 0).groupby(examples["set"])
     train, test = (
@@ -159,13 +125,7 @@ def train_and_test(
 
 
 def each_set_against_all(examples: pd.DataFrame, seed: int, kind: str) -> dict[str, Parts]:
-    """For each set and fold, the set's rows outside the fold against every set's rows in it.
-
-    Args:
-        examples: from `examples_of`.
-        seed: shuffles the groups.
-        kind: the kind of detector, which must be able to fit on every part.
-    """
+    """For each set and fold, the set's rows outside the fold against every set's rows in it."""
     fold, parts = folds_of(examples, seed), {}
     for name in examples["set"].unique():
         own = (examples["set"] == name).to_numpy()
@@ -175,14 +135,7 @@ def each_set_against_all(examples: pd.DataFrame, seed: int, kind: str) -> dict[s
 
 
 def check_parts(examples: pd.DataFrame, parts: Parts, kind: str, name: str) -> None:
-    """Refuse parts on which a detector cannot be fitted.
-
-    Args:
-        examples: from `examples_of`.
-        parts: the rows to fit on and to test on.
-        kind: the kind of detector.
-        name: what to call the data.
-    """
+    """Refuse parts on which a detector cannot be fitted."""
     for train, _ in parts:
         if examples["label"][train].nunique() < 2:
             raise ValueError(
@@ -197,11 +150,7 @@ def check_parts(examples: pd.DataFrame, parts: Parts, kind: str, name: str) -> N
 
 
 def record_of(sets: Mapping[str, Labelled]) -> dict[str, str]:
-    """The sets' names and one fingerprint, for a result's provenance.
-
-    Args:
-        sets: by name.
-    """
+    """The sets' names and one fingerprint, for a result's provenance."""
     fingerprints = [each.fingerprint for each in sets.values()]
     fingerprint = fingerprints[0] if len(sets) == 1 else digest(*fingerprints)
     return {"data": " + ".join(sets), "data_fingerprint": fingerprint}

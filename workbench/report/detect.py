@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from workbench.locate.detector import Detector
 from workbench.locate.monitor import Monitor, TokenScores
 from workbench.report.page import Page
 from workbench.report.tables import described, percent
@@ -9,14 +10,8 @@ from workbench.report.terms import TERMS
 from workbench.studies.transfer import Transfer
 
 
-def detect_page(matrix: Transfer, monitor: Monitor, tokens: TokenScores) -> Page:
-    """Where each set's probe works and fails, then one detector for all the sets.
-
-    Args:
-        matrix: from `transfer`.
-        monitor: a detector with its threshold, tested on rows that it was not fitted on.
-        tokens: that detector's scores on a few texts.
-    """
+def detect_page(matrix: Transfer, monitor: Monitor[Detector], tokens: TokenScores) -> Page:
+    """Where each set's probe works and fails, then one detector for all the sets."""
     detector, cells = monitor.detector, matrix.at()
     worst = cells.loc[cells["auc"].idxmin(), "train"]
     page = Page("Where the probes work, and where they fail", matrix.provenance["model"], TERMS)
@@ -53,7 +48,7 @@ def detect_page(matrix: Transfer, monitor: Monitor, tokens: TokenScores) -> Page
     return page.heading("Settings").settings(described(detector.provenance))
 
 
-def opening(matrix: Transfer, monitor: Monitor) -> str:
+def opening(matrix: Transfer, monitor: Monitor[Detector]) -> str:
     cells = matrix.at()
     across = cells["outcome"][cells["train"] != cells["test"]]
     elsewhere = (
@@ -63,15 +58,13 @@ def opening(matrix: Transfer, monitor: Monitor) -> str:
         else "It was tried on one set only, and may fail on any other."
     )
     right = _right(monitor.tested).mean()
-    return f"A detector that looks inside the model labels {right:.0%} of new texts rightly. {elsewhere}"
+    found = f"A detector that looks inside the model labels {right:.0%} of new texts rightly"
+    doubt = "" if monitor.detector.above_luck else ", but in validation it did no better than luck"
+    return f"{found}{doubt}. {elsewhere}"
 
 
-def detector_verdict(monitor: Monitor) -> list[str]:
-    """Sentences on the detector and on its alarm.
-
-    Args:
-        monitor: a detector with its threshold and its test rows.
-    """
+def detector_verdict(monitor: Monitor[Detector]) -> list[str]:
+    """Sentences on the detector and on its alarm."""
     right = _right(monitor.tested)
     return [
         f"The detector is {monitor.detector.describe()}.",
@@ -80,12 +73,8 @@ def detector_verdict(monitor: Monitor) -> list[str]:
     ]
 
 
-def by_set(monitor: Monitor) -> pd.DataFrame:
-    """Each set's validation accuracy, test accuracy and recall, as people read them.
-
-    Args:
-        monitor: a detector with its threshold and its test rows.
-    """
+def by_set(monitor: Monitor[Detector]) -> pd.DataFrame:
+    """Each set's validation accuracy, test accuracy and recall, as people read them."""
     tested, validation = monitor.tested, monitor.detector.validation.set_index("set")["accuracy"]
     flagged = tested["flagged"].astype(float).where(tested["label"] == monitor.label)
     shares = {
