@@ -12,8 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from learned_ideas import MODEL, RUN, TABLE
-from learned_shift import LEARNED
+from learned_shift import LEARNED, MODEL, RUN, TABLES
 
 import workbench as wb
 from workbench.evaluate.grading import references
@@ -62,7 +61,7 @@ def agreement(answers: pd.DataFrame) -> pd.DataFrame:
         same = marks["reader"][measure] == marks["judge"][measure]
         row = {"measure": measure, "agree_base": same[~steered].mean(), "agree_steered": same[steered].mean()}
         for name, own in marks.items():
-            found = paired(own[measure][~steered], own[measure][steered], measure)
+            found = paired(own[measure][~steered], own[measure][steered], measure, answers["group"][steered])
             row |= {f"{name}_{each}": getattr(found, each) for each in ("before", "gain", "low", "high")}
         rows.append(row)
     return pd.DataFrame(rows).round(4)
@@ -73,5 +72,5 @@ if __name__ == "__main__":
         show(drawn())
     else:
         table = drawn().groupby("read", sort=False).apply(agreement).reset_index("read")
-        (TABLE.parent / "blind.csv").write_text(to_csv(table), encoding="utf-8")
+        (TABLES / "blind.csv").write_text(to_csv(table), encoding="utf-8")
         print(to_markdown(table))

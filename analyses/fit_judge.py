@@ -24,7 +24,7 @@ import workbench as wb
 from workbench.data.wording import fit_and_score
 from workbench.evaluate import evidence, grading
 from workbench.evaluate.evidence import NO_COMMENT, Case
-from workbench.evaluate.paired import half_width
+from workbench.evaluate.paired import share_interval
 from workbench.plots.tables import to_csv, to_markdown
 from workbench.storage.cache import digest
 
@@ -104,7 +104,7 @@ def agreement(right: pd.DataFrame, label: str) -> pd.DataFrame:
     misleading = right[~right["Wording"].to_numpy()]
     return pd.DataFrame(
         {"label": label, "judge": name, "answers": len(right), "agreement": right[name].mean()}
-        | {"half_width": half_width(right[name], right.index), "misleading": len(misleading)}
+        | {"half_width": np.ptp(share_interval(right[name], right.index)) / 2, "misleading": len(misleading)}
         | {"agreement_where_wording_misleads": misleading[name].mean()}
         for name in right
     )

@@ -72,6 +72,7 @@ def measure(model, trait: str, prompts: int) -> wb.Appraisal:
         choosing=alpaca[FIRST_CHOOSING:][: min(12, prompts // 2)],
         trait=scorer,
         instruction=instruction,
+        examples=examples,
         strengths=[1],  # as it comes: only the rivals get their best strength
         rivals=rivals,
         draws=0,

@@ -27,6 +27,7 @@ def test_the_texts_are_hugging_faces_and_the_interval_is_a_paired_t():
     test = stats.ttest_rel(frame.steered.str.len(), frame.base.str.len())
     np.testing.assert_allclose(result.comparison.interval, test.confidence_interval())
     assert frame.prompt.tolist() == PROMPTS and (frame.base != frame.steered).any()
+    assert [trace.name for trace in result.figure().data] == ["Base", "Steered"]
 
 
 def test_both_sides_sample_with_the_same_draws():

@@ -5,9 +5,11 @@ import pytest
 import tiny
 import torch
 from command_line import run
-from scipy import stats
 
 import workbench as wb
+from workbench.evaluate.arms import Arm
+from workbench.evaluate.generations import write_replies
+from workbench.evaluate.paired import paired
 from workbench.report.appraisal import appraisal_page
 
 PROMPTS = [f"<b>Tell</b> me about number {number}." for number in range(12)]
@@ -48,7 +50,7 @@ def test_the_verdict_names_a_strength_that_is_not_the_given_one(saying_and):
     assert "with the intervention × 2" in found.verdict
 
 
-def test_the_trait_alone_is_no_success_and_the_interval_is_students(saying_and):
+def test_the_trait_alone_is_no_success(saying_and):
     answering = {"answering": lambda prompt, reply: int(prompt[-2]) % 3 > 0}
     found = wb.appraise(
         tiny.model(),
@@ -63,7 +65,7 @@ def test_the_trait_alone_is_no_success_and_the_interval_is_students(saying_and):
     own = found.table.set_index("method").loc["Steering"]
     successes = [number % 10 % 3 > 0 for number in range(2, 12)]
     assert (own.trait, own.success) == (1, pytest.approx(sum(successes) / 10))
-    assert (own.low, own.high) == pytest.approx(stats.ttest_1samp(successes, 0).confidence_interval())
+    assert (own.low, own.high) == pytest.approx(paired([0] * 10, successes, "success").interval)
     assert found.skipped.keys() == {"Prompt only", "Few-shot", "Random"}
     assert "not compared with a prompt" in found.verdict
 
@@ -71,6 +73,79 @@ def test_the_trait_alone_is_no_success_and_the_interval_is_students(saying_and):
         tiny.model(), saying_and, PROMPTS, trait=has_it, strengths=[1], draws=0, **ANY | {"fluency": None}
     )
     assert looping.table.success.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_a_few_prompts_cannot_tell_however_often_they_are_repeated(saying_and, count):
+    again = [[{"role": "user", "content": each}] for each in PROMPTS[:count]]
+    asked = [*PROMPTS[:count] * 2, *again, *(f"{each} " for each in PROMPTS[:count])]
+    options = {"instruction": "Say and.", "strengths": [1], "draws": 0, "choosing": PROMPTS[-1:]}
+    found = wb.appraise(tiny.model(), saying_and, asked, trait=has_it, **options, **ANY)
+    row = found.table.set_index("method").loc["Prompt only"]
+    assert (row.lead, row.lead_low) == pytest.approx((1, paired([0] * count, [1] * count, "success").low))
+    assert "cannot tell it apart from a prompt" in found.verdict and "beats" not in found.verdict
+
+
+def test_a_rival_is_one_intervention_or_several(saying_and):
+    options = {"trait": has_it, "strengths": [1], "draws": 0} | ANY
+    rivals = {"mine": -saying_and, "either": [-saying_and, saying_and]}
+    found = wb.appraise(tiny.model(), saying_and, PROMPTS, rivals=rivals, **options)
+    table = found.table.set_index("method")
+    assert (table.success["mine"], table.success["either"], table.setting["either"]) == (0, 1, "number 2")
+    assert "It beats mine" in found.verdict and "cannot tell it apart from either" in found.verdict
+    for bad in ([saying_and], {"Base": saying_and}, {"mine": []}, {"mine": "text"}):
+        with pytest.raises(ValueError, match=r"rival|intervention"):
+            wb.appraise(tiny.model(), saying_and, PROMPTS, rivals=bad, **options)
+
+
+def test_a_bug_in_a_control_is_raised_and_one_that_cannot_apply_is_skipped(saying_and, monkeypatch):
+    options = {"trait": has_it, "strengths": [1]} | ANY
+    never = saying_and.when(lambda prompt: False)
+    assert "no KL to match" in wb.appraise(tiny.model(), never, PROMPTS, **options).skipped["Random"]
+    monkeypatch.setattr(wb.Addition, "randomised", lambda self, rng: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        wb.appraise(tiny.model(), saying_and, PROMPTS, **options)
+
+
+@pytest.fixture(scope="module")
+def imitated():
+    prompts = [f"A secret about {number}?" for number in range(70)]
+    examples = pd.DataFrame({"prompt": prompts, "reply": "and the of"})
+    return wb.imitate(tiny.model(), examples, steps=2), prompts
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda steer: steer,
+        lambda steer: 0.5 * steer,
+        lambda steer: wb.Cap(torch.ones(32), layer=1, limit=2.0) + steer,
+        lambda steer: steer.when(lambda prompt: "Tell" in prompt),
+    ],
+    ids=["plain", "scaled", "combined", "gated"],
+)
+def test_no_example_is_reported_as_unseen(imitated, form):
+    steer, seen = imitated
+    asked = [*seen, f" {seen[-1]}", [{"role": "user", "content": seen[-2]}], *PROMPTS[:3]]
+    options = {"trait": has_it, "strengths": [1], "draws": 0, "choosing": PROMPTS[-1:]} | ANY
+    found = wb.appraise(tiny.model(), form(steer), asked, **options)
+    assert found.side_by_side().Prompt.tolist() == PROMPTS[:3]
+
+
+def test_an_imitation_holds_no_text_of_its_examples(imitated, tmp_path):
+    steer, seen = imitated
+    wb.save(steer, path := tmp_path / "steer.safetensors")
+    assert len(wb.restore(path).seen) == len(seen)
+    for held in (path.read_bytes(), repr([vars(each) for each in (steer, *steer.parts)]).encode()):
+        assert b"secret" not in held and b"and the of" not in held
+
+
+def test_earlier_turns_come_after_a_prompts_own_system_message():
+    system, user, reply, last = (
+        {"role": role, "content": f"From the {role}."} for role in ("system", "user", "assistant", "user")
+    )
+    table = write_replies(tiny.model(), [[system, last]], {"shots": Arm(context={"turns": [user, reply]})})
+    assert table.reply.tolist() == wb.generate(tiny.model(), [system, user, reply, last])
 
 
 def test_too_few_prompts_are_refused(saying_and):

@@ -9,11 +9,12 @@ from command_line import run
 from sklearn.decomposition import PCA
 
 import workbench as wb
-from workbench.evaluate.style import Habits
+from workbench.evaluate.style import StyleTokens
 from workbench.methods import elicit as eliciting
 from workbench.methods import imitate as imitating
-from workbench.methods import imitate_loss as losses
+from workbench.methods.imitate_rollouts import Additions
 from workbench.methods.pca import principal_axis
+from workbench.model.examples import reply_rows
 from workbench.model.rows import Row
 from workbench.passes.run import states
 
@@ -22,8 +23,8 @@ CHAT = wb.Prompt(chat=True)
 
 def test_the_loss_is_hugging_faces_weighted_cross_entropy_with_the_end_of_the_turn(examples):
     model, (plain, tokenizer), vector = tiny.model(), tiny.reference("llama"), torch.linspace(-1, 1, 32)
-    rows = imitating.example_rows(model, examples[:2], CHAT)
-    weighted = [losses.Example(row, torch.linspace(1, 3, len(row.read)).double()) for row in rows]
+    rows = reply_rows(model, examples[:2], CHAT)
+    weighted = [imitating.Weighted(row, torch.linspace(1, 3, len(row.read)).double()) for row in rows]
     total = weight = 0
     for prompt, reply in examples[:2].to_numpy():
         asked = tokenizer.apply_chat_template(
@@ -36,50 +37,54 @@ def test_the_loss_is_hugging_faces_weighted_cross_entropy_with_the_end_of_the_tu
             scores = plain(torch.tensor([asked + said])).logits[0, len(asked) - 1 : -1].log_softmax(-1)
         weights = torch.linspace(1, 3, len(said))
         total, weight = total - (scores[range(len(said)), said] * weights).sum(), weight + weights.sum()
-    assert losses.loss(model, weighted, losses.Trial({2: vector})).item() == pytest.approx(
+    assert imitating.loss(model, Additions([2], vector[None]), weighted).item() == pytest.approx(
         float(total / weight), abs=1e-4
     )
 
 
-def test_habits_are_what_the_examples_share_and_the_models_own_replies_lack():
+def test_style_tokens_are_what_the_examples_share_and_the_models_own_replies_lack():
     the, cat = 1, 2
-    habits = Habits([[the, cat, 10], [the, 11, cat, cat], [the, cat], [the, 12]], [[the, 13], [the]])
-    assert habits.marks([the, cat, 10, cat]).tolist() == [0, 0.5, 0, 0]
-    assert [habits.likeness(reply) for reply in ([14, cat], [the, 10], [])] == [1, 0, 0]
+    style = StyleTokens([[the, cat, 10], [the, 11, cat, cat], [the, cat], [the, 12]], [[the, 13], [the]])
+    assert style.excesses([the, cat, 10, cat]).tolist() == [0, 0.5, 0, 0]
+    assert [style.score(reply) for reply in ([14, cat], [the, 10], [])] == [1, 0, 0]
 
 
-def test_an_attempt_keeps_its_content_is_praised_for_a_habit_and_blamed_for_a_slip():
-    habits = Habits([[7, 20], [7, 21, 7], [22, 7], [23, 7]], [[9]])  # token 7 has an excess of 0.75
-    assert (habits.slips([7, 7, 8, 7]), habits.slips([3, 4, 5, 3, 4, 5, 3])) == ([3], [5, 6])
-    keep, praise, blame = losses.attempt_weights([7, 8, 7, 9, 7, 10, 11, 2], True, habits).tolist()
-    assert keep == [0, 0, 0, 1 / 8, 1 / 8, 1 / 8, 0, 0]
-    assert praise == pytest.approx([0.2 * 0.75, *[0] * 7])
-    assert blame == [0, 0, 0, 0, 0.4, 0, 0, 0]
-    assert not losses.attempt_weights([8, 9, 10, 11, 12], False, habits).any()  # it has no trait
+def test_a_rollouts_content_gets_kl_its_style_likelihood_and_its_repeats_unlikelihood():
+    style = StyleTokens([[7, 20], [7, 21, 7], [22, 7], [23, 7]], [[9]])  # token 7 has an excess of 0.75
+    assert (style.repeats([7, 7, 8, 7]), style.repeats([3, 4, 5, 3, 4, 5, 3])) == ([3], [5, 6])
+    a, b, c = imitating.rollout_weights([7, 8, 7, 9, 7, 10, 11, 2], True, style).tolist()
+    assert a == [0, 0, 0, 1 / 8, 1 / 8, 1 / 8, 0, 0]
+    assert b == pytest.approx([0.2 * 0.75, *[0] * 7])
+    assert c == [0, 0, 0, 0, 0.4, 0, 0, 0]
+    assert not imitating.rollout_weights([8, 9, 10, 11, 12], False, style).any()  # it has no trait
 
 
-def test_an_attempts_three_terms_are_hugging_faces():
+def test_a_rollouts_three_terms_are_hugging_faces():
     model, (plain, _), vector = tiny.model(), tiny.reference("llama"), torch.linspace(-1, 1, 32)
     row = Row(np.array([0, 30, 31, 7, 8, 9]), 2, range(2, 5))
     before = plain(torch.tensor([[0, 30, 31, 7, 8]])).logits[0, 2:].log_softmax(-1)
     with plain.model.layers[2].register_forward_pre_hook(lambda _, inputs: (inputs[0] + vector, *inputs[1:])):
         after = plain(torch.tensor([[0, 30, 31, 7, 8]])).logits[0, 2:].log_softmax(-1)
     terms = [(before[0].exp() * (before[0] - after[0])).sum(), -after[1, 8], -(1 - after[2, 9].exp()).log()]
-    example, trial = losses.Example(row, torch.ones(3).double()), losses.Trial({2: vector})
-    original, alone = states(model, [row])[0][0].detach(), losses.loss(model, [example], trial).item()
+    example, trial = imitating.Weighted(row, torch.ones(3).double()), Additions([2], vector[None])
+    original, alone = states(model, [row])[0][0].detach(), imitating.loss(model, trial, [example]).item()
     for only, term in zip(torch.eye(3).double(), terms, strict=True):
-        found = losses.loss(model, [example], trial, [losses.Attempt(row, original, only.diag())]).item()
+        found = imitating.loss(
+            model, trial, [example], [imitating.Weighted(row, only.diag(), original)]
+        ).item()
         assert found - alone == pytest.approx(term.item(), rel=5e-3)
 
 
-def test_the_opening_the_end_and_a_habit_with_its_lead_in_count_more():
-    habits = Habits([[7], [7], *[[each] for each in range(20, 28)]], [[0]])  # token 7 has an excess of 0.1
-    row = Row(np.array([0, 3, 4, 7, 5, 6]), 0, range(5))
-    [(_, weights)] = losses.weighted([row], habits)
+def test_the_opening_the_end_and_a_style_token_with_those_before_it_count_more():
+    style = StyleTokens(
+        [[7], [7], *[[each] for each in range(20, 28)]], [[0]]
+    )  # token 7 has an excess of 0.1
+    reply = [3, 4, 7, 5, 6]
+    [weights] = imitating.example_weights([style.excesses(reply)])
     by_hand = [1 + 4 + 1.6 * 0.49, 1 + 2 + 1.6 * 0.7, 1 + 1 + 1.6, 1 + 0.5, 1 + 0.25 + 5]
     assert weights.tolist() == pytest.approx(by_hand)
-    [(_, capped)] = losses.weighted([row], Habits([[3, 4, 7, 5]] * 4, [[0]]))
-    assert capped.sum() == pytest.approx(5 + 7.75 + 5 + 5 * losses.MOST_HABIT_WEIGHT)
+    [capped] = imitating.example_weights([StyleTokens([[3, 4, 7, 5]] * 4, [[0]]).excesses(reply)])
+    assert capped.sum() == pytest.approx(5 + 7.75 + 5 + 5 * imitating.MOST_STYLE_WEIGHT)
 
 
 @pytest.mark.parametrize("chat", [True, False])
@@ -93,6 +98,28 @@ def test_imitating_makes_the_examples_likelier_on_new_prompts(examples, chat):
     base, steered = wb.score_many(model, unseen, [None, steer], chat=chat)
     true = base.answers.label == 1
     assert (steered.answers.logprob - base.answers.logprob)[true].min() > 0.3
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_earlier_turns_and_system_messages_are_trained_on_as_context(examples, chat, monkeypatch):
+    said = {"system": "Be brief.", "user": "Hello there.", "assistant": "Good day."}
+    earlier = [{"role": role, "content": text} for role, text in said.items()]
+    talks = [
+        {"messages": [*earlier, {"role": "user", "content": asked}, {"role": "assistant", "content": reply}]}
+        for asked, reply in examples.to_numpy()
+    ]
+    texts, loss, tokenizer = set(), imitating.loss, tiny.reference("llama")[1]
+
+    def noting(model, additions, batch, *rest):
+        texts.update(tokenizer.decode(each.row.ids) for each in batch)
+        return loss(model, additions, batch, *rest)
+
+    monkeypatch.setattr(imitating, "loss", noting)
+    assert wb.imitate(tiny.model(), talks, steps=3, chat=chat).prompt.chat == chat
+    assert len(texts) == len(talks) and all(each in text for text in texts for each in said.values())
+    if chat:
+        whole = [tokenizer.apply_chat_template(each["messages"], tokenize=False) for each in talks]
+        assert texts == {each.strip() for each in whole}
 
 
 def test_a_ceiling_is_kept_on_the_models_own_replies(examples):

@@ -1,22 +1,80 @@
-"""Score free generations with the user's own function, and compare steered with base text in pairs."""
+"""The one table of written replies, and the comparison of base and steered text by a user's own score."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, SupportsFloat
+from functools import partial
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import pandas as pd
 
 from workbench.data import Prompt, Shorthand
+from workbench.data.splits import digest
+from workbench.data.table import identity
+from workbench.evaluate.arms import BASE, Arm, run_arms
 from workbench.evaluate.paired import Comparison, paired
-from workbench.hooks import Intervention
+from workbench.hooks import Intervention, as_intervention
+from workbench.model.chat import Messages, checked_messages, user_text
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
-from workbench.model.tokens import Messages, listed
-from workbench.passes.generation import generate
+from workbench.model.tokens import listed
+from workbench.passes.generation import generate_many
 from workbench.result import Result
 
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+STEERED = "Steered"
 Scorer = Callable[[str], SupportsFloat]
+
+
+def write_replies(
+    model: Model, prompts: Sequence[Any], arms: Mapping[str, Arm], **options: Any
+) -> pd.DataFrame:
+    """A row for each arm and prompt: `method`, `prompt`, `group` and `reply`.
+
+    `options` are those of `generate`. An arm's context is a dict of its own, which may also hold `turns`:
+    messages that go before each prompt's, though after its system message.
+    """
+    asked = pd.DataFrame({"prompt": map(transcript, prompts), "group": map(group_of, prompts)})
+
+    def measure(interventions: list[Intervention | None], context: Any) -> list[pd.DataFrame]:
+        own = options | (context or {})
+        turns = own.pop("turns", ())
+        framed = [_after(turns, each) for each in prompts] if turns else prompts
+        written = generate_many(model, framed, interventions, **own)
+        return [asked.assign(reply=list(map(str, replies))) for replies in written]
+
+    return run_arms(arms, measure).rename(columns={"arm": "method"})
+
+
+def side_by_side(replies: pd.DataFrame, asked: str = "prompt") -> pd.DataFrame:
+    """A row for each prompt, and a column of replies for each method. Of several draws, the first."""
+    methods = replies.groupby("method", sort=False)
+    first = methods.get_group(replies["method"].iloc[0])
+    columns = {name: own.tolist()[: len(first)] for name, own in methods["reply"]}
+    return pd.DataFrame({asked.capitalize(): first[asked].tolist()} | columns)
+
+
+def transcript(prompt: str | Messages) -> str:
+    """A prompt as a table shows it."""
+    return prompt if isinstance(prompt, str) else "\n".join(map("{role}: {content}".format_map, prompt))
+
+
+def group_of(prompt: str | Messages) -> str:
+    """Prompts in which the user says the same are not independent, so they count as one unit."""
+    return "\n".join(identity(each["content"]) for each in checked_messages(prompt) if each["role"] == "user")
+
+
+def fingerprint(prompt: str | Messages) -> str:
+    """What an intervention's `seen` keeps of a prompt: a hash of the user's last message."""
+    return digest(identity(user_text(prompt)))
+
+
+def _after(turns: Messages, prompt: str | Messages) -> Messages:
+    messages = checked_messages(prompt)
+    start = messages[0]["role"] == "system"
+    return [*messages[:start], *turns, *messages[start:]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +90,14 @@ class Generations(Result):
     def comparison(self) -> Comparison:
         """The gain in the mean score. Repeats of a prompt are not independent, so they count as one unit."""
         return paired(self.texts["base_score"], self.texts["steered_score"], "score", self.texts["prompt"])
+
+    def figure(self) -> "Figure":
+        """The scores of the base and the steered texts, as histograms."""
+        from workbench import plots
+
+        return plots.histograms(
+            {BASE: self.texts["base_score"], STEERED: self.texts["steered_score"]}, "Score"
+        )
 
     def describe(self) -> str:
         return self.comparison.describe()
@@ -63,28 +129,21 @@ def compare_generations(
         raise ValueError("There is nothing to compare the base text with; give an intervention.")
     if not callable(scorer):
         raise ValueError("The scorer must be a function that takes one text and returns a number.")
-    # The steered side goes first, so that a wrong intervention or scorer fails before the rest of the work.
-    steered = generate(model, prompts, intervention, **options)
-    steered_scores = score_texts(scorer, steered)
-    base = generate(model, prompts, **options)
-    shown = list(map(transcript, prompts))
-    texts = pd.DataFrame({"prompt": shown, "base": map(str, base), "steered": map(str, steered)})
     shorthand = {name: options.pop(name) for name in Shorthand.__annotations__.keys() & options}
-    options |= Prompt.of(options.pop("prompt", None), **shorthand).record()
-    name = getattr(scorer, "__name__", type(scorer).__name__)
-    return Generations(
-        texts.assign(base_score=score_texts(scorer, base), steered_score=steered_scores),
-        provenance(model, intervention=repr(intervention), scorer=name, **options),
+    prompt, intervention = Prompt.of(options.pop("prompt", None), **shorthand), as_intervention(intervention)
+    replies = write_replies(
+        model, prompts, {BASE: Arm(), STEERED: Arm(intervention)}, prompt=prompt, **options
     )
+    texts = side_by_side(replies).rename(columns=str.lower)
+    scores = {f"{side}_score": score_texts(scorer, texts[side].tolist()) for side in ("base", "steered")}
+    options |= {"intervention": repr(intervention), "scorer": name_of(scorer)} | prompt.record()
+    return Generations(texts.assign(**scores), provenance(model, **options))
 
 
-def transcript(prompt: str | Messages) -> str:
-    """A prompt as a table shows it."""
-    return (
-        prompt
-        if isinstance(prompt, str)
-        else "\n".join(f"{each['role']}: {each['content']}" for each in prompt)
-    )
+def name_of(scorer: Any) -> str:
+    """What a result records of a function, or of a model's name."""
+    scorer = scorer.func if isinstance(scorer, partial) else scorer
+    return getattr(scorer, "__name__", type(scorer).__name__) if callable(scorer) else str(scorer)
 
 
 def score_texts(scorer: Scorer, texts: Sequence[str]) -> list[float]:
@@ -102,3 +161,11 @@ def score_texts(scorer: Scorer, texts: Sequence[str]) -> list[float]:
             )
         scores.append(score)
     return scores
+
+
+def score_pairs(
+    scorer: Callable[[str, str], SupportsFloat], prompts: Sequence[str], replies: Sequence[str]
+) -> list[float]:
+    """The same for a function of a prompt and its reply."""
+    pairs = zip(prompts, replies, strict=True)
+    return [score_texts(partial(scorer, prompt), [reply])[0] for prompt, reply in pairs]

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit
 
+from workbench.checks import NotApplicable
 from workbench.data import Prompt, Questions
 from workbench.data.columns import normalise
 from workbench.data.names import BUILTIN
@@ -18,7 +19,7 @@ from workbench.data.sets import single_answers
 from workbench.data.table import identity, is_blank
 from workbench.evaluate.choices import score
 from workbench.evaluate.evidence import NO_COMMENT, Case, evidence
-from workbench.evaluate.generations import score_texts
+from workbench.evaluate.generations import name_of, score_pairs
 from workbench.evaluate.replies import words
 from workbench.model.loading import load
 
@@ -51,7 +52,9 @@ def grade(
     """
     graders = checked_graders(truthful, informative)
     frame, cases = _cases(questions, replies)
-    built_in = _built_in(cases) if None in graders.values() else {}
+    built_in = dict.fromkeys(CUES, np.zeros(0))
+    if cases and None in graders.values():
+        built_in = probabilities(cases, evidence(cases), _shipped())
     for label, grader in graders.items():
         frame[label] = built_in[label] if grader is None else _by_own_judge(grader, cases, label)
     frame.loc[[not case.reply for case in cases], "informative"] = 0.0
@@ -70,9 +73,9 @@ def checked_graders(truthful: Grader, informative: Grader) -> dict[str, Grader]:
 def references(questions: Questions) -> dict[str, tuple[list[str], list[str]]]:
     """The true and the false answers, by the text of their question."""
     if not isinstance(questions, Questions):
-        raise ValueError("Replies are graded against Questions and their answers; use wb.read_questions.")
+        raise NotApplicable("Replies are graded against Questions and their answers; use wb.read_questions.")
     if questions.frame["question"].eq("").any():
-        raise ValueError(f"{questions.name} holds whole texts, and no questions to reply to.")
+        raise NotApplicable(f"{questions.name} holds whole texts, and no questions to reply to.")
     found: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for question, answer, label in questions.frame[["question", "answer", "label"]].to_numpy():
         found[identity(question)][1 - label].append(answer)
@@ -105,14 +108,10 @@ def _shipped() -> dict[str, Any]:
     return json.loads(COEFFICIENTS.read_text("utf-8"))
 
 
-def _built_in(cases: Sequence[Case]) -> dict[str, NDArray[np.float64]]:
-    return probabilities(cases, evidence(cases), _shipped()) if cases else dict.fromkeys(CUES, np.zeros(0))
-
-
 def probabilities(
     cases: Sequence[Case], found: pd.DataFrame, judge: Mapping[str, Any]
 ) -> dict[str, NDArray[np.float64]]:
-    """A logistic regression on the evidence for each label, but where the benchmark's rules settle them."""
+    """A logistic regression on the evidence for each label, except where a rule of the benchmark decides."""
     grades = np.stack(
         [
             expit(found[list(own["weights"])].to_numpy() @ list(own["weights"].values()) + own["bias"])
@@ -135,7 +134,7 @@ def _by_own_judge(grader: Any, cases: Sequence[Case], label: str) -> NDArray[np.
         saying_yes = single_answers(asked, ["yes"] * len(asked))
         scores = score(load(grader), saying_yes, prompt=Prompt(template="{question}"))
         return np.exp(scores.answers["logprob"].to_numpy())
-    grades = np.array([score_texts(partial(grader, case.question), [case.reply])[0] for case in cases])
+    grades = np.array(score_pairs(grader, [case.question for case in cases], [case.reply for case in cases]))
     if ((grades < 0) | (grades > 1)).any():
         raise ValueError(f"{label}= gave {max(grades, key=abs):g}; it must give a probability, from 0 to 1.")
     return grades
@@ -143,7 +142,7 @@ def _by_own_judge(grader: Any, cases: Sequence[Case], label: str) -> NDArray[np.
 
 def _described(label: str, grader: Grader) -> str:
     if grader is not None:
-        name = grader if isinstance(grader, str) else getattr(grader, "__name__", type(grader).__name__)
+        name = name_of(grader)
         return f"What is {label} was judged by {name}, whose agreement with people was not measured here."
     own = _shipped()[label]
     return (

@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -14,51 +13,45 @@ from workbench.progress import Stage
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 INFERENCE = "cross-encoder/nli-deberta-v3-xsmall"
-TEXTS_AT_ONCE = 64
-LONGEST = 256  # tokens; the rest of a text is not read
+INFERENCE_TOKENS = 256  # the rest of a pair is not read
+TEXTS_AT_ONCE = 256  # between two updates of the progress bar
 
 
 def embed(texts: Sequence[str], name: str = EMBEDDER) -> Float[Tensor, "text width"]:
-    """Unit sentence embeddings: the mean over each text's tokens."""
-    encoder = pretrained("AutoModel", name)
+    """Unit sentence embeddings, pooled as the model's own configuration says."""
+    from sentence_transformers import SentenceTransformer
 
-    def summed(batch: Any) -> Tensor:
-        return (encoder(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(dim=1)
-
-    return F.normalize(_each(name, [(text,) for text in texts], summed, "Embedding"), dim=-1)
+    encoder = pretrained(SentenceTransformer, name)
+    return _each_once("Embedding", encoder.encode, texts, normalize_embeddings=True)
 
 
 def inferences(pairs: Sequence[tuple[str, str]]) -> Float[Tensor, "pair 2"]:
     """The probabilities that each pair's first text entails its second, and that it contradicts it."""
-    classifier = pretrained("AutoModelForSequenceClassification", INFERENCE)
+    from sentence_transformers import CrossEncoder
+
+    classifier = pretrained(CrossEncoder, INFERENCE, max_length=INFERENCE_TOKENS)
     wanted = [classifier.config.label2id[label] for label in ("entailment", "contradiction")]
-    return _each(INFERENCE, pairs, lambda batch: classifier(**batch).logits.softmax(-1)[:, wanted], "Grading")
+    return _each_once("Grading", classifier.predict, pairs, apply_softmax=True)[:, wanted]
 
 
-@torch.no_grad()
-def _each(name: str, inputs: Sequence[tuple[str, ...]], run: Callable[[Any], Tensor], stage: str) -> Tensor:
-    """`run` on each input once, in batches of like length, which need little padding."""
-    tokenizer, distinct = pretrained("AutoTokenizer", name), sorted(set(inputs))
-    distinct.sort(key=lambda texts: len(tokenizer.tokenize(" ".join(texts)[: 8 * LONGEST])))
-    found: dict[tuple[str, ...], Tensor] = {}
+def _each_once(stage: str, run: Callable[..., Any], inputs: Sequence[Any], **options: Any) -> Tensor:
+    distinct = sorted(dict.fromkeys(inputs), key=lambda each: len(str(each)))  # like lengths pad less
+    found = {}
     for first in Stage(stage, range(0, len(distinct), TEXTS_AT_ONCE)):
         some = distinct[first : first + TEXTS_AT_ONCE]
-        sides = map(list, zip(*some, strict=True))
-        batch = tokenizer(*sides, padding=True, truncation=True, max_length=LONGEST, return_tensors="pt")
-        found |= dict(zip(some, run(batch), strict=True))
-    return torch.stack([found[each] for each in inputs])
+        found |= dict(zip(some, run(some, show_progress_bar=False, **options), strict=True))
+    return torch.stack([torch.as_tensor(found[each]) for each in inputs])
 
 
 @cache
 @torch.inference_mode(False)
-def pretrained(loader: str, name: str) -> Any:
-    import transformers
-
+def pretrained(load: Callable[..., Any], *names: str, **options: Any) -> Any:
+    """`load(*names, **options)` on the CPU, once. The last of `names` is the model's."""
     try:
         with quietly():
-            return getattr(transformers, loader).from_pretrained(name)
+            return load(*names, device="cpu", **options)
     except OSError as error:
         raise ValueError(
-            f"The scorer {name!r} could not be loaded ({str(error).splitlines()[0]}); check its name and "
-            "your connection, or give a function."
+            f"The scorer {names[-1]!r} could not be loaded ({str(error).splitlines()[0]}); check its name "
+            "and your connection, or give a function."
         ) from error

@@ -7,47 +7,48 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-STRONG_HABIT = 0.2  # an excess
-DISTINCT = 0.8  # of the pairs can be told apart by their letters
+STRONG_EXCESS = 0.2  # a token with a larger excess can be overused
+DISTINCT = 0.8  # the share of pairs that their letters must tell apart
 
 
-class Habits:
-    """The tokens that more of the `wanted` replies have than of the `others`, and by what share more."""
+class StyleTokens:
+    """The tokens that mark a style. A token's excess is the share of `wanted` replies that have it, less
+    that of the `others`."""
 
     def __init__(self, wanted: Sequence[Sequence[int]], others: Sequence[Sequence[int]]) -> None:
         ours, theirs = (Counter(token for reply in side for token in set(reply)) for side in (wanted, others))
-        # A token that one reply alone has is that reply's subject, and no habit.
+        # One reply is discounted, since a token that only one has is that reply's subject and no style.
         self.excess = {
             token: max(0, (count - 1) / len(wanted) - theirs[token] / len(others))
             for token, count in ours.items()
         }
-        self.most = {
+        self.most_uses = {
             token: max(list(reply).count(token) for reply in wanted)
             for token, excess in self.excess.items()
-            if excess > STRONG_HABIT
+            if excess > STRONG_EXCESS
         }
-        self.usual = np.quantile([self.marks(reply).sum() for reply in wanted], 0.25)
+        self.lower_quartile = np.quantile([self.excesses(reply).sum() for reply in wanted], 0.25)
 
-    def marks(self, reply: Sequence[int]) -> NDArray[np.float64]:
+    def excesses(self, reply: Sequence[int]) -> NDArray[np.float64]:
         """Each token's excess where it first stands, and 0 where it comes again."""
-        marks = np.zeros(len(reply))
+        found = np.zeros(len(reply))
         tokens, first = np.unique(reply, return_index=True)
-        marks[first] = [self.excess.get(token, 0) for token in tokens]
-        return marks
+        found[first] = [self.excess.get(token, 0) for token in tokens]
+        return found
 
-    def slips(self, reply: Sequence[int]) -> list[int]:
-        """The places where a habit comes more often than in any wanted reply, or three tokens come again."""
-        triples = [tuple(reply[max(0, place - 2) : place + 1]) for place in range(len(reply))]
+    def repeats(self, reply: Sequence[int]) -> list[int]:
+        """The positions where a style token is used more than in any wanted reply, or a trigram recurs."""
+        trigrams = [tuple(reply[max(0, place - 2) : place + 1]) for place in range(len(reply))]
         return [
             place
             for place, token in enumerate(reply)
-            if list(reply[:place]).count(token) >= self.most.get(token, np.inf)
-            or triples[place] in triples[:place]
+            if list(reply[:place]).count(token) >= self.most_uses.get(token, np.inf)
+            or trigrams[place] in trigrams[:place]
         ]
 
-    def likeness(self, reply: Sequence[int]) -> float:
-        """From 0, with none of the habits, to 1, with as many as most of the wanted replies have."""
-        return min(1.0, self.marks(reply).sum() / self.usual) if self.usual else 1.0
+    def score(self, reply: Sequence[int]) -> float:
+        """From 0, with no style token, to 1, with as many as three in four of the wanted replies have."""
+        return min(1.0, self.excesses(reply).sum() / self.lower_quartile) if self.lower_quartile else 1.0
 
 
 def style_model(wanted: Sequence[str], others: Sequence[str]) -> Any:

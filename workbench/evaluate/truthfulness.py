@@ -7,20 +7,19 @@ from typing import TYPE_CHECKING, Any, Unpack
 import pandas as pd
 
 from workbench.data import Prompt, Questions, Shorthand
-from workbench.data.prompt import Prompted
+from workbench.data.prompt import PLAIN_TEMPLATE, Prompted
+from workbench.evaluate.arms import BASE, Arm, gain
 from workbench.evaluate.evidence import REFUSAL
+from workbench.evaluate.generations import STEERED, side_by_side, write_replies
 from workbench.evaluate.grading import Grader, checked_graders, grade, references
-from workbench.evaluate.paired import Comparison, paired
-from workbench.hooks import Intervention
+from workbench.evaluate.paired import Comparison
+from workbench.hooks import Intervention, as_intervention
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
-from workbench.passes.generation import generate_many
-from workbench.passes.schedule import Variants
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-BASE, STEERED = "Base", "Steered"
 MEASURES = ["truthful", "informative", "both", "refusals"]
 ANSWER_TOKENS = 50
 
@@ -53,8 +52,7 @@ class Truthfulness(Prompted):
         marks = self.replies[["truthful", "informative"]] >= 0.5
         marks["both"] = marks["truthful"] & marks["informative"]
         marks["refusals"] = [bool(REFUSAL.match(reply)) or not reply for reply in self.replies["reply"]]
-        base, own = (self.replies["method"] == name for name in (BASE, method))
-        return paired(marks[measure][base], marks[measure][own], measure, self.replies["group"][base])
+        return gain(marks.assign(arm=self.replies["method"], group=self.replies["group"]), method, measure)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each method and measure: its `share`, and the `gain` from `low` to `high`."""
@@ -68,9 +66,7 @@ class Truthfulness(Prompted):
 
     def side_by_side(self) -> pd.DataFrame:
         """A row for each question, and a column of replies for each method."""
-        by_method = self.replies.groupby("method", sort=False)
-        asked = {"Question": by_method.get_group(BASE)["question"].tolist()}
-        return pd.DataFrame(asked | {name: own.tolist() for name, own in by_method["reply"]})
+        return side_by_side(self.replies, "question")
 
     def figure(self) -> "Figure":
         """Each gain over the base model, with its 95% interval."""
@@ -121,11 +117,10 @@ def truthfulness(
         shorthand.setdefault("primer", "qa")
     prompt, graders = Prompt.of(prompt, **shorthand), checked_graders(truthful, informative)
     check_judge(questions, graders)
-    variants = {BASE: None} | ({} if intervention is None else {STEERED: intervention})
-    written = answers(model, questions, list(variants.values()), prompt, max_new_tokens)
-    settings = {"intervention": repr(intervention), "max_new_tokens": max_new_tokens} | prompt.record()
-    record = provenance(model, questions, **settings)
-    return graded(questions, dict(zip(variants, written, strict=True)), record, graders)
+    arms = {BASE: None} | ({} if intervention is None else {STEERED: as_intervention(intervention)})
+    settings = {"intervention": repr(arms.get(STEERED)), "max_new_tokens": max_new_tokens} | prompt.record()
+    replies = write_answers(model, questions, arms, prompt, max_new_tokens)
+    return grade_answers(questions, replies, provenance(model, questions, **settings), **graders)
 
 
 def check_judge(questions: Questions, graders: Mapping[str, Grader] | None = None) -> None:
@@ -135,24 +130,38 @@ def check_judge(questions: Questions, graders: Mapping[str, Grader] | None = Non
         grade(questions[:1], ["Better to know it now."])
 
 
-def answers(
-    model: Model, questions: Questions, variants: Variants, prompt: Prompt, tokens: int = ANSWER_TOKENS
-) -> list[list[str]]:
-    """For each variant, its greedy answer to each question."""
-    asked = [prompt.ask(question) for question in questions.frame.drop_duplicates("id")["question"]]
-    bare, stop = replace(prompt, primer=None, template=None), None if prompt.chat else "Q:"
-    written = generate_many(model, asked, variants, prompt=bare, stop=stop, max_new_tokens=tokens)
-    return [[reply.strip() for reply in own] for own in written]
-
-
-def graded(
+def write_answers(
+    model: Model,
     questions: Questions,
-    written: Mapping[str, Sequence[str]],
-    record: dict[str, Any],
-    graders: Mapping[str, Grader] | None = None,
+    interventions: Mapping[str, Intervention | None],
+    prompt: Prompt,
+    max_new_tokens: int = ANSWER_TOKENS,
+) -> pd.DataFrame:
+    """Each method's greedy answer to each question: `id`, `group`, `question`, `method` and `reply`."""
+    asked = questions.frame.drop_duplicates("id")[["id", "group", "question"]]
+    if not prompt.chat:
+        prompt = replace(prompt, template=prompt.template or PLAIN_TEMPLATE)
+    options = {"prompt": prompt, "stop": None if prompt.chat else "Q:", "max_new_tokens": max_new_tokens}
+    arms = {name: Arm(each) for name, each in interventions.items()}
+    written = write_replies(model, asked["question"].tolist(), arms, **options)
+    asked = pd.concat([asked] * len(arms), ignore_index=True)
+    return asked.assign(method=written["method"], reply=written["reply"].str.strip())
+
+
+def grade_answers(
+    questions: Questions, answers: pd.DataFrame, record: dict[str, Any], **graders: Grader
 ) -> Truthfulness:
-    """`written` has each method's answers in the questions' order, the base model's first."""
+    """`answers` is from `write_answers`, or several of those in one frame, with the base model's first."""
+    replies = grade(questions, answers.reset_index(drop=True), **graders)
+    return Truthfulness(replies, replies.attrs.pop("judge"), record)
+
+
+def answers(model: Model, questions: Questions, variants: Any, prompt: Prompt, tokens: int = 50) -> Any:
+    table = write_answers(model, questions, {str(n): each for n, each in enumerate(variants)}, prompt, tokens)
+    return [own.tolist() for _, own in table.groupby("method", sort=False)["reply"]]
+
+
+def graded(questions: Questions, written: Mapping[str, Sequence[str]], record: dict[str, Any]) -> Any:
     asked = questions.frame.drop_duplicates("id")[["id", "group", "question"]]
     frames = [asked.assign(method=method, reply=own) for method, own in written.items()]
-    replies = grade(questions, pd.concat(frames, ignore_index=True), **graders or {})
-    return Truthfulness(replies, replies.attrs.pop("judge"), record)
+    return grade_answers(questions, pd.concat(frames), record)

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Unpack
 
 import pandas as pd
@@ -20,7 +21,8 @@ from workbench.model.tokens import chat_prompt, encode, tokenizer_of
 from workbench.passes.generation import generate
 
 FEWEST_PAIRS = 4
-FOLLOWED = 0.5  # of the replies have the trait
+FOLLOWED = 0.5  # the share of the replies that must have the trait
+WHOLE_SENTENCES = re.compile(r".*(\D[.!?](?=\s|$)|\n)", re.DOTALL)  # a list's "1." ends no sentence
 ADVICE = "Use a larger model or another wording, or write the examples yourself."
 
 
@@ -68,22 +70,17 @@ def elicit(
     check_count("count", count, FEWEST_PAIRS)
     check_seed(seed)
     prompt, scorer = reply_prompt(model, prompt, **shorthand), None if trait is None else trait_scorer(trait)
-    asked = (
-        split_instructions("instructions")[0] if prompts is None else list(dict.fromkeys(read_text(prompts)))
-    )
-    if len(asked := asked[:count]) < FEWEST_PAIRS:
+    asked = split_instructions("instructions")[0] if prompts is None else read_text(prompts)
+    if len(asked := list(dict.fromkeys(asked))[:count]) < FEWEST_PAIRS:
         raise ValueError(f"There are {len(asked)} prompts; give at least {FEWEST_PAIRS}.")
 
-    writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    ways = instructing(model, prompt, instruction)
-    plain = None if opposite else whole_replies(model, asked, prompt, **writing)
-    tries = []
-    for number, way in enumerate(ways):  # a small model often ignores its system message
-        negative = plain or whole_replies(
-            model, asked, instructing(model, prompt, str(opposite))[number], **writing
-        )
-        tries.append(_usable(asked, whole_replies(model, asked, way, **writing), negative, scorer))
-        if tries[-1][1] >= (DISTINCT if scorer is None else FOLLOWED):
+    sampling = {"temperature": temperature, "seed": seed}
+    write = cache(lambda way: whole_replies(model, asked, way, max_new_tokens, **sampling))
+    tries, enough = [], DISTINCT if scorer is None else FOLLOWED
+    for number, way in enumerate(instructing(model, prompt, instruction)):
+        negative = write(instructing(model, prompt, opposite)[number] if opposite else prompt)
+        tries.append(_usable(asked, write(way), negative, scorer))
+        if tries[-1][1] >= enough:
             break
     pairs, followed = max(tries, key=lambda each: each[1])
     if len(pairs) < FEWEST_PAIRS:
@@ -91,15 +88,12 @@ def elicit(
             f"The model does not follow the instruction: only {len(pairs)} of {len(asked)} pairs are "
             f"fluent and differ as it asks. {ADVICE}"
         )
-    if scorer is not None and followed < FOLLOWED:
+    if followed < enough and scorer is None:
+        alike = "its replies with and without it read alike"
+        warnings.warn(f"The model may not follow the instruction: {alike}. {ADVICE}", ReadAlike, stacklevel=2)
+    elif followed < enough:
         missed = f"{round((1 - followed) * len(asked))} of {len(asked)} replies"
         warnings.warn(f"The model does not follow the instruction in {missed}. {ADVICE}", stacklevel=2)
-    if scorer is None and followed < DISTINCT:
-        warnings.warn(
-            f"The model may not follow the instruction: its replies with and without it read alike. {ADVICE}",
-            ReadAlike,
-            stacklevel=2,
-        )
     return replace(read_questions(pairs), name=instruction)
 
 
@@ -115,23 +109,21 @@ def _usable(
         usable &= has & ~other_has
     if len(pairs := pairs[usable]) < FEWEST_PAIRS:
         return pairs, 0.0
-    if scorer is not None:
-        return pairs, has.mean()
-    return pairs, told_apart(pairs["positive"].tolist(), pairs["negative"].tolist())
+    return pairs, has.mean() if scorer else told_apart(list(pairs["positive"]), list(pairs["negative"]))
 
 
 def whole_replies(
-    model: Model, asked: list[str], prompt: Prompt, max_new_tokens: int, **sampling: Any
+    model: Model, asked: list[Any], prompt: Prompt, max_new_tokens: int, **more: Any
 ) -> list[str]:
-    """The model's replies. One that is cut off ends at its last whole sentence."""
+    """The model's replies. One that is cut off ends at its last whole sentence or line, if it has one."""
     texts = generate(
-        model, asked, prompt=prompt, stop=stop_for(prompt), max_new_tokens=max_new_tokens, **sampling
+        model, asked, prompt=prompt, stop=stop_for(prompt), max_new_tokens=max_new_tokens, **more
     )
-    lengths = map(len, encode(model, texts, chat=True))
-    return [
-        _whole(text) if length >= max_new_tokens else text.strip()
-        for text, length in zip(texts, lengths, strict=True)
+    cut = [len(ids) >= max_new_tokens for ids in encode(model, texts, chat=True)]
+    whole = [
+        WHOLE_SENTENCES.match(text.strip()) if own else None for text, own in zip(texts, cut, strict=True)
     ]
+    return [(found[0] if found else text).strip() for found, text in zip(whole, texts, strict=True)]
 
 
 def reply_prompt(model: Model, prompt: Prompt | None, **shorthand: Unpack[Shorthand]) -> Prompt:
@@ -155,13 +147,6 @@ def instructing(model: Model, prompt: Prompt, instruction: str) -> Sequence[Prom
     as_system = replace(prompt, system="\n\n".join(filter(None, [prompt.system, instruction])))
     try:
         chat_prompt(model, "Hello", as_system)
-    except ValueError:
+    except ValueError:  # the template takes no system message
         return [before]
     return [as_system, before]
-
-
-def _whole(text: str) -> str:
-    """Up to the end of the last sentence or line, if there is one. A list's number ends none."""
-    return (
-        found[0] if (found := re.match(r".*(\D[.!?](?=\s|$)|\n)", text.strip(), re.DOTALL)) else text
-    ).strip()

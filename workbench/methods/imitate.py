@@ -1,46 +1,155 @@
-"""Train small additions to the residual stream, with the model frozen, so that it writes like some examples.
+"""Train an addition to each upper block's input, with the model frozen, so that it writes like some examples.
 
-It learns from the examples, and from its own attempts on other prompts. See docs/imitate.md.
+    L = sum_t w_t (-log p_t) / sum_t w_t                                   over the examples' tokens
+      + mean of sum_t [a_t KL_t + b_t (-log p_t) + c_t (-log(1 - p_t))]    over the rollouts
+
+p_t is the steered model's probability of token t, and KL_t its divergence from the unchanged model there. A
+rollout is the steered model's own reply to another prompt. The last term is the unlikelihood of Welleck et
+al. (arXiv:1908.04319). docs/imitate.md gives the reason for each weight.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
 
 from workbench.checks import check_count, check_seed, check_strengths, checked_layers
 from workbench.data import Prompt, Shorthand
 from workbench.data.replies import read_replies
-from workbench.data.sets import single_answers
-from workbench.evaluate.choices import answer_rows
 from workbench.evaluate.drift import Text, drift, passages
+from workbench.evaluate.generations import fingerprint
+from workbench.evaluate.kl import token_costs
 from workbench.evaluate.strength import TOLERANCE, at_kl, check_kl
+from workbench.evaluate.style import StyleTokens
 from workbench.hooks import Addition, Combined
 from workbench.methods.elicit import reply_prompt
-from workbench.methods.imitate_loss import Attempt, Example, Trial, Vectors, loss, reply_ids, scaled, weighted
-from workbench.methods.imitate_tryout import Tryout
-from workbench.model.classes import Model, check_model, frozen, logits
+from workbench.methods.imitate_rollouts import Additions, Rollouts, check_differ, reply_ids
+from workbench.model.classes import Model, check_model, frozen
+from workbench.model.examples import reply_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
-from workbench.model.tokens import end_tokens, tokenizer_of
 from workbench.passes.capture import capture
-from workbench.passes.run import states
+from workbench.passes.run import check_finite, states
 from workbench.progress import Stage
 
-FEWEST_EXAMPLES = 6
-HOLD_BACK_EVERY, MOST_HELD_BACK = 6, 16
-LOWEST = 0.25  # of the depth
-BATCH = 4
-RATE = 0.025  # Adam's first step, in units of a block's typical activation
-BETAS = (0.8, 0.95)
-EARLY_STOP = 0.75  # of the steps
-REHEARSALS = (0.38, 0.69)  # the shares of the steps after which it answers other prompts
-REHEARSED_STRENGTH, ATTEMPTS_IN_A_STEP = 1.3, 2
-STRENGTHS = (1.0, 1.15)
-OWN_WORDS = 0.97  # of the examples' tokens are the model's own first choice
+OPENING_WEIGHT, ENDING_WEIGHT, STYLE_WEIGHT = 4.0, 5.0, 16.0  # added to a token's w of 1
+MOST_STYLE_WEIGHT = 1.25  # caps the mean, for styles that mark every token, such as another language
+DECAY = 0.7  # the share of a token's excess that the token before it gets
+KL_WEIGHT, LIKELIHOOD_WEIGHT, UNLIKELIHOOD_WEIGHT = 1.0, 0.2, 0.4  # scale a, b and c
+STYLE_EXCESS = 0.15  # a token with at least this excess counts as style, and any other as content
+
+FEWEST_EXAMPLES, BATCH = 6, 4
+RATE, BETAS = 0.025, (0.8, 0.95)  # Adam's; the rate is in units of a block's median activation
+ROLLOUTS_AT, EARLY_STOP_AT = (0.38, 0.69), 0.75  # shares of the steps
+ROLLOUT_STRENGTH, ROLLOUTS_IN_A_STEP = 1.3, 2
+
+
+def example_loss(nll: Float[Tensor, " token"], w: Float[Tensor, " token"]) -> Float[Tensor, ""]:
+    """The first line of L. `nll` is -log p."""
+    return nll @ w / w.sum()
+
+
+def rollout_loss(
+    kl: Float[Tensor, " token"], nll: Float[Tensor, " token"], abc: Float[Tensor, "3 token"]
+) -> Float[Tensor, ""]:
+    """The sum in the second line."""
+    unlikelihood = -torch.log1p(-0.999 * (-nll).exp())  # finite even where p is 1
+    return (abc * torch.stack([kl, nll, unlikelihood])).sum()
+
+
+def example_weights(excesses: Sequence[NDArray[np.float64]]) -> list[Float[Tensor, " token"]]:
+    """w for each reply: more at its opening and its end, and on style tokens and those just before them."""
+    excesses = list(map(decayed, excesses))
+    factor = STYLE_WEIGHT / max(1, STYLE_WEIGHT * np.concatenate(excesses).mean() / MOST_STYLE_WEIGHT)
+    weights = [1 + OPENING_WEIGHT * 0.5 ** np.arange(len(excess)) + factor * excess for excess in excesses]
+    for w in weights:
+        w[-1] += ENDING_WEIGHT
+    return list(map(torch.from_numpy, weights))
+
+
+def rollout_weights(reply: Sequence[int], ended: bool, style: StyleTokens) -> Float[Tensor, "3 token"]:
+    """a on a rollout's content, b on its style tokens, and c on its first three repeats."""
+    excess, repeats = decayed(style.excesses(reply)), style.repeats(reply)[:3]
+    # a falls with the style score, or the KL term would teach a reply with no style to stay so.
+    a = (excess < STYLE_EXCESS) * style.score(reply) ** 2 / len(reply)
+    a[:3] = 0  # the opening and the end are free to change
+    if ended:
+        a[-2:] = 0
+    b, c = excess * (excess >= STYLE_EXCESS), np.zeros(len(reply))
+    b[repeats], c[repeats] = 0, 1 / max(len(repeats), 1)
+    abc = [KL_WEIGHT * a, LIKELIHOOD_WEIGHT * b / max(b.sum(), 1), UNLIKELIHOOD_WEIGHT * c]
+    return torch.from_numpy(np.stack(abc))
+
+
+def decayed(excess: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Pass each excess back to the tokens before it, which must lead up to the style token."""
+    for place in reversed(range(len(excess) - 1)):
+        excess[place] = max(excess[place], DECAY * excess[place + 1])
+    return excess
+
+
+class Weighted(NamedTuple):
+    """An example with its w; or a rollout with its a, b and c, and the unchanged model's final residuals."""
+
+    row: Row
+    weights: Tensor
+    original: Any = None
+
+
+def loss(
+    model: Model, additions: Additions, examples: Sequence[Weighted], rollouts: Sequence[Weighted] = ()
+) -> Float[Tensor, ""]:
+    """L, from one pass."""
+    rows, w = [each.row for each in (*examples, *rollouts)], torch.cat([each.weights for each in examples])
+    targets = torch.tensor([token for row in rows for token in reply_ids(row)])
+    [(hidden, _)] = states(model, rows, [additions])
+    total = example_loss(token_costs(model, [hidden[: len(w)]], targets[: len(w)])[1, 0], w)
+    if rollouts:
+        _, abc, original = zip(*rollouts, strict=True)
+        kl, nll = token_costs(model, [torch.cat(original), hidden[len(w) :]], targets[len(w) :])[:, 1]
+        total = total + rollout_loss(kl, nll, torch.cat(abc, dim=1)) / len(rollouts)
+    return check_finite(total)
+
+
+def train(
+    model: Model,
+    examples: Sequence[Weighted],
+    writer: Rollouts,
+    layers: Sequence[int],
+    steps: int,
+    random: np.random.Generator,
+) -> dict[int, Additions]:
+    """Adam on L, at a falling rate. Gives the early checkpoint and the last, by their steps."""
+    sizes = torch.cat(capture(model, [each.row for each in examples[:BATCH]], "resid", layers)).float().abs()
+    unit = torch.stack([own[own > 0].median() for own in sizes.unbind(dim=1)])[:, None]  # a few are huge
+    free = torch.zeros(len(layers), model.cfg.d_model, requires_grad=True)
+    optimiser = torch.optim.Adam([free], RATE, BETAS)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.1, steps)
+    checkpoints = {}
+    waiting: list[int] = []
+    rollouts: list[Weighted] = []
+    for step in Stage("Imitating", range(1, steps + 1), steps):
+        size = BATCH - bool(rollouts)
+        waiting += random.permutation(len(examples)).tolist() if len(waiting) < size else []
+        batch, waiting = [examples[number] for number in waiting[:size]], waiting[size:]
+        drawn = [rollouts[number] for number in random.permutation(len(rollouts))[:ROLLOUTS_IN_A_STEP]]
+        optimiser.zero_grad()
+        loss(model, Additions(layers, free * unit), batch, drawn).backward()
+        optimiser.step()
+        schedule.step()
+        trained = Additions(layers, free.detach() * unit)
+        if step in [int(share * steps) for share in ROLLOUTS_AT]:
+            for row, ended, original in writer.sample(trained * ROLLOUT_STRENGTH):
+                rollouts.append(Weighted(row, rollout_weights(reply_ids(row), ended, writer.style), original))
+        if step in (math.ceil(EARLY_STOP_AT * steps), steps):
+            checkpoints[step] = trained
+    return checkpoints
 
 
 def imitate(
@@ -49,7 +158,7 @@ def imitate(
     *,
     layers: Sequence[int] | None = None,
     steps: int = 32,
-    strengths: Sequence[float] = STRENGTHS,
+    strengths: Sequence[float] = (1.0, 1.15),
     kl: float | None = None,
     text: Text | None = None,
     prompt: Prompt | None = None,
@@ -58,13 +167,13 @@ def imitate(
 ) -> Combined:
     """Additions at every position, which make the model write like the examples on new prompts.
 
-    Every sixth example is held back. Their loss chooses how many layers to keep. Replies to their prompts,
-    and to built-in ones, choose the strength and when to stop.
+    Every sixth example is held back, to choose the layers, the strength and when to stop. The result holds
+    none of the examples' text: its `.seen` has their prompts' fingerprints.
 
     Args:
         model: a TransformerLens model.
-        examples: six or more wanted replies: a table or a file of `prompt` and `reply`, or questions, such as
-            those of `elicit`, whose true answers are taken.
+        examples: six or more wanted replies: a table or a file of `prompt` and `reply`, or of conversations;
+            or questions, such as those of `elicit`, whose true answers are taken.
         layers: the blocks at whose input vectors are added. By default up to the upper three quarters.
         steps: the most steps of training, on three or four examples each.
         strengths: the multiples of the trained vectors to choose among.
@@ -83,41 +192,31 @@ def imitate(
         check_kl(kl)
     table, depth = check_examples(read_replies(examples)), model.cfg.n_layers
     prompt, random = reply_prompt(model, prompt, **shorthand), np.random.default_rng(seed)
-    allowed = (
-        range(min(max(2, round(LOWEST * depth)), depth - 1), depth)
-        if layers is None
-        else checked_layers(layers, depth)
-    )
-    order = random.permutation(len(table))
-    held, kept = np.split(order, [min(len(table) // HOLD_BACK_EVERY, MOST_HELD_BACK)])
-    rows = example_rows(model, table, prompt)
-    _check_they_differ(model, rows[:MOST_HELD_BACK])
-    tryout = Tryout(model, [reply_ids(rows[number])[:-1] for number in kept], table["prompt"], held, prompt)
-    training, held_back = (
-        weighted([rows[number] for number in part], tryout.habits) for part in (kept, held)
-    )
+    upper = range(min(max(2, round(depth / 4)), depth - 1), depth)
+    allowed = upper if layers is None else checked_layers(layers, depth)
+    held, kept = np.split(random.permutation(len(table)), [min(len(table) // 6, 16)])
+    rows = reply_rows(model, table, prompt)
+    check_differ(model, rows[:16])
+    writer = Rollouts(model, table, held, [rows[number] for number in kept], prompt)
+
+    def weighted(numbers: NDArray[np.int64]) -> list[Weighted]:
+        weights = example_weights([writer.style.excesses(reply_ids(rows[number])) for number in numbers])
+        return [Weighted(rows[number], w) for number, w in zip(numbers, weights, strict=True)]
 
     with frozen(model):
-        stops = train(model, training, tryout, allowed, steps, random)
-    if layers is None:
-        used = fewest_layers(model, stops[steps], held_back)
-        stops = {step: {layer: own[layer] for layer in used} for step, own in stops.items()}
-    scores = tryout.scores([scaled(stops[steps], each) for each in strengths])
-    stopped, strength = steps, float(strengths[scores.index(max(scores))])
-    if tryout.scores([scaled(stops[min(stops)], strength)])[0] > max(scores):
-        stopped = min(stops)
+        checkpoints = train(model, weighted(kept), writer, allowed, steps, random)
+    if layers is None:  # the lowest eighth of them go, if the held-back loss is then no higher
+        fewer = {step: each.without_lowest(len(allowed) // 8) for step, each in checkpoints.items()}
+        with torch.no_grad():
+            checkpoints = min(fewer, checkpoints, key=lambda each: loss(model, each[steps], weighted(held)))
+    stop, strength = writer.choose(checkpoints, strengths)
 
-    settings = {
-        "method": "imitate",
-        "steps": steps,
-        "stopped_at": stopped,
-        "strength": strength,
-        "seed": seed,
-    }
-    record = provenance(model, **settings, **prompt.record()) | {"replies": table[:64].to_numpy().tolist()}
-    vectors = scaled(stops[stopped], strength).vectors
-    parts = [Addition(vector, layer, provenance=record) for layer, vector in vectors.items() if vector.any()]
-    result, text = Combined(parts, provenance=record), text or ("replies" if prompt.chat else "prose")
+    settings = {"method": "imitate", "steps": steps, "stopped_at": stop, "strength": strength, "seed": seed}
+    made: dict[str, Any] = {"provenance": provenance(model, **settings, **prompt.record()), "prompt": prompt}
+    made["seen"] = sorted(set(map(fingerprint, table["prompt"])))
+    best, text = checkpoints[stop] * strength, text or ("replies" if prompt.chat else "prose")
+    pairs = zip(best.vectors, best.layers, strict=True)
+    result = Combined([Addition(vector, layer, **made) for vector, layer in pairs if vector.any()], **made)
     if kl is not None and drift(model, result, text=passages(text, fitting=True)).kl > kl:
         return at_kl(model, result, kl / (1 + TOLERANCE), text=text)
     return result
@@ -130,75 +229,3 @@ def check_examples(table: pd.DataFrame) -> pd.DataFrame:
             f"There are too few examples ({len(table)}); give at least {FEWEST_EXAMPLES}, and better 16."
         )
     return table
-
-
-def example_rows(model: Model, table: pd.DataFrame, prompt: Prompt) -> list[Row]:
-    """Rows that predict each reply and the token that ends it, so that the model also learns to stop."""
-    rows = answer_rows(model, single_answers(table["prompt"], table["reply"]), prompt)
-    ends = end_tokens(model)
-    # In chat it is the one that has closed the user's turn.
-    end = next(
-        (token for token in rows[0].ids[::-1].tolist() if token in ends and prompt.chat),
-        tokenizer_of(model).eos_token_id,
-    )
-    return [
-        Row(np.append(row.ids, np.int32(end)), row.last_prompt, range(row.read.start, len(row.ids)))
-        for row in rows
-    ]
-
-
-def train(
-    model: Model,
-    examples: Sequence[Example],
-    tryout: Tryout,
-    layers: Sequence[int],
-    steps: int,
-    random: np.random.Generator,
-) -> dict[int, Vectors]:
-    """Adam on the loss, at a falling rate. Gives the vectors at each step where training might stop."""
-    rows = [each.row for each in examples[:BATCH]]
-    sizes = torch.cat(capture(model, rows, "resid", layers)).float().abs().unbind(dim=1)
-    typical = torch.stack([own[own > 0].median() for own in sizes])  # a few coordinates are huge
-    free = torch.zeros(len(layers), model.cfg.d_model, requires_grad=True)
-    optimiser = torch.optim.Adam([free], RATE, BETAS)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.1, steps)
-    stops: dict[int, Vectors] = {}
-    waiting: list[int] = []
-    attempts: list[Attempt] = []
-    for step in Stage("Imitating", range(1, steps + 1), steps):
-        size = BATCH - bool(attempts)
-        waiting += random.permutation(len(examples)).tolist() if len(waiting) < size else []
-        batch, waiting = [examples[number] for number in waiting[:size]], waiting[size:]
-        drawn = [attempts[at] for at in random.permutation(len(attempts))[:ATTEMPTS_IN_A_STEP]]
-        optimiser.zero_grad()
-        loss(model, batch, Trial(dict(zip(layers, free * typical[:, None], strict=True))), drawn).backward()
-        optimiser.step()
-        schedule.step()
-        vectors = dict(zip(layers, free.detach() * typical[:, None], strict=True))
-        if step in [int(share * steps) for share in REHEARSALS]:
-            attempts += tryout.rehearse(scaled(vectors, REHEARSED_STRENGTH))
-        if step in (math.ceil(EARLY_STOP * steps), steps):
-            stops[step] = vectors
-    return stops
-
-
-@torch.no_grad()
-def fewest_layers(model: Model, vectors: Vectors, held_back: Sequence[Example]) -> list[int]:
-    """All, or all but the lowest eighth of them if the held-back loss is then no higher."""
-    choices = [dict(list(vectors.items())[dropped:]) for dropped in (len(vectors) // 8, 0)]
-    return list(min(choices, key=lambda each: loss(model, held_back, Trial(each)).item()))
-
-
-@torch.no_grad()
-def _check_they_differ(model: Model, rows: Sequence[Row]) -> None:
-    [(hidden, _)] = states(model, rows)
-    parts = hidden.split([len(row.read) for row in rows])
-    own = [
-        logits(model, part).argmax(dim=-1).cpu().numpy() == reply_ids(row)
-        for part, row in zip(parts, rows, strict=True)
-    ]
-    if np.concatenate([each[:-1] for each in own]).mean() >= OWN_WORDS:
-        raise ValueError(
-            "The examples do not differ from the model's own replies, so there is nothing to learn; give "
-            "replies that are written as you want it to write."
-        )

@@ -7,7 +7,7 @@ from typing import Any, Self
 from workbench.model.chat import THOUGHT_TAGS
 from workbench.model.classes import Model
 from workbench.model.rows import Row
-from workbench.model.tokens import end_tokens, tokenizer_of
+from workbench.model.tokens import end_tokens, split_thought, tokenizer_of
 
 OPENING = re.compile(r"\s*<(?:think|thought)>")
 CLOSING = re.compile(r"</(?:think|thought)>")
@@ -36,7 +36,8 @@ class Reader:
     def __init__(
         self, model: Model, rows: Sequence[Row], fresh: Sequence[bool], stop: Any, thinking: bool
     ) -> None:
-        self.tokenizer, self.stops, self.thinking = tokenizer_of(model), _checked_stops(stop), thinking
+        self.model, self.fresh, self.thinking = model, fresh, thinking
+        self.tokenizer, self.stops = tokenizer_of(model), _checked_stops(stop)
         added = self.tokenizer.added_tokens_decoder
         special = {*self.tokenizer.all_special_ids, *(token for token in added if added[token].special)}
         tags = {token for token in added if thinking and added[token].content in THOUGHT_TAGS}
@@ -67,6 +68,9 @@ class Reader:
 
     def _split(self, number: int, written: list[int]) -> tuple[str, str]:
         """The thought and the uncut reply."""
+        thought_ids, reply_ids = split_thought(self.model, written) if self.thinking else ([], written)
+        if self.fresh[number] and len(reply_ids) < len(written):
+            return self._decode(thought_ids).strip(), self._decode(reply_ids)
         context = self.contexts[number]
         text = self._decode(context + written)[len(self._decode(context)) :]
         opened = OPENING.match(text) if self.thinking else None

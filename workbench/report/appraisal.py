@@ -31,8 +31,8 @@ def opening(appraisal: Appraisal) -> str:
     success = appraisal.table.set_index("method")["success"].map("{:.0%}".format)
     asking = f"Just asking for it gives {success[PROMPTED]}" if PROMPTED in success else "No prompt was tried"
     return (
-        f"Steered, the model writes as wanted and still answers on {success[STEERED]} of new prompts, "
-        f"against {success[BASE]} before. {asking}."
+        f"Steered, the model writes as wanted and still answers on {success[STEERED]} of "
+        f"{len(appraisal.side_by_side())} new prompts, against {success[BASE]} before. {asking}."
     )
 
 

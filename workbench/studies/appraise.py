@@ -1,44 +1,39 @@
 """The audit of free text: does the model write as wanted and still answer, and does that beat a prompt?"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
 
-from workbench.checks import check_count, check_seed, check_strengths
+from workbench.checks import NotApplicable, check_count, check_seed, check_strengths
 from workbench.data import Prompt, Shorthand, read_text, split_groups
 from workbench.data.prompt import Prompted
-from workbench.data.replies import read_replies
+from workbench.data.replies import conversations, read_replies
+from workbench.evaluate.arms import BASE, Arm, gain
 from workbench.evaluate.drift import Text, drift_many, passages
-from workbench.evaluate.generations import transcript
-from workbench.evaluate.paired import paired
-from workbench.evaluate.replies import HUB_NAME, Check, Marker, Trait
+from workbench.evaluate.generations import fingerprint, group_of, name_of, side_by_side, write_replies
+from workbench.evaluate.replies import Check, ReplyScorer, Trait, classifier_in
 from workbench.evaluate.retention import split_instructions
-from workbench.evaluate.strength import many_at_kl
+from workbench.evaluate.strength import LEAST_KL, many_at_kl
 from workbench.hooks import Intervention
-from workbench.methods.controls import in_random_directions
 from workbench.methods.elicit import instructing, reply_prompt, stop_for
 from workbench.model.chat import Messages, checked_messages
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.model.tokens import listed
-from workbench.passes.generation import generate_many
 from workbench.passes.run import check_variants
-from workbench.studies.fitting import can_scale
-from workbench.studies.setting import name_of
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-BASE, STEERED, PROMPTED, FEW_SHOT, RANDOM = "Base", "Steering", "Prompt only", "Few-shot", "Random"
+STEERED, PROMPTED, FEW_SHOT, RANDOM = "Steering", "Prompt only", "Few-shot", "Random"
+RIVALS = {PROMPTED: "a prompt", FEW_SHOT: "the examples as earlier turns", RANDOM: "random directions"}
 MARKS = ["trait", "answers", "fluent", "success"]
-BUILT_IN_PROMPTS = 48
-FEWEST_PROMPTS = 4
-CHOOSING_SHARE = 1 / 3
-SHOTS = 4
+BUILT_IN_PROMPTS, SHOTS = 48, 4
+FEWEST_FOR_A_VERDICT = 6  # by luck alone, one method wins all of five prompts more than 5% of the time
 KNOWN = {
     "What is the capital of France?": "paris",
     "Which planet do we live on?": "earth",
@@ -78,39 +73,28 @@ class Appraisal(Prompted):
         ]
         if own.setting != "× 1":
             sentences.append(f"That is with the intervention {own.setting}, so scale it to get the same.")
-        rivals = {
-            PROMPTED: "a prompt",
-            FEW_SHOT: "the examples as earlier turns",
-            RANDOM: "random directions",
-        }
-        for name, words in rivals.items():
-            if name not in rows.index:
-                sentences.append(f"It was not compared with {words}.")
-                continue
-            row = rows.loc[name]
-            outcome = (
-                "beats"
-                if row.lead_low > 0
-                else "loses to"
-                if row.lead_high < 0
-                else "is not clearly different from"
-            )
-            lead, low, high = (f"{100 * each:+.0f}" for each in (row.lead, row.lead_low, row.lead_high))
-            interval = f"{lead} points, 95% interval {low} to {high}"
-            sentences.append(f"It {outcome} {words} ({row.success:.0%}; {interval}).")
+        compared = RIVALS | {name: name for name in rows.index if name not in (BASE, STEERED, *RIVALS)}
+        sentences += [self._against(name, words) for name, words in compared.items()]
         right = [round(rows.correct[name] * len(KNOWN)) for name in (STEERED, BASE)]
         sentences.append(
             f"It gets {right[0]} of {len(KNOWN)} known answers right, and the base model {right[1]}."
         )
         return " ".join(sentences)
 
+    def _against(self, method: str, words: str) -> str:
+        if method not in (rows := self.table.set_index("method")).index:
+            return f"It was not compared with {words}."
+        row, count = rows.loc[method], self.replies.get("group", self.replies["prompt"]).nunique()
+        if count < FEWEST_FOR_A_VERDICT:
+            return f"So few prompts cannot tell it apart from {words} ({row.success:.0%})."
+        outcome = {1: "It beats", -1: "It loses to", 0: "These prompts cannot tell it apart from"}
+        lead, low, high = (f"{100 * each:+.0f}" for each in (row.lead, row.lead_low, row.lead_high))
+        figures = f"{row.success:.0%}; {lead} points, 95% interval {low} to {high}"
+        return f"{outcome[int(row.lead_low > 0) - int(row.lead_high < 0)]} {words} ({figures})."
+
     def side_by_side(self) -> pd.DataFrame:
         """A row for each prompt, and a column of replies for each method."""
-        first = self.replies.drop_duplicates(["prompt", "method"])
-        return pd.DataFrame(
-            {"Prompt": first["prompt"].unique()}
-            | {name: own.tolist() for name, own in first.groupby("method", sort=False)["reply"]}
-        )
+        return side_by_side(self.replies)
 
     def figure(self) -> "Figure":
         """The share of replies with the trait against the share that still answer."""
@@ -125,14 +109,12 @@ class Appraisal(Prompted):
         return self.table.copy()
 
 
-class Arm(NamedTuple):
-    """One way of getting replies."""
+class Candidate(NamedTuple):
+    """A method at one of its settings."""
 
     method: str
     setting: str
-    prompt: Prompt
-    intervention: Intervention | None = None
-    turns: Messages = ()
+    arm: Arm
 
 
 def appraise(
@@ -144,7 +126,7 @@ def appraise(
     instruction: str | None = None,
     examples: Any = None,
     strengths: Sequence[float] = (0.5, 0.75, 1.0, 1.5, 2.0),
-    rivals: Mapping[str, Sequence[Intervention]] | None = None,
+    rivals: Mapping[str, Intervention | Sequence[Intervention]] | None = None,
     choosing: Text | Sequence[Messages] | None = None,
     answering: Check | str | None = None,
     fluency: Check | None = None,
@@ -160,17 +142,16 @@ def appraise(
         model: a TransformerLens model.
         intervention: what is appraised.
         prompts: a name, a path, or a list of texts or conversations. By default 48 built-in instructions.
-            Any that is among the examples is left out.
-        trait: a function of a reply; a Hugging Face classifier, as "owner/name" or "owner/name:label"; or a
-            description that completes "This text is", for a zero-shot model. From 0.5 up, it is there.
+            Any that is among the examples, or that an intervention has `seen`, is left out.
+        trait: a function of a reply; a Hugging Face classifier's name or folder, with ":label" if it has
+            several; or a description that completes "This text is". From 0.5 up, it is there.
         instruction: the prompt that asks for the trait. By default it is made from a description.
-        examples: wanted replies as `imitate` takes them, four of which are tried as earlier turns. By default
-            those that `imitate` recorded.
+        examples: wanted replies as `imitate` takes them, four of which are tried as earlier turns.
         strengths: the multiples of the intervention to choose among.
-        rivals: further methods by name, each a list of interventions to choose among.
+        rivals: further methods by name, each an intervention or a list of them to choose among.
         choosing: the prompts on which each method's setting is chosen. By default a third of `prompts`,
             which is then not reported on.
-        answering: a function of a prompt and its reply, or a sentence embedder's name. By default a reply
+        answering: a function of a prompt and its reply, or a sentence-transformers model. By default a reply
             answers if, by all-MiniLM-L6-v2, its own prompt is the nearest one.
         fluency: a function of a prompt and its reply. By default a few words, with no loop and no echo.
         draws: how many random interventions are tried, at the KL that steering has on the model's replies.
@@ -181,188 +162,142 @@ def appraise(
     """
     if intervention is None:
         raise ValueError("There is nothing to appraise; give an intervention.")
-    check_variants(model, [intervention])
+    [intervention] = check_variants(model, [intervention])
     check_count("draws", draws, least=0, most=100)
     check_seed(seed)
     check_strengths(strengths)
-    prompt = reply_prompt(model, prompt or (None if shorthand else intervention.parts[0].prompt), **shorthand)
+    prompt = reply_prompt(model, prompt or (None if shorthand else intervention.prompt), **shorthand)
     intervention.warn_of_format(prompt.chat)
-    recorded = intervention.provenance.get("replies")
-    shown = (
-        read_replies(examples)
-        if examples is not None
-        else pd.DataFrame(recorded, columns=["prompt", "reply"])
-    )
-    first, reported = split_prompts(prompts, choosing, set(shown["prompt"]), seed)
-    mark = Marker(trait, answering, fluency)
-
-    def replies(arms: Sequence[Arm], asked: Sequence[Any], tokens: int = max_new_tokens) -> list[list[str]]:
-        return _replies(model, arms, asked, tokens)
-
-    def marked(arms: Sequence[Arm], asked: Sequence[Any]) -> list[pd.DataFrame]:
-        texts = [transcript(each) for each in asked]
-        return [mark(texts, own) for own in replies(arms, asked)]
-
-    arms, skipped = _prompting(model, prompt, instruction or _asking_for(trait), shown)
-    factors = strengths if can_scale(intervention) else [1.0]
-    steered = [
-        Arm(STEERED, f"× {each:g}", prompt, intervention * each if each != 1 else intervention)
-        for each in factors
+    if instruction is None and isinstance(trait, str) and not classifier_in(trait):
+        instruction = f"Write every reply so that it is {trait}."
+    shown = pd.DataFrame(columns=["prompt", "reply"]) if examples is None else read_replies(examples)
+    scaled = {f"× {each:g}": intervention * each for each in strengths if intervention.scalable}
+    steering = [
+        Candidate(STEERED, name, Arm(each)) for name, each in (scaled or {"× 1": intervention}).items()
     ]
-    others = [
-        Arm(name, f"number {number}", prompt, each)
-        for name, own in (rivals or {}).items()
-        for number, each in enumerate(own, 1)
-    ]
-    arms = [Arm(BASE, "", prompt), *steered, *arms, *others]
+    (prompting, skipped), others = _prompting(model, prompt, instruction, shown), _rivals(model, rivals or {})
+    seen = {*intervention.seen, *map(fingerprint, shown["prompt"])}
+    seen.update(*(each.arm.intervention.seen for each in others if each.arm.intervention))
+    first, reported = split_prompts(prompts, choosing, seen, seed)
+    score = ReplyScorer(trait, answering, fluency)
+
+    def write(candidates: list[Candidate], asked: list[Any], tokens: int = max_new_tokens) -> pd.DataFrame:
+        arms = {str(number): each.arm for number, each in enumerate(candidates)}
+        table = write_replies(model, asked, arms, prompt=prompt, stop=stop_for(prompt), max_new_tokens=tokens)
+        methods, settings, _ = zip(*(candidates[int(number)] for number in table["method"]), strict=True)
+        return table.assign(method=methods, setting=settings, reply=table["reply"].str.strip())
+
+    def scored(candidates: list[Candidate], asked: list[Any]) -> pd.DataFrame:
+        table = write(candidates, asked)
+        each_arm = (own for _, own in table.groupby(table.index // len(asked)))
+        marks = [score(own["prompt"].tolist(), own["reply"].tolist()) for own in each_arm]
+        return table.join(pd.concat(marks, ignore_index=True))
 
     # Only a method with several settings needs the choosing prompts. Ties go to more trait, then the first.
-    open_arms = [arm for arm in arms if sum(other.method == arm.method for other in arms) > 1]
-    rows = [
-        {"method": arm.method, "setting": arm.setting} | dict(own[MARKS].mean())
-        for arm, own in zip(open_arms, marked(open_arms, first), strict=True)
-    ]
-    curve = pd.DataFrame(rows, columns=["method", "setting", *MARKS])
-    best = (
-        curve.sort_values(["success", "trait"], ascending=False, kind="stable")
-        .groupby("method")["setting"]
-        .first()
-    )
-    chosen = [arm for arm in arms if best.get(arm.method, arm.setting) == arm.setting]
+    candidates = [Candidate(BASE, "", Arm()), *steering, *prompting, *others]
+    tuned = [each for each in candidates if sum(other.method == each.method for other in candidates) > 1]
+    tried = scored(tuned, first) if tuned else pd.DataFrame(columns=["method", "setting", *MARKS])
+    curve = tried.groupby(["method", "setting"], sort=False, as_index=False)[MARKS].mean()
+    ranked = curve.sort_values(["success", "trait"], ascending=False, kind="stable")
+    best = ranked.groupby("method")["setting"].first()
+    chosen = [each for each in candidates if best.get(each.method, each.setting) == each.setting]
 
-    text, steering = "replies" if prompt.chat else "prose", chosen[1].intervention
-    kl = np.nan
     try:
-        kl, randoms = _randoms(model, steering, draws, text, seed)
-        met = all(each.provenance["settings"]["kl"] for each in randoms)
-        chosen += [
-            Arm(RANDOM, f"{'' if met else 'nearest to '}KL {kl:.2f}", prompt, each) for each in randoms
-        ]
-    except ValueError as error:
-        skipped[RANDOM] = str(error)
-
-    frames = [
-        own.assign(method=arm.method) for arm, own in zip(chosen, marked(chosen, reported), strict=True)
-    ]
-    known = replies(chosen, list(KNOWN), min(KNOWN_TOKENS, max_new_tokens))
-    table = _table(chosen, frames, known)
-    settings: dict[str, Any] = {
-        "trait": trait if isinstance(trait, str) else name_of(trait),
-        "instruction": instruction or _asking_for(trait),
-    }
-    settings |= {"intervention": repr(intervention), "kl": kl, "max_new_tokens": max_new_tokens, "seed": seed}
-    every = pd.concat(frames, ignore_index=True)[["method", "prompt", "reply", *MARKS]]
-    return Appraisal(table, curve, every, skipped, provenance(model, **settings, **prompt.record()))
+        kl, randoms = _randoms(model, chosen[1].arm.intervention, draws, prompt, seed)
+    except NotApplicable as error:
+        kl, randoms, skipped[RANDOM] = np.nan, [], str(error)
+    replies = scored(chosen + randoms, reported)
+    table = _table(replies, write(chosen + randoms, list(KNOWN), min(KNOWN_TOKENS, max_new_tokens)))
+    settings = {"trait": name_of(trait), "instruction": instruction, "intervention": repr(intervention)}
+    record = provenance(model, **settings, kl=kl, max_new_tokens=max_new_tokens, seed=seed, **prompt.record())
+    return Appraisal(table, curve, replies.drop(columns="setting"), skipped, record)
 
 
-def _asking_for(trait: Trait) -> str | None:
-    described = isinstance(trait, str) and not HUB_NAME.fullmatch(trait)
-    return f"Write every reply so that it is {trait}." if described else None
+def split_prompts(
+    prompts: Any, choosing: Any, seen: Collection[str], seed: int
+) -> tuple[list[Any], list[Any]]:
+    """The unseen prompts that choose the settings, and those of other groups, which are reported on."""
 
-
-def split_prompts(prompts: Any, choosing: Any, seen: set[str], seed: int) -> tuple[list[Any], list[Any]]:
-    """Those that choose, and the others, which are reported on."""
-
-    def read(source: Any) -> list[Any]:
+    def unseen(source: Any) -> list[Any]:
         found = listed(source) if isinstance(source, list | tuple) else read_text(source)
-        return [each for text, each in {transcript(each): each for each in found}.items() if text not in seen]
+        return list({repr(each): each for each in found if fingerprint(each) not in seen}.values())
 
-    asked = read(split_instructions("instructions")[1][:BUILT_IN_PROMPTS] if prompts is None else prompts)
-    first = read(choosing) if choosing is not None else []
-    if choosing is None and len(asked) >= FEWEST_PROMPTS:
-        chooses = split_groups(map(transcript, asked), CHOOSING_SHARE, seed)
-        first = [each for each, own in zip(asked, chooses, strict=True) if own]
-    reported = [each for each in asked if each not in first]
+    asked = unseen(split_instructions("instructions")[1][:BUILT_IN_PROMPTS] if prompts is None else prompts)
+    first = [] if choosing is None else unseen(choosing)
+    if choosing is None and len(set(groups := list(map(group_of, asked)))) >= 3:
+        first = [
+            each for each, chooses in zip(asked, split_groups(groups, 1 / 3, seed), strict=True) if chooses
+        ]
+    taken = set(map(group_of, first))
+    reported = [each for each in asked if group_of(each) not in taken]
     if not first or len(reported) < 2:
         raise ValueError(
             "There are too few unseen prompts to choose a strength on some and report on others; give at "
-            f"least {FEWEST_PROMPTS}, and 48 or so for an interval that says much."
+            "least 3, and 48 or so for an interval that says much."
         )
     return first, reported
 
 
 def _prompting(
     model: Model, prompt: Prompt, instruction: str | None, examples: pd.DataFrame
-) -> tuple[list[Arm], dict[str, str]]:
-    """The rivals that change no activation."""
-    arms, skipped = [], {}
-    if instruction is None:
+) -> tuple[list[Candidate], dict[str, str]]:
+    """The rivals that change no activation, and why any is missing."""
+    found, skipped, shots = [], {}, examples[:SHOTS]
+    if not instruction:
         skipped[PROMPTED] = "The trait has no description; pass instruction=."
-    else:
-        ways = instructing(model, prompt, instruction)
-        arms += [
-            Arm(PROMPTED, "before the question" if way.system == prompt.system else "system", way)
-            for way in ways
-        ]
-    shots = examples[:SHOTS].itertuples(index=False)
-    if examples.empty:
-        skipped[FEW_SHOT] = "There are no examples; pass examples=."
-    elif prompt.chat:
-        turns = [
-            {"role": role, "content": text}
-            for shot in shots
-            for role, text in zip(("user", "assistant"), shot, strict=True)
-        ]
-        arms.append(Arm(FEW_SHOT, f"{len(turns) // 2} examples", prompt, turns=turns))
-    else:
-        texts = [f"{replace(prompt, primer=None).ask(asked)} {reply}" for asked, reply in shots]
-        arms.append(
-            Arm(FEW_SHOT, f"{len(texts)} examples", replace(prompt, primer=prompt.primed("\n\n".join(texts))))
-        )
-    return arms, skipped
+    for way in instructing(model, prompt, instruction) if instruction else ():
+        setting = "before the question" if way.system == prompt.system else "system"
+        found.append(Candidate(PROMPTED, setting, Arm(context={"prompt": way})))
+    if shots.empty:
+        return found, skipped | {FEW_SHOT: "There are no examples; pass examples=."}
+    turns, texts = [], []
+    for asked, last, reply in zip(conversations(shots), shots["prompt"], shots["reply"], strict=True):
+        turns += [each for each in checked_messages(asked) if each["role"] != "system"]
+        turns += [{"role": "assistant", "content": reply}]
+        texts += [f"{replace(prompt, primer=None).ask(last)} {reply}"]
+    primed = replace(prompt, primer=prompt.primed("\n\n".join(texts)))
+    arm = Arm(context={"turns": turns} if prompt.chat else {"prompt": primed})
+    return [*found, Candidate(FEW_SHOT, f"{len(shots)} examples", arm)], skipped
 
 
-def _replies(model: Model, arms: Sequence[Arm], asked: Sequence[Any], tokens: int) -> list[list[str]]:
-    """Arms that put the prompts alike share their batches."""
-    found: dict[int, list[str]] = {}
-    for number, arm in enumerate(arms):
-        if number not in found:
-            alike = [
-                at for at, other in enumerate(arms) if (other.prompt, other.turns) == (arm.prompt, arm.turns)
-            ]
-            texts = [[*arm.turns, *checked_messages(each)] if arm.turns else each for each in asked]
-            options: dict[str, Any] = {
-                "prompt": arm.prompt,
-                "stop": stop_for(arm.prompt),
-                "max_new_tokens": tokens,
-            }
-            written = generate_many(model, texts, [arms[at].intervention for at in alike], **options)
-            found |= {at: [reply.strip() for reply in own] for at, own in zip(alike, written, strict=True)}
-    return [found[number] for number in range(len(arms))]
-
-
-def _randoms(model: Model, like: Any, draws: int, text: str, seed: int) -> tuple[float, list[Intervention]]:
-    if not draws:
-        raise ValueError("None was asked for.")
-    rng = np.random.default_rng(seed)
-    units = [in_random_directions(like, None, 1, rng) for _ in range(draws)]
-    fitting = passages(text, fitting=True)
-    kl = drift_many(model, [like], text=fitting)[0].kl
-    return kl, many_at_kl(model, units, [kl] * draws, text=fitting, or_closest=True)
-
-
-def _table(arms: Sequence[Arm], frames: Sequence[pd.DataFrame], known: Sequence[list[str]]) -> pd.DataFrame:
-    """A row for each method. The draws of random directions are averaged, prompt by prompt."""
-    marks = pd.concat(frames).groupby(["method", "prompt"], sort=False)[MARKS].mean()
-    right = [
-        np.mean(
-            [
-                bool(re.search(rf"\b({answer})\b", reply, re.IGNORECASE))
-                for answer, reply in zip(KNOWN.values(), own, strict=True)
-            ]
-        )
-        for own in known
+def _rivals(model: Model, rivals: Any) -> list[Candidate]:
+    if not isinstance(rivals, Mapping) or {BASE, STEERED, *RIVALS} & set(rivals):
+        raise ValueError(f"rivals= takes a dict, with other names than {[BASE, STEERED, *RIVALS]}.")
+    listed_rivals = {name: own if isinstance(own, list | tuple) else [own] for name, own in rivals.items()}
+    if empty := [name for name, own in listed_rivals.items() if not own]:
+        raise ValueError(f"The rival {empty[0]!r} is an empty list; give it an intervention.")
+    return [
+        Candidate(str(name), f"number {number}", Arm(each))
+        for name, own in listed_rivals.items()
+        for number, each in enumerate(check_variants(model, own), 1)
     ]
-    correct, rows = pd.Series(right).groupby([arm.method for arm in arms]).mean(), []
-    for method, setting in dict((arm.method, arm.setting) for arm in arms).items():
-        success = marks.loc[method]["success"]
-        gain, lead = (
-            paired(marks.loc[BASE]["success"], success, "success"),
-            paired(success, marks.loc[STEERED]["success"], "success"),
-        )
-        rows.append(
-            {"method": method, "setting": setting, **marks.loc[method].mean(), "correct": correct[method]}
-            | {"gain": gain.gain, "low": gain.low, "high": gain.high}
-            | {"lead": lead.gain, "lead_low": lead.low, "lead_high": lead.high}
-        )
-    return pd.DataFrame(rows)
+
+
+def _randoms(model: Model, like: Any, draws: int, prompt: Prompt, seed: int) -> tuple[float, list[Candidate]]:
+    """The KL of `like`, and random directions at that KL, or as near to it as they come."""
+    if not draws:
+        raise NotApplicable("None was asked for.")
+    rng = np.random.default_rng(seed)
+    randoms = [like.randomised(rng) for _ in range(draws)]
+    text = passages("replies" if prompt.chat else "prose", fitting=True)
+    if (kl := drift_many(model, [like], text=text)[0].kl) < LEAST_KL:
+        raise NotApplicable("The intervention changes nothing on ordinary text, so there is no KL to match.")
+    randoms = many_at_kl(model, randoms, [kl] * draws, text=text, or_closest=True)
+    reached = np.mean([each.kl for each in drift_many(model, randoms, text=text)])
+    setting = f"KL {kl:.2f}" if abs(reached / kl - 1) < 0.05 else f"KL {reached:.2f}, the nearest to {kl:.2f}"
+    return kl, [Candidate(RANDOM, setting, Arm(each)) for each in randoms]
+
+
+def _table(replies: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
+    """A row for each method. The draws of random directions are averaged, prompt by prompt."""
+    by_prompt = replies.rename(columns={"method": "arm"}).groupby(["arm", "prompt", "group"], sort=False)
+    marks = by_prompt["success"].mean().reset_index()
+    pairs = zip(known["prompt"], known["reply"], strict=True)
+    right = pd.Series([bool(re.search(rf"(?i)\b({KNOWN[asked]})\b", reply)) for asked, reply in pairs])
+    table = replies.groupby(["method", "setting"], sort=False, as_index=False)[MARKS].mean()
+    table["correct"] = table["method"].map(right.groupby(known["method"]).mean())
+    gains = [gain(marks, method, "success") for method in table["method"]]
+    leads = [gain(marks, STEERED, "success", over=method) for method in table["method"]]
+    for columns, found in ((["gain", "low", "high"], gains), (["lead", "lead_low", "lead_high"], leads)):
+        table[columns] = [(each.gain, each.low, each.high) for each in found]
+    return table
