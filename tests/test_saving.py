@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import workbench as wb
-from workbench.data.splits import digest
+from workbench.evaluate.generations import fingerprint
 from workbench.model.identity import provenance
 from workbench.shipping import format, migrations
 from workbench.storage import store
@@ -34,15 +34,23 @@ def test_a_released_file_opens_whole_and_shows_itself(path, tmp_path):
         assert "tensor(" not in repr(thing) + thing._repr_html_()
     wb.save(thing, tmp_path / "again")
     (old, old_tensors), (new, new_tensors) = store.read(path), store.read(tmp_path / "again")
-    assert _known_to(old["content"], new["content"]) == old["content"]
+    _assert_kept(old["content"], new["content"])
     torch.testing.assert_close({name: new_tensors[name] for name in old_tensors}, old_tensors, rtol=0, atol=0)
 
 
-def _known_to(old, new):
-    """`new`, without the fields that a migration has added."""
+def _assert_kept(old, new, seen=()):
+    """A migration may add fields, and move the instructions' fingerprints to `seen`."""
     if isinstance(old, dict):
-        return {key: _known_to(old[key], new[key]) for key in old}
-    return [_known_to(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
+        for key, value in old.items():
+            if key == "instructions_seen":
+                assert set(value) <= set(seen)
+            else:
+                _assert_kept(value, new[key], new.get("seen", seen) if "provenance" in old else seen)
+    elif isinstance(old, list):
+        for pair in zip(old, new, strict=True):
+            _assert_kept(*pair)
+    else:
+        assert new == old
 
 
 def test_a_file_that_lacks_a_field_is_refused_and_not_given_the_default(tmp_path):
@@ -68,7 +76,7 @@ def test_the_examples_in_a_version_2_vector_become_fingerprints(suffix, tmp_path
     old = Path(__file__).parent / "fixtures" / "imitated" / f"version-2.{suffix}"
     steer = wb.restore(old)
     assert steer.prompt == wb.Prompt("Secret primer.", chat=True, system="Secret system.")
-    assert set(steer.seen) == {digest(f"Secret question {number}?") for number in range(6)}
+    assert set(steer.seen) == {fingerprint(f"Secret question {number}?") for number in range(6)}
     steer.check(tiny.model("llama"))
     with pytest.raises(ValueError, match="another model"):
         steer.check(tiny.model("llama", 1))

@@ -11,7 +11,8 @@ SHORT.maxstring = SHORT.maxother = 72
 
 NAME = re.compile(r"\w([\w./:+-]{0,94}\w)?", re.ASCII)  # of a file, a method or an option; never a sentence
 USERS_TEXT = {"primer", "template", "system", "instruction"}  # private even if it is one word
-OF_THE_MODEL = {"model", "model_hint", "model_sketch", "model_sketches"}
+SKETCHES = {"model_sketch", "model_sketches"}
+OF_THE_MODEL = {"model", "model_hint", *SKETCHES}
 
 
 class Record(dict[str, Any]):
@@ -36,9 +37,10 @@ class Record(dict[str, Any]):
 
 
 def brief(value: Any) -> str:
-    """Like `repr`, but with long texts and lists cut short."""
+    """Like `repr`, but with long texts and lists cut short, and no sketch of weights."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
+        items = (f"{key!r}: {'...' if key in SKETCHES else brief(item)}" for key, item in value.items())
+        return "{" + ", ".join(items) + "}"
     return f"<{type(value).__name__} {list(value.shape)}>" if getattr(value, "ndim", 0) else SHORT.repr(value)
 
 

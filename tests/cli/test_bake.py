@@ -50,3 +50,23 @@ def test_a_used_folder_is_refused_before_anything_is_read(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     code, _, error = run("bake", tmp_path / "absent.safetensors", "--out", tmp_path)
     assert code == 2 and "holds other things" in error
+
+
+def test_a_saved_direction_is_baked_as_the_option_says(tmp_path):
+    vector = torch.randn(32, generator=torch.Generator().manual_seed(0))
+    wb.save(wb.Direction(vector, 1), tmp_path / "d.safetensors")
+    command = [
+        "bake",
+        tmp_path / "d.safetensors",
+        "--out",
+        tmp_path / "baked",
+        "--model",
+        tiny.folder("gpt2"),
+    ]
+    code, _, error = run(*command)
+    assert code == 2 and "--as" in error
+    assert run(*command, "--as", "addition")[0] == 0
+    tokens = torch.arange(5, 25)[None]
+    expected = tiny.model("gpt2").run_with_hooks(tokens, fwd_hooks=wb.Addition(vector, 1).hooks())
+    found = tiny.reference(str(tmp_path / "baked"))[0](tokens).logits
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)

@@ -62,3 +62,23 @@ def test_another_run_is_refused_and_the_same_one_resumes(steered):
         assert code == 2 and f"({name})" in error and contents(out) == before
     (out / "replies.csv").unlink()
     assert steer({})[0] == 0 and contents(out)["replies.csv"] == before["replies.csv"]
+
+
+def test_a_run_from_an_instruction_resumes_from_the_examples_that_it_wrote(steered, tmp_path, monkeypatch):
+    written = iter([EXAMPLES])  # a random model writes no usable examples, and a second call would fail
+    monkeypatch.setattr("workbench.methods.elicit.elicit", lambda *_, **__: next(written))
+    options = [
+        "--model",
+        tiny.folder("llama"),
+        "--out",
+        tmp_path,
+        "--prompts",
+        steered[0].parent / "hill.txt",
+    ]
+    assert run("steer", "Say and.", "--max-new-tokens", 4, *options)[0] == 0
+    before = contents(tmp_path)
+    (tmp_path / "vector.safetensors").unlink()
+    assert run("steer", "Say and.", "--max-new-tokens", 4, *options)[0] == 0
+    assert all(
+        contents(tmp_path)[name] == before[name] for name in ("examples.csv", "replies.csv", "vector.gguf")
+    )

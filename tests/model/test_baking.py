@@ -258,7 +258,7 @@ def test_the_generation_config_is_kept_even_if_transformers_would_not_save_it(tm
         ("qwen3", wb.Addition(noise(32), 1), "MLP output no bias"),
         ("gpt2", wb.HeadShift(noise(3, 8, 4)), "this model needs"),
         ("gpt2", wb.Addition(noise(32), 3), "no layer 3"),
-        ("gpt2", noise(32), "A Tensor cannot be baked"),
+        ("gpt2", noise(32), "A Tensor is not an intervention"),
     ],
 )
 def test_what_cannot_be_exact_is_refused_with_the_reason(family, intervention, reason, tmp_path):

@@ -51,7 +51,7 @@ def _record(thing: Any) -> list[str]:
 
     from workbench.data import Prompt
     from workbench.hooks import Combined
-    from workbench.record import brief
+    from workbench.record import SKETCHES, brief
 
     if isinstance(thing, Prompt):
         return [f"{key}: {value}" for key, value in vars(thing).items()]
@@ -74,7 +74,7 @@ def _record(thing: Any) -> list[str]:
     return [
         f"{key}: {value if isinstance(value, str) else brief(value)}".rstrip()
         for key, value in shown.items()
-        if not key.startswith("model_sketch")
+        if key not in SKETCHES
     ]
 
 

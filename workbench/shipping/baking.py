@@ -78,12 +78,8 @@ def bake(model_name: str | Path, shift: Any, folder: str | Path) -> Path:
 def check_unused(folder: str | Path) -> Path:
     """Refuse a folder that holds anything. It needs no model, so a command can ask first."""
     target = Path(folder).expanduser().resolve()
-    if any(path.is_file() for path in (target, *target.parents)):
-        raise ValueError(f"{folder} is a file or lies under one; give a new or empty folder.")
-    if target.exists() and any(target.iterdir()):
-        raise ValueError(
-            f"{folder} holds other things, which are left as they are; give a new or empty folder."
-        )
+    if any(path.is_file() for path in (target, *target.parents)) or any(target.glob("*")):
+        raise ValueError(f"{folder} is a file or holds other things; give a new or empty folder.")
     if target == Path.cwd().resolve():
         raise ValueError("The current folder cannot be replaced by the model's; give a new folder inside it.")
     return target

@@ -54,14 +54,12 @@ def directions_of(thing: Intervention) -> dict[int, Float[Tensor, " d_model"]]:
 def write(thing: Any, path: str | Path) -> None:
     """The file is made for sharing, so it holds no text of the user's: of the prompt, only the switches."""
     thing = as_intervention(thing, "addition")
-    directions, first = directions_of(thing), thing.parts[0]
-    provenance, top = public(first.provenance | thing.provenance), max(directions)
-    prompt = first.prompt and Prompt(chat=first.prompt.chat, thinking=first.prompt.thinking)
-    fields = {"provenance": provenance, "prompt": prompt, "seen": thing.seen}
-    record = Writer().encode_each(fields.items(), "") | {
-        "format_version": VERSION,
-        "last_block": top if any(part.after and part.layer == top for part in thing.parts) else None,  # type: ignore[attr-defined]
-    }
+    directions, provenance = directions_of(thing), public(thing.parts[0].provenance | thing.provenance)
+    prompt = thing.prompt and Prompt(chat=thing.prompt.chat, thinking=thing.prompt.thinking)
+    top = max(directions)
+    after = any(isinstance(part, Addition) and part.after and part.layer == top for part in thing.parts)
+    record = {"format_version": VERSION, "provenance": provenance, "prompt": prompt, "seen": thing.seen}
+    record = Writer().encode_each((record | {"last_block": top if after else None}).items(), "")
     with store.atomic(path) as temporary:
         file = gguf.GGUFWriter(temporary, "controlvector")
         file.add_string(HINT, str(provenance.get("model_hint") or provenance.get("model", "unknown")))
@@ -110,9 +108,8 @@ def read(path: str | Path) -> Intervention:
 
 def _recorded(file: gguf.GGUFReader) -> dict[str, Any]:
     if OURS not in file.fields:
-        return {
-            "provenance": {"model_hint": str(file.fields[HINT].contents())} if HINT in file.fields else {}
-        }
+        hint = {"model_hint": str(file.fields[HINT].contents())} if HINT in file.fields else {}
+        return {"provenance": hint}
     record = json.loads(file.fields[OURS].contents())
     version = record.pop("format_version", 2)
     fields = Reader({}, version).decode_each(record)

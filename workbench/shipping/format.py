@@ -19,7 +19,8 @@ VERSION = 3
 
 # The kinds, by module. Classes are looked up here alone, so a file cannot name other code to run.
 MODULES = {
-    "data": "Questions Statements DataCheck Prompt",
+    "data": "Questions Statements Prompt",
+    "data.check": "DataCheck",
     "data.judge": "Judge",
     "hooks": "HeadShift Addition Cap Gated Ablation HeadAblation Combined",
     "geometry": "Direction Cone Retention",

@@ -9,6 +9,7 @@ import pandas as pd
 
 from workbench.data import Prompt
 from workbench.data.splits import digest
+from workbench.data.table import identity
 from workbench.geometry import Retention
 
 Fields = dict[str, Any]
@@ -28,7 +29,7 @@ def _prompted(fields: Fields) -> Fields:
 def _fitted(fields: Fields) -> Fields:
     """Version 2 kept examples verbatim. Only their fingerprints go on, so they are never saved again."""
     provenance = dict(fields["provenance"])
-    seen = {digest(prompt) for prompt, _ in provenance.pop("replies", ())}
+    seen = {digest(identity(prompt)) for prompt, _ in provenance.pop("replies", ())}
     seen.update(provenance.pop("instructions_seen", ()))
     return _prompted(fields) | {"provenance": provenance, "seen": sorted(seen)}
 

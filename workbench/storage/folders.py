@@ -31,11 +31,7 @@ def claim(folder: str | Path, run: dict[str, Any]) -> Path:
     """Make `folder` the home of `run`, or resume there if it already is.
 
     Other processes are refused until this one ends or calls `release`. Under torchrun, rank 0 holds the
-    folder for all.
-
-    Args:
-        folder: a new or empty folder, or that of the same run.
-        run: the settings and data that the results depend on, as JSON values.
+    folder for all. `run` has, as JSON values, every setting and data that a written file depends on.
     """
     folder, run = Path(folder), json.loads(json.dumps(run))
     _check_same(folder, run)
