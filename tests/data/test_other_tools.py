@@ -52,10 +52,12 @@ def test_pairs_with_no_prompt_are_whole_texts_each_with_its_own_id(content, file
 
 
 def test_a_prompt_is_never_dropped_in_silence():
-    records = [pair | {"instruction": "Be patient, please."} for pair in PAIRS]
-    with pytest.warns(UserWarning, match="columns={'prompt': 'instruction'}"):
+    alpaca = [pair | {"instruction": "Be patient.", "input": "A queue"} for pair in PAIRS]
+    assert rows(read_questions(alpaca))[0][0] == "Be patient.\n\nA queue"
+    records = [pair | {"setting": "Be patient, please."} for pair in PAIRS]
+    with pytest.warns(UserWarning, match="columns={'prompt': 'setting'}"):
         read_questions(records)
-    assert rows(read_questions(records, columns={"prompt": "instruction"}))[0][0] == "Be patient, please."
+    assert rows(read_questions(records, columns={"prompt": "setting"}))[0][0] == "Be patient, please."
     with pytest.raises(ValueError, match="row 1: the question or prompt is empty"):
         read_questions([PAIRS[0] | {"prompt": "Well?"}, PAIRS[1]])
 

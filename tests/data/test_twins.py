@@ -73,6 +73,8 @@ def test_a_subject_that_is_a_topic_and_a_shared_template_make_no_group():
     table = flags()
     topics = read_statements(table.assign(subject=["heraldry", "geography"] * 60)).frame["group"]
     assert partition(topics) == partition(table["subject"])
+    few = read_statements(table.assign(subject=["flag", "The"] * 60)).frame["group"]
+    assert partition(few) == partition(table["subject"])
     numbered = pd.DataFrame({"statement": [f"This is item {n}." for n in range(12)], "label": [0, 1] * 6})
     assert read_statements(numbered).frame["group"].is_unique
 

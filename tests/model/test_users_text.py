@@ -215,7 +215,7 @@ TEXTS = ["The sea", "Why is it blue?"]
     "table",
     [
         pd.DataFrame(TEXTS),
-        pd.DataFrame({"id": ["a", "b"], "statement": TEXTS, "label": [1, 0]}),
+        pd.DataFrame({"id": ["a", "b"], "statement": TEXTS, "label": [1, 0], "subject": ["sea", "it"]}),
         pd.DataFrame({"text": TEXTS, "source": ["a book", "a child"]}),
         pd.Series(TEXTS, index=["a", "b"]),
         np.array(TEXTS),

@@ -9,7 +9,7 @@ Layouts = Mapping[str, tuple[str, ...]]
 SIDES = (("positive", "negative"), ("chosen", "rejected"), ("matching", "not_matching"))
 PAIR_LAYOUTS: Layouts = {
     f"pairs ({', '.join(asked + sides)})": asked + sides
-    for asked in (("prompt",), ("question",), ())
+    for asked in (("prompt",), ("question",), ("instruction",), ("input",), ())
     for sides in SIDES
 }
 
@@ -39,7 +39,7 @@ LABELLED_LAYOUTS: Layouts = {
     **STATEMENT_LAYOUTS,
     **PAIR_LAYOUTS,
 }
-TEXT_LAYOUTS: Layouts = {"instructions": ("instruction",), "passages": ("text",)}
+TEXT_LAYOUTS: Layouts = {column: (column,) for column in ("instruction", "text", "statement")}
 OPTIONAL = ("id", "group", "category", "best")
 
 

@@ -17,6 +17,7 @@ from workbench.data.table import Table, identity, one_spelling, unique_ids
 from workbench.data.twins import twin_sets
 
 SUBJECT_COLUMNS = ("subject", "city")  # CounterFact's, and Geometry of Truth's
+FEWEST_SUBJECTS = 8
 
 
 def read_statements(
@@ -72,10 +73,10 @@ def _hashes(texts: pd.Series) -> pd.Series:
 
 
 def _subjects(table: Table, texts: pd.Series) -> pd.Series:
-    """What each statement is about, or "". A `subject` that most do not name is a topic, such as biology."""
+    """What each statement is about, or "". Subjects that are few, or not in the texts, are topics."""
     for subjects in map(table.tags, filter(table.has, SUBJECT_COLUMNS)):
         named = [own.casefold() in text.casefold() for own, text in zip(subjects, texts, strict=True) if own]
-        if np.mean(named) > 0.5 and subjects.nunique() > 1:
+        if np.mean(named) > 0.5 and subjects.nunique() >= min(FEWEST_SUBJECTS, len(texts) ** 0.5):
             return subjects
     return pd.Series("", texts.index)
 

@@ -24,8 +24,8 @@ def read_text(source: Any, *, split: str | None = None) -> list[str]:
     """Passages or instructions with no label. Blank ones are dropped.
 
     Args:
-        source: the name of a set, a list of strings, a text file, or a table. Of a table, the column `text`
-            or `instruction` is read, or else its one column of text.
+        source: the name of a set, a list of strings, a text file, or a table. Of a table, the column
+            `instruction`, `text` or `statement` is read, or else its one column of text.
         split: the part of a named set, such as "validation".
     """
     found, name = locate(source, "text", split)
@@ -81,13 +81,14 @@ def read_primer(source: str | os.PathLike[str]) -> str:
 
 def _from_table(source: Any, name: str) -> list[str]:
     try:
-        table, column = read_table(source, name, Wanted(TEXT_LAYOUTS)), "text"
+        table = read_table(source, name, Wanted(TEXT_LAYOUTS))
+        column = table.layout
     except NoHeaderError as error:
         if not (header := _header(error.rows)):
             raise
         table = read_table(source, name, Wanted({"any": header}))
         column = _text_column(table, header)
-    if table.layout == "instructions":
+    if column == "instruction":
         return [row.joined("instruction", "input") for row in table.rows if row.has("instruction")]
     # Whole documents may be longer than the limit on a labelled text.
     cells = [(row, row.cells[column]) for row in table.rows if row.has(column)]

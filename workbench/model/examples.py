@@ -47,7 +47,7 @@ def lower(
         examples = _texts(model, table["text"], prompt)
     else:
         raise ValueError(f"Got a {type(data).__name__}; read it by wb.read_questions or wb.read_statements.")
-    return table[["id", "group", "label", "text"]].assign(context=""), _rows(model, examples)
+    return table[["id", "group", "label", "text"]], _rows(model, examples)
 
 
 def text_rows(model: Model, data: Any, prompt: Prompt) -> list[Row]:
