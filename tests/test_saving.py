@@ -77,9 +77,9 @@ def test_the_examples_in_a_version_2_vector_become_fingerprints(suffix, tmp_path
     steer = wb.restore(old)
     assert steer.prompt == wb.Prompt("Secret primer.", chat=True, system="Secret system.")
     assert set(steer.seen) == {fingerprint(f"Secret question {number}?") for number in range(6)}
-    steer.check(tiny.model("llama"))
+    steer.check(tiny.model("qwen2"))
     with pytest.raises(ValueError, match="another model"):
-        steer.check(tiny.model("llama", 1))
+        steer.check(tiny.model("qwen2", 1))
     for name in ("again.safetensors", "again.gguf"):
         wb.save(steer, tmp_path / name)
         assert wb.restore(tmp_path / name).seen == steer.seen

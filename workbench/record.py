@@ -26,10 +26,10 @@ class Record(dict[str, Any]):
     def copy(self) -> "Record":
         return Record(self)
 
-    def __or__(self, other: Any) -> "Record":
+    def __or__(self, other: Any) -> Any:
         return Record({**self, **other})
 
-    def __ror__(self, other: Any) -> "Record":
+    def __ror__(self, other: Any) -> Any:
         return Record({**other, **self})
 
     def __repr__(self) -> str:

@@ -65,7 +65,7 @@ def _record(thing: Any) -> list[str]:
         fields, summary = thing.attrs, f"{len(thing)} rows; {thing.attrs['gain'].describe()}"
     else:
         fields, summary = vars(thing), thing.describe()
-    shown = {"summary": summary} | ({"start": fields["start"]} if "start" in fields else {})
+    shown: dict[str, Any] = {"summary": summary} | ({"start": fields["start"]} if "start" in fields else {})
     shown |= {"model": "not recorded", "data": fields.get("name", "not recorded")}
     shown |= fields.get("provenance", {})
     settings = shown.pop("settings", {})

@@ -71,7 +71,7 @@ def _runtimes(parts: Sequence[Intervention], baked: Any, gap: str) -> list[str]:
 
 def _record(part: Intervention) -> pd.DataFrame:
     made = public(part.provenance)
-    rows = [("size", part.describe()), ("start before baking", STARTS[part.start][1])]
+    rows: list[Any] = [("size", part.describe()), ("start before baking", STARTS[part.start][1])]
     rows += [(key, made.get(key)) for key in ("data", "data_fingerprint", "scaled_by")]
     rows += made["settings"].items() if isinstance(made.get("settings"), dict) else ()
     shown = [(_plain(key), _plain(value)) for key, value in rows if value is not None]
