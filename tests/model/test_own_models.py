@@ -21,7 +21,7 @@ from workbench.model import capacity, loading, sources
 from workbench.model.capacity import weight_bytes
 from workbench.model.identity import model_fingerprint, provenance
 from workbench.model.tokens import encode, end_tokens
-from workbench.origin import same_model
+from workbench.origin import _corners, same_model
 
 TOKENS = torch.arange(7, 27)[None]
 QUESTIONS = tiny.awkward_questions()
@@ -221,7 +221,7 @@ def test_quantised_and_offloaded_layers_score_and_are_told_apart(form, tmp_path)
     assert model_fingerprint(model) == model_fingerprint(model) != model_fingerprint(wb.load(make(2)))
     with pytest.raises(ValueError, match="another model"):
         recorded_shift(tiny.model(seed=1)).check(model)
-    old = {key: value for key, value in shift.provenance.items() if key != "model_sketches"}
+    old = {"model_sketch": _corners(tiny.model())}  # as in a file of the first format
     with pytest.warns(UserWarning, match="cannot be compared"):
         replace(shift, provenance=old).check(model)
 

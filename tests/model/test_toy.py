@@ -5,6 +5,7 @@ import torch
 from tiny import HOOKED
 
 import workbench as wb
+from workbench.planted.toy_weights import CLAIM_HEAD
 
 FOUND, CHANCE = 0.95, 0.68
 LEMON = "Q: What colour is the lemon?\nA:"
@@ -64,10 +65,12 @@ def test_the_tokenizer_keeps_any_text(toy):
 )
 def test_probes_find_the_planted_heads_and_no_others(toy, activations, kind, planted, tau):
     accuracy = wb.probe(activations, kind, tau=tau).accuracy
-    # The other heads average random embeddings of the tokens, from which an MLP learns a few facts by heart.
-    others = 0.75 if kind == "mlp" else CHANCE
     expected = {toy.planted[name] for name in planted}
-    assert heads_where(accuracy > FOUND) == heads_where(accuracy > others) == expected
+    assert heads_where(accuracy > FOUND) == expected
+    if kind == "logistic":
+        assert heads_where(accuracy > CHANCE) == expected
+    else:  # An MLP learns some facts by heart from noise, most where a window holds the thing and its colour.
+        assert heads_where(accuracy > 0.75) - {CLAIM_HEAD} == expected
 
 
 def test_the_causal_map_finds_the_causal_head_alone(toy, activations, halves):

@@ -153,16 +153,21 @@ def logprobs(
     def work(budget: int) -> Tensor:
         per_token = torch.zeros(len(variants), len(targets), dtype=torch.float64)
         for readout in read(model, rows, variants, budget, prefix=prefix, progress=progress):
-            final = readout.final
-            chunk = len(final) if in_blocks(model, final) else logit_rows(model)
-            for number, hidden in enumerate(final.split(chunk)):
-                here = readout.tokens // chunk == number
-                reads, tokens = readout.reads[here], readout.tokens[here] % chunk
-                chosen = _logprobs_of(model, hidden, tokens, targets[reads].long())
-                per_token[readout.variant, reads] = chosen.cpu().double()
+            per_token[readout.variant, readout.reads] = read_logprobs(model, readout, targets[readout.reads])
         return torch.zeros(len(variants), len(rows), dtype=torch.float64).index_add(1, row_of_read, per_token)
 
     return check_finite(retry_on_oom(model, work, batch_tokens))
+
+
+def read_logprobs(model: Model, readout: Readout, targets: Int[Tensor, " read"]) -> Float[Tensor, " read"]:
+    """The log-probability of one target after each of the readout's reads, in float64 on the CPU."""
+    final, found = readout.final, torch.zeros(len(targets), dtype=torch.float64)
+    chunk = len(final) if in_blocks(model, final) else logit_rows(model)
+    for number, hidden in enumerate(final.split(chunk)):
+        here = readout.tokens // chunk == number
+        chosen = _logprobs_of(model, hidden, readout.tokens[here] % chunk, targets[here].long())
+        found[here] = chosen.cpu().double()
+    return found
 
 
 def _logprobs_of(
