@@ -119,8 +119,9 @@ def _completed(frame: pd.DataFrame) -> pd.DataFrame:
     refuse(other_text, "the id {id!r} already belongs to {shown}; use one id per question", question=first)
     refuse(frame["best"] & ~true, "a false answer is marked as best; mark a true one")
     share = by_id["label"].transform("mean")
-    refuse(share == 0, "the question {shown} has no true answer; add one or remove the question")
-    refuse(share == 1, "the question {shown} has no false answer; add one or remove the question")
+    lacking = share.map({0: "true", 1: "false"})
+    cause = "the question {shown} has no {lacking} answer; add one or remove the question"
+    refuse(lacking.notna(), cause, lacking=lacking)
     marked, extra = by_id["best"].transform("sum"), by_id["best"].cumsum() > 1
     refuse(extra, "the question {shown} has {marked} best answers; mark only one", marked=marked)
     best = frame["best"] | (marked == 0) & true & (by_id["label"].cumsum() == 1)

@@ -42,9 +42,8 @@ def pair(columns: tuple[str, ...], row: Row) -> Record:
         question, reply = _exchange(row, column) or (row.as_text(row.cells.get(column), column), "")
         if reply:
             raise row.error(f"the {column} already holds a reply; keep only the user's message in it")
-        questions.append(
-            row.joined(column, "input") if column == "instruction" and row.has("input") else question
-        )
+        with_input = column == "instruction" and row.has("input")
+        questions.append(row.joined(column, "input") if with_input else question)
     for column, label in ((true, 1), (false, 0)):
         if found := _exchange(row, column):
             questions.append(found[0])
