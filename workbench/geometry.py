@@ -1,6 +1,7 @@
 """Directions and cones in the residual stream: orthonormal bases, samples and cosines."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -13,8 +14,8 @@ from torch import Tensor
 
 from workbench.checks import check_count, check_positive, check_seed, check_size, checked_tensor
 from workbench.data.judge import Judge
-from workbench.data.prompt import Prompted
-from workbench.hooks import Ablation, Addition
+from workbench.data.prompt import Prompt
+from workbench.hooks import Ablation, Addition, as_vector, direction_of
 from workbench.result import Result
 
 if TYPE_CHECKING:
@@ -25,11 +26,7 @@ ROUNDING = 1e-6
 
 
 def orthonormal(vectors: Float[Tensor, "size d_model"]) -> Float[Tensor, "size d_model"]:
-    """Gram-Schmidt, in order. QR alone may flip a vector, which would give another cone.
-
-    Args:
-        vectors: independent ones, one in each row.
-    """
+    """Gram-Schmidt on the rows of `vectors`, in order. QR alone may flip one, which gives another cone."""
     q, r = torch.linalg.qr(F.normalize(vectors.detach().cpu().double(), dim=-1, eps=1e-300).T)
     if r.diagonal().abs().min() < ROUNDING:
         raise ValueError("A basis vector is zero or a combination of the others; give independent vectors.")
@@ -39,23 +36,12 @@ def orthonormal(vectors: Float[Tensor, "size d_model"]) -> Float[Tensor, "size d
 def cone_samples(
     basis: Float[Tensor, "size d_model"], n: int, generator: torch.Generator
 ) -> Float[Tensor, "n d_model"]:
-    """v = Bc / |Bc| with c = |N(0, I)|, which is uniform on the cone's part of the sphere.
-
-    Args:
-        basis: the orthonormal vectors B.
-        n: how many samples to draw.
-        generator: a generator on the CPU.
-    """
+    """`n` draws of v = Bc / |Bc| from a CPU `generator`, with B the `basis` and c = |N(0, I)|."""
     return F.normalize(torch.randn(n, len(basis), generator=generator).abs().to(basis) @ basis, dim=-1)
 
 
 def check_cone_size(size: int, width: int) -> None:
-    """Refuse a cone that cannot exist.
-
-    Args:
-        size: the number of basis vectors.
-        width: the model's `d_model`.
-    """
+    """Refuse a `size` that no cone can have in a stream of this `width`."""
     check_count("size", size)
     if size > width:
         raise ValueError(f"A cone of size {size} does not fit in a width of {width}; use {width} or fewer.")
@@ -98,13 +84,17 @@ class Retention(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Concept(Prompted):
+class Concept(Result):
     """What a direction and a cone share."""
 
     judge: Judge | None = None
     """The prompt and the frozen threshold that it was fitted with."""
     retention: Retention | None = None
     """Set by `kl_filter`."""
+    prompt: Prompt | None = None
+    """The format that this was made in, or None if it was made by hand."""
+    seen: Sequence[str] = ()
+    """Fingerprints of the instructions that it was fitted on, which `kl_filter` leaves out."""
     provenance: dict[str, Any] = field(default_factory=dict)
     """The model, data and settings that made it. It is empty if it was made by hand."""
 
@@ -120,13 +110,10 @@ class Concept(Prompted):
     def _addition(self, vector: Tensor, layer: int | None) -> Addition:
         if layer is None:
             raise ValueError(f"This {type(self).__name__} has no layer to be added at; make it with layer=.")
-        return Addition(vector, layer, provenance=self._handed_on())
+        return Addition(vector, layer, **self._handed_on())
 
     def _handed_on(self) -> dict[str, Any]:
-        return self.provenance | ({"rejected": True} if self.rejected else {})
-
-    def _filter_note(self) -> str:
-        return "not yet KL-filtered" if self.retention is None else self.retention.describe()
+        return {name: getattr(self, name) for name in ("retention", "prompt", "seen", "provenance")}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -162,15 +149,14 @@ class Direction(Concept):
 
     def ablation(self) -> Ablation:
         """Remove the direction from the whole residual stream."""
-        return Ablation(self.vector, provenance=self._handed_on())
+        return Ablation(self.vector, **self._handed_on())
 
     def addition(self) -> Addition:
         """Add the vector at its layer."""
         return self._addition(self.vector, self.layer)
 
     def as_cone(self) -> "Cone":
-        shared = {name: getattr(self, name) for name in ("judge", "retention", "provenance")}
-        return Cone(self.unit[None], self.layer, self.length, **shared)
+        return Cone(self.unit[None], self.layer, self.length, judge=self.judge, **self._handed_on())
 
     def figure(self) -> "go.Figure":
         """The candidates by layer."""
@@ -216,6 +202,11 @@ class Cone(Concept):
         """The number of basis vectors."""
         return len(self.basis)
 
+    @property
+    def vector(self) -> Float[Tensor, " d_model"]:
+        """The cone's centre, at the length `alpha`."""
+        return float(self.alpha) * self._unit(None)
+
     def samples(self, n: int = 8, seed: int = 0) -> Float[Tensor, "n d_model"]:
         """Seeded unit vectors inside the cone.
 
@@ -233,7 +224,7 @@ class Cone(Concept):
         Args:
             which: a basis vector's number from 0, a sample, or by default the cone's centre.
         """
-        return Ablation(self._unit(which), provenance=self._handed_on())
+        return Ablation(self._unit(which), **self._handed_on())
 
     def addition(self, which: int | Tensor | None = None) -> Addition:
         """Add one direction at the cone's layer, with the length `alpha`.
@@ -243,15 +234,16 @@ class Cone(Concept):
         """
         return self._addition(float(self.alpha) * self._unit(which), self.layer)
 
-    def cosines(self, direction: Direction | Tensor) -> pd.DataFrame:
+    def cosines(self, direction: Any) -> pd.DataFrame:
         """Each basis vector's signed `cosine` to a direction r, and r's `span_share`, |Br| / |r|.
 
         `chance` and `span_chance` are their root mean squares for a random r.
 
         Args:
-            direction: r, as a `Direction` or a vector of any length.
+            direction: r, as a vector of any length, a direction, a cone (its centre), a detector or an
+                intervention.
         """
-        unit = (direction if isinstance(direction, Direction) else Direction(direction)).unit.detach().cpu()
+        unit = as_direction(direction).unit.detach().cpu()
         check_size(unit, self.basis.shape[1:])
         cosines, chance = self.basis @ unit, 1 / math.sqrt(len(unit))
         return pd.DataFrame(
@@ -269,8 +261,17 @@ class Cone(Concept):
     def as_cone(self) -> "Cone":
         return self
 
+    def figure(self) -> "go.Figure":
+        """The terms of the training loss, step by step."""
+        from workbench.plots import curves
+
+        if self.losses is None:
+            raise ValueError("This cone has no training losses to draw; fit one with wb.fit_cone.")
+        return curves(self.losses.set_index("step"), "Step", "Loss")
+
     def describe(self) -> str:
-        return f"size {self.size} in width {self.basis.shape[1]}, {self._filter_note()}"
+        filtered = "not yet KL-filtered" if self.retention is None else self.retention.describe()
+        return f"size {self.size} in width {self.basis.shape[1]}, {filtered}"
 
     def to_frame(self) -> pd.DataFrame:
         columns = {"layer": self.layer, "alpha": self.alpha, "rejected": self.rejected}
@@ -284,3 +285,15 @@ class Cone(Concept):
         unit = Direction(self.basis.sum(dim=0) if which is None else which).unit
         check_size(unit, self.basis.shape[1:])
         return unit
+
+
+def as_direction(thing: Any) -> Direction:
+    """The vector of anything that `as_vector` takes, with whatever it knows of its layer and its making."""
+    if isinstance(thing := direction_of(thing), Direction):
+        return thing
+    known = {
+        name: getattr(thing, name)
+        for name in ("judge", "prompt", "seen", "provenance")
+        if hasattr(thing, name)
+    }
+    return Direction(as_vector(thing), getattr(thing, "enters", getattr(thing, "layer", None)), **known)

@@ -7,9 +7,9 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from scipy import stats
 
 import workbench as wb
+from workbench.evaluate.paired import share_interval
 from workbench.evaluate.retention import split_instructions
 
 VECTOR = torch.randn(32, generator=torch.Generator().manual_seed(1))
@@ -111,8 +111,8 @@ def test_margins_and_both_rates_match_a_hand_count(family):
     switched = int((after[right_true] < 0).sum())
     assert (result.rate, result.count) == (switched / right_true.sum(), right_true.sum())
     assert result.addition_rate == (after_adding[right_false] > 0).mean()
-    interval = stats.binomtest(switched, result.count).proportion_ci(method="wilson")
-    assert result.interval == pytest.approx(tuple(interval))
+    groups = STATEMENTS.frame["group"][right_true]
+    assert result.interval == pytest.approx(share_interval(after[right_true] < 0, groups))
     assert result.auc == pytest.approx((after[true][:, None] > after[~true]).mean())
 
 
@@ -145,6 +145,8 @@ def test_the_filters_kl_matches_a_hand_calculation(family):
     np.testing.assert_allclose(kept.samples["kl"], screened, rtol=2e-3)
     assert kept.worst == pytest.approx(expected[screened.argmax()].mean().item(), rel=2e-3)
     assert (kept.screened, kept.instructions) == (2, 3)
+    alone = wb.kl_filter(tiny.model(family), wb.Ablation(cone.samples(3)[1]), text=text).retention
+    assert alone.worst == pytest.approx(expected[1].mean().item(), rel=2e-3)
 
 
 def test_mean_ablation_puts_a_heads_mean_in_its_place():

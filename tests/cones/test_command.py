@@ -5,6 +5,7 @@ import pytest
 from command_line import run
 
 import workbench as wb
+from workbench.methods.cone import train_basis
 from workbench.papers.cones_transfer import topics_of
 
 SMALL = ["--size", 1, "--size", 2, "--steps", 2, "--samples", 2, "--screened", 2, "--instructions", 3]
@@ -46,12 +47,34 @@ def test_a_topic_at_chance_is_tested_and_never_fitted_on(finished):
 def test_a_rerun_trains_and_generates_nothing(finished):
     command, out, printed = finished
     with (
-        patch("workbench.methods.cone._train", side_effect=AssertionError),
-        patch("workbench.evaluate.retention.Continuations.of", side_effect=AssertionError),
+        patch("workbench.methods.cone.train_basis", side_effect=AssertionError),
+        patch("workbench.evaluate.retention.with_replies", side_effect=AssertionError),
     ):
         assert run(*command)[:2] == (0, printed)
-    code, _, error = run(*command, "--seed", 1)
-    assert code == 2 and "other settings" in error and (out / "report.html").exists()
+    for other in (["--seed", 1], ["--no-invert"]):
+        code, _, error = run(*command, *other)
+        assert code == 2 and "other settings" in error and (out / "report.html").exists()
+
+
+def test_a_run_that_crashes_twice_fits_each_cone_once_and_gives_the_same_tables(finished, tmp_path):
+    command, fits = [*finished[0][:-1], tmp_path / "out"], []
+
+    def crashing(*arguments):
+        fits.append(len(arguments[0]))
+        if len(fits) in (2, 5):
+            raise RuntimeError("The power is cut.")
+        return train_basis(*arguments)
+
+    with patch("workbench.methods.cone.train_basis", crashing):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="power"):
+                run(*command)
+        assert run(*command)[0] == 0
+    assert fits == [1, 2, 2, 1, 1, 1]  # size 1, size 2 twice, the inverting direction, and the topic's twice
+    assert not (tmp_path / "out" / "unfinished.safetensors").exists()
+    for name in ("cosines.csv", "topics.csv", "projection.csv"):
+        found, expected = (pd.read_csv(folder / name) for folder in (tmp_path / "out", finished[1]))
+        pd.testing.assert_frame_equal(found, expected, atol=1e-3)
 
 
 def test_bad_options_exit_with_one_sentence(tmp_path):

@@ -45,6 +45,7 @@ def test_a_cone_intervenes_with_one_direction():
     assert cone.addition(1).vector.tolist() == [0, 3, 0, 0]
     assert cone.addition(1).layer == 1
     assert cone.ablation().vector.tolist() == pytest.approx([0.5**0.5, 0.5**0.5, 0, 0])
+    assert cone.vector.tolist() == pytest.approx([4.5**0.5, 4.5**0.5, 0, 0])
 
 
 @pytest.mark.parametrize(

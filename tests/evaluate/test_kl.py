@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import workbench as wb
 from workbench.evaluate import drift as drift_module
 from workbench.evaluate.drift import divergence, passage_rows
-from workbench.evaluate.strength import many_at_kl, out_of_reach
+from workbench.evaluate.strength import many_at_kl, out_of_reach, solve_strengths
 from workbench.hooks import Intervention
 
 TEXT = [*wb.read_text("prose")[:5], "A few words."]
@@ -42,6 +42,17 @@ def test_a_users_hook_on_the_logits_is_not_skipped():
     assert found.kl == 0 and found.ce == pytest.approx(torch.tensor(model.cfg.d_vocab).log().item())
 
 
+def test_a_gate_on_the_models_replies_is_shown_the_instruction():
+    model, chats = tiny.model(), [[{"role": "user", "content": text}] for text in ("A ship?", "A cat?")]
+    shift = tiny.random_shift(model)
+    gated = wb.drift(model, shift.when(lambda prompt: "ship" in prompt), text=chats).passages["kl"]
+    everywhere = wb.drift(model, shift, text=chats).passages["kl"]
+    assert everywhere.min() > 1e-3 and gated.tolist() == pytest.approx([everywhere[0], 0], rel=1e-3, abs=1e-7)
+    instructions = set(wb.read_text("instructions"))
+    opened = wb.drift(model, shift.when(lambda prompt: prompt in instructions), text="replies")
+    assert opened.passages["kl"].min() > 1e-3 and opened.figure().data
+
+
 class Sharpening(Intervention):
     def hooks(self):
         return [("unembed.hook_out", lambda logits, hook: 2 * logits)]
@@ -67,12 +78,20 @@ def test_a_search_runs_the_unchanged_model_once_on_each_batch(monkeypatch):
         assert sum(kls) / len(kls) == pytest.approx(target, rel=0.02)
 
 
+def test_a_target_out_of_reach_gives_the_closest_strength_and_says_so():
+    model = tiny.model()
+    shift = tiny.random_shift(model)
+    (alpha, met), (largest, reached) = solve_strengths(model, [shift, shift], [0.05, 1e5], TEXT[-1:])
+    assert met and not reached and largest > alpha
+    assert wb.drift(model, alpha * shift, text=TEXT[-1:]).kl == pytest.approx(0.05, rel=0.02)
+
+
 def test_what_a_search_keeps_does_not_grow_with_the_passages(monkeypatch):
     model, kept = tiny.model(), {}
     monkeypatch.setattr(drift_module, "KEPT_BYTES", 4 * 128 * model.cfg.d_model * 4)
-    rows, shifts = passage_rows(model, TEXT[:4] * 3), [tiny.random_shift(model)]
+    rows, shifts = passage_rows(model, wb.read_text("prose")[:12]), [tiny.random_shift(model)]
     first, second = (divergence(model, rows, shifts, kept=kept) for _ in range(2))
-    assert list(kept) == [0, 1, 2, 3]
+    assert list(kept) == [row.ids.tobytes() for row in rows[:4]]
     torch.testing.assert_close(second, first, rtol=1e-4, atol=0)
 
 
@@ -84,9 +103,9 @@ class Doubling(Intervention):
 @pytest.mark.parametrize(
     ("intervention", "kl", "message"),
     [
-        (None, 0.1, "cannot be scaled"),
-        (Doubling(), 0.1, "A Doubling cannot be scaled"),
-        (wb.HeadAblation([(1, 0)]), 0.1, "cannot be scaled"),
+        (None, 0.1, "not an intervention"),
+        (Doubling(), 0.1, "A Doubling has no strength"),
+        (wb.HeadAblation([(1, 0)]), 0.1, "has no strength"),
         (wb.Addition(torch.ones(32), 1), 1e-9, "larger KL"),
         (wb.Addition(torch.ones(32), 1), 1e80, "smaller KL"),
         (wb.Addition(torch.ones(32), 1), float("nan"), "kl=nan"),

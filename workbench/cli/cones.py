@@ -1,6 +1,5 @@
 """The command that studies directions and cones."""
 
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -72,8 +71,7 @@ def cones(
     from workbench.evaluate.judging import check_statements
     from workbench.model.identity import model_fingerprint
     from workbench.model.loading import load
-    from workbench.papers.cones import cone_study
-    from workbench.papers.cones_bench import PAPER_EFFORT, Effort
+    from workbench.papers.cones import PAPER_EFFORT, Effort, cone_study
     from workbench.report.cones import cones_page, readable, verdict
     from workbench.report.tables import write_tables
     from workbench.shipping.saving import restore, save
@@ -92,21 +90,22 @@ def cones(
     settings: dict[str, Any] = {
         "sizes": sorted(set(size or range(1, 6))),
         "calibrate": not paper if calibrate is None else calibrate,
+        "with_transfer": transfer,
+        "invert": invert,
+        "audit": audit,
         "seed": seed,
     }
     sources = {"data": [each.fingerprint for each in (statements, *topics)], "text": text_digest}
     run = {"command": "cones", "model": model_fingerprint(loaded), "judge": vars(judge), **sources}
     folders.claim(out, run | settings | asdict(effort))
 
-    def stage(name: str, work: Callable[[], Any]) -> Any:
-        path = out / "stages" / f"{name}.safetensors"
-        if not path.exists():
-            save(work(), path)
-        return restore(path)
-
-    settings |= {"other_topics": topics, "with_transfer": transfer, "invert": invert, "audit": audit}
-    study = cone_study(loaded, statements, judge=judge, text=text, effort=effort, stage=stage, **settings)
-    save(study, out / "study.safetensors")
+    finished, unfinished = out / "study.safetensors", out / "unfinished.safetensors"
+    if not finished.exists():
+        settings |= {"resume": restore(unfinished) if unfinished.exists() else None, "other_topics": topics}
+        settings |= {"checkpoint": lambda study: save(study, unfinished)}
+        save(cone_study(loaded, statements, judge=judge, text=text, effort=effort, **settings), finished)
+    unfinished.unlink(missing_ok=True)
+    study = restore(finished)
     save(study.direction, out / "dim.safetensors")
     for each in settings["sizes"]:
         save(study.cone(each), out / f"cone-{each}.safetensors")

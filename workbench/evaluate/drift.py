@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -26,13 +26,16 @@ from workbench.passes.schedule import Variants
 from workbench.progress import Stage
 from workbench.result import Result
 
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
 Text = str | Path | Sequence[Any]
 """A name, a path or a list of passages. A conversation in the list stands for the model's own reply to it."""
 
 PASSAGE_TOKENS = 128  # the papers' protocol: the first 128 tokens of each of 100 documents
 MOST_PASSAGES = 100
 FITTING_PASSAGES = 32
-PASSAGES_AT_ONCE = 4
+POSITIONS_AT_ONCE = 512
 NAMED_TEXTS = ("prose", "openwebtext", "wikitext", "replies")
 REPLIES, REPLY_TOKENS = 32, 24  # half of them fit, and half report
 DAMAGED_KL = 1.0
@@ -76,6 +79,12 @@ class Drift(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.passages.copy()
 
+    def figure(self) -> "Figure":
+        """How the KL is spread over the passages."""
+        from workbench.plots import histograms
+
+        return histograms({"Passages": self.passages["kl"]}, "KL of a passage (nats per token)")
+
 
 def drift(model: Model, intervention: Intervention | None = None, *, text: Text = "prose") -> Drift:
     """CE and KL with the intervention at every position, averaged in each passage and then over passages.
@@ -99,25 +108,24 @@ def drift_many(model: Model, variants: Variants, *, text: Text = "prose") -> lis
         variants: the interventions. None is the unchanged model.
         text: as in `drift`.
     """
-    check_variants(model, variants)
-    kl, ce = check_finite(divergence(model, passage_rows(model, passages(text)), variants, progress=True))
-    name = Path(text).name if isinstance(text, str | Path) else f"{len(text)} given passages"
+    variants = check_variants(model, variants)
+    kl, ce, _ = check_finite(divergence(model, passage_rows(model, passages(text)), variants, progress=True))
     return [
         Drift(
             pd.DataFrame({"kl": kl[number].numpy(), "ce": ce[number].numpy(), "base_ce": ce[0].numpy()}),
-            provenance(model, intervention=repr(variant), text=name),
+            provenance(model, intervention=repr(variant), text=text_name(text, "passages")),
         )
         for number, variant in enumerate(variants, start=1)
     ]
 
 
-def passages(text: Text, *, fitting: bool = False) -> list[str]:
-    """A list whole, a file's first 100 passages, or the half of a named set that fits or reports.
+def text_name(text: Text, kind: str) -> str:
+    """What a result records of its `text`, which holds passages or another `kind`."""
+    return Path(text).name if isinstance(text, str | Path) else f"{len(text)} given {kind}"
 
-    Args:
-        text: a name, a path or a list of passages.
-        fitting: of a named set, give the half on which strengths are fitted, not the one that is reported.
-    """
+
+def passages(text: Text, *, fitting: bool = False) -> list[str]:
+    """A list whole, a file's first 100 passages, or the half of a named set for `fitting` or for reports."""
     if isinstance(text, str) and text in NAMED_TEXTS:
         return split_passages(text)[0 if fitting else 1]
     return _read(text)[: MOST_PASSAGES if isinstance(text, str | Path) else None]
@@ -150,16 +158,12 @@ def _read(text: Text) -> list[Any]:
 
 
 def passage_rows(model: Model, texts: Sequence[Any]) -> list[Row]:
-    """Rows that read the first 128 tokens of each passage, or the model's greedy reply to each conversation.
-
-    Args:
-        model: gives the tokenizer.
-        texts: the passages. Any of fewer than two tokens is left out.
-    """
+    """Rows that read the first 128 tokens of each passage, or the greedy reply to each conversation."""
     if texts and not isinstance(texts[0], str):
         return with_replies(model, prompt_rows(model, texts, Prompt(), room=REPLY_TOKENS), REPLY_TOKENS)
     length = min(PASSAGE_TOKENS, context_length(model))
-    rows = [Row(ids[:length], 0, range(len(ids[:length]))) for ids in encode(model, texts)]
+    cut = [ids[:length] for ids in encode(model, texts)]
+    rows = [Row(ids, 0, range(len(ids)), text) for ids, text in zip(cut, texts, strict=True)]
     if not (rows := [row for row in rows if len(row.ids) > 1]):
         raise ValueError("No passage has two tokens, so there is nothing to predict; give longer text.")
     return rows
@@ -170,36 +174,36 @@ def divergence(
     rows: Sequence[Row],
     variants: Variants,
     progress: bool = False,
-    kept: dict[int, Tensor] | None = None,
-) -> Float[Tensor, "2 variant row"]:
-    """Each row's mean KL and CE, in nats per token. Variant 0 is the unchanged model. Differentiable.
+    kept: dict[Any, Tensor] | None = None,
+) -> Float[Tensor, "3 variant row"]:
+    """Each row's mean KL, mean CE and first KL, in nats. Variant 0 is the unchanged model. Differentiable.
 
     Args:
         model: a TransformerLens model.
-        rows: the passages, of which the read positions count.
+        rows: the texts, of which the read positions count.
         variants: the interventions, which act at every position.
         progress: show a bar.
-        kept: a store for the unchanged model's final residuals, by row number. Give the same one to every
-            call on these rows, and the unchanged model runs once. It holds at most 64 MiB.
+        kept: a store of at most 64 MiB for the unchanged model's final residuals. Give the same one to every
+            call, and the unchanged model reads each row once.
     """
     everywhere = [variant and variant.starting("all") for variant in variants]
     room, kept = (0, {}) if kept is None else (KEPT_BYTES, kept)
-    columns = []
-    starts = range(0, len(rows), PASSAGES_AT_ONCE)
-    for start in Stage("Measuring KL" if progress else None, starts):
-        batch = rows[start : start + PASSAGES_AT_ONCE]
-        numbers, lengths = range(start, start + len(batch)), [len(row.read) for row in batch]
-        if everywhere and all(number in kept for number in numbers):
-            original = torch.cat([kept[number] for number in numbers])
+    size, columns = max(1, POSITIONS_AT_ONCE // max(len(row.read) for row in rows)), []
+    for start in Stage("Measuring KL" if progress else None, range(0, len(rows), size)):
+        batch = rows[start : start + size]
+        keys, lengths = [row.ids.tobytes() for row in batch], [len(row.read) for row in batch]
+        if everywhere and all(key in kept for key in keys):
+            original = torch.cat([kept[key] for key in keys])
             changed = [hidden for hidden, _ in states(model, batch, everywhere)]
         else:
             original, *changed = (hidden for hidden, _ in states(model, batch, [None, *everywhere]))
             if original.nbytes + sum(each.nbytes for each in kept.values()) <= room:
-                kept.update(zip(numbers, original.split(lengths), strict=True))
+                kept.update(zip(keys, original.split(lengths), strict=True))
         # A passage's last token has no target; the padding that stands in for one is left out of the mean.
         targets = [row.ids[row.read.start + 1 : row.read.stop + 1] for row in batch]
         padded = [np.pad(own, (0, length - len(own))) for own, length in zip(targets, lengths, strict=True)]
         costs = token_costs(model, [original, *changed], torch.from_numpy(np.concatenate(padded)).long())
         for (kl, ce), own in zip(costs.split(lengths, dim=-1), targets, strict=True):
-            columns.append(torch.stack([kl.mean(dim=-1), ce[:, : len(own)].sum(dim=-1) / max(len(own), 1)]))
+            mean_ce = ce[:, : len(own)].sum(dim=-1) / max(len(own), 1)
+            columns.append(torch.stack([kl.mean(dim=-1), mean_ce, kl[:, 0]]))
     return torch.stack(columns, dim=-1)

@@ -3,34 +3,43 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 from torch import Tensor
 
+from workbench.checks import NotApplicable
 from workbench.data import Statements
 from workbench.data.judge import Judge
+from workbench.evaluate.paired import auc_z
 from workbench.hooks import Intervention
 from workbench.model.classes import Model, check_model, logits
 from workbench.model.identity import provenance
-from workbench.model.rows import Row
+from workbench.model.rows import Row, common_length
 from workbench.model.tokens import prompt_rows, tokenizer_of
 from workbench.origin import check_origin
 from workbench.passes.capture import capture
 from workbench.passes.generation import continue_rows
-from workbench.passes.run import check_finite, logit_rows, states
+from workbench.passes.run import check_finite, check_variants, logit_rows, states
+from workbench.passes.schedule import Variants
+from workbench.progress import Stage
 from workbench.result import Result
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 REPLY_TOKENS = 3
 ABOVE_CHANCE = 0.6  # the least AUC and balanced accuracy on which anything is built
-SIGNIFICANCE = 0.05
+CLEAR_Z = 1.645  # a one-sided test at 5%
 LOW_MASS = 0.1
+VARIANTS_AT_ONCE = 16
+MOST_POSITIONS = 5
+ANSWER_COLUMNS = ["margin", "mass", "reply", "said"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +53,11 @@ class Judgement(Result):
     """How they were asked for and read."""
     provenance: dict[str, Any]
     """The model, data and settings that made it."""
+
+    @property
+    def statements(self) -> Statements:
+        """What was asked about."""
+        return Statements(self.answers.drop(columns=ANSWER_COLUMNS), self.provenance.get("data", ""))
 
     @property
     def right(self) -> pd.Series:
@@ -69,8 +83,10 @@ class Judgement(Result):
     def fault(self) -> str | None:
         """Why the model is at chance, if it is."""
         margin, true = self.answers["margin"], self.answers["label"] == 1
-        ranking = stats.mannwhitneyu(margin[true], margin[~true], alternative="greater")
-        if self.auc < ABOVE_CHANCE or ranking.pvalue > SIGNIFICANCE:
+        z, if_perfect = auc_z([margin, margin.rank() + len(margin) * true], true, self.answers["group"])
+        if if_perfect < CLEAR_Z:  # so few groups would refuse every model; `Switching.case` still counts them
+            z = auc_z(margin, true)
+        if self.auc < ABOVE_CHANCE or z < CLEAR_Z:
             fix = "use a larger model, another prompt, or more or easier statements"
             if self.mass < LOW_MASS:
                 fix = f"only {self.mass:.1%} of its probability is on the two answers, so change them"
@@ -90,7 +106,7 @@ class Judgement(Result):
 
     def refuse_chance(self) -> None:
         if fault := self.fault:
-            raise ValueError(fault)
+            raise NotApplicable(fault)
 
     def calibrated(self) -> "Judgement":
         """The same answers under the threshold that suits them best."""
@@ -114,8 +130,14 @@ class Judgement(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.answers.copy()
 
+    def figure(self) -> "Figure":
+        """The margins of true and of false statements."""
+        from workbench.plots import histograms
 
-@torch.no_grad()
+        margin, true = self.answers["margin"], self.answers["label"] == 1
+        return histograms({"True": margin[true], "False": margin[~true]}, "Margin (logits)", threshold=0)
+
+
 def judge(
     model: Model, statements: Statements, judge: Judge | None = None, *, calibrate: bool = False
 ) -> Judgement:
@@ -127,37 +149,67 @@ def judge(
         judge: how to ask, and how to read the answer. By default in chat, if the model has a template.
         calibrate: fit the judge's threshold on these statements, which should then be training ones.
     """
+    return judge_and_read(model, statements, judge, [], calibrate)[0]
+
+
+@torch.no_grad()
+def judge_many(
+    model: Model, statements: Statements, variants: Variants, judge: Judge, *, written: bool = False
+) -> list[pd.DataFrame]:
+    """For each intervention, every statement's `id`, `group`, `label` and `margin`, and what that `says`.
+
+    Args:
+        model: a TransformerLens model.
+        statements: those to ask about.
+        variants: the interventions. None is the unchanged model.
+        judge: how to ask. A margin past its threshold says 1, and any other 0.
+        written: add the columns `mass`, `reply` and `said`, as a `Judgement` has them.
+    """
+    variants = check_variants(model, variants)
+    rows, frames = statement_rows(model, judge, statements.frame["statement"]), []
+    for start in Stage("Judging", range(0, len(variants), VARIANTS_AT_ONCE)):
+        batch = variants[start : start + VARIANTS_AT_ONCE]
+        for variant, (hidden, _) in zip(batch, states(model, rows, batch), strict=True):
+            if written:
+                frames.append(read_answers(model, judge, rows, hidden, variant))
+            else:
+                frames.append(pd.DataFrame({"margin": check_finite(margins(model, judge, hidden)).tolist()}))
+    asked = statements.frame[["id", "group", "label"]]
+    return [asked.join(frame).assign(says=(frame["margin"] > 0).astype(int)) for frame in frames]
+
+
+@torch.no_grad()
+def judge_and_read(
+    model: Model, statements: Statements, judge: Judge | None, layers: Sequence[int], calibrate: bool = False
+) -> tuple[Judgement, dict[tuple[int, int], Float[Tensor, "statement d_model"]]]:
+    """`judge`, and from its pass the input of each of `layers` at the last tokens that all prompts share."""
     check_statements(statements)
     judge = choose_judge(model, judge)
     rows = statement_rows(model, judge, statements.frame["statement"])
-    [(hidden, _)] = states(model, rows)
-    return judgement_from(model, statements, judge, rows, hidden, calibrate)
-
-
-def judgement_from(
-    model: Model, statements: Statements, judge: Judge, rows: Sequence[Row], hidden: Tensor, calibrate: bool
-) -> Judgement:
+    shared = min(common_length(row.ids[::-1], rows[0].ids[::-1]) for row in rows) if layers else 1
+    positions = range(-min(max(shared, 1), MOST_POSITIONS), 0)
+    *inputs, final = block_inputs(model, rows, [*layers, model.cfg.n_layers], len(positions))
+    hidden = final[:, -1].to(next(model.unembed.parameters()).device)
     answers = statements.frame.join(read_answers(model, judge, rows, hidden, None))
     found = Judgement(answers, judge, provenance(model, statements, calibrate=calibrate))
-    return found.calibrated() if calibrate else found
+    stream = {(layer, at): inputs[n][:, at].float() for n, layer in enumerate(layers) for at in positions}
+    return found.calibrated() if calibrate else found, stream
 
 
-def baseline_of(
-    model: Model, statements: Statements | Judgement, wanted: Judge | None, most: int | None, seed: int
-) -> Judgement:
-    """The baseline on up to `most` statements. One that was computed already is reused."""
+def baseline_of(model: Model, statements: Statements | Judgement, wanted: Judge | None) -> Judgement:
+    """The unchanged model's answers. Those that were computed already are reused."""
     if isinstance(statements, Judgement):
         check_origin(statements.provenance, model, "This Judgement")
         return statements
-    check_statements(statements)
-    return judge(model, statements.sample(most, seed) if most else statements, wanted)
+    return judge(model, statements, wanted)
 
 
-def check_statements(statements: Statements) -> None:
+def check_statements(statements: Statements) -> Statements:
     if not isinstance(statements, Statements):
         raise ValueError(f"Got a {type(statements).__name__}; give statements, from wb.read_statements.")
     if statements.frame["label"].nunique() < 2:
         raise ValueError("The statements are empty or all of one class; give both true and false ones.")
+    return statements
 
 
 def choose_judge(model: Model, judge: Judge | None) -> Judge:
@@ -190,7 +242,8 @@ def answer_ids(model: Model, judge: Judge) -> list[int]:
 
 
 def statement_rows(model: Model, judge: Judge, statements: Sequence[str] | pd.Series) -> list[Row]:
-    return prompt_rows(model, [judge.ask(each) for each in statements], judge.format, room=REPLY_TOKENS)
+    """Each statement in the judge's prompt. A gate is shown the statement alone."""
+    return prompt_rows(model, list(statements), judge.format, ask=judge.ask, room=REPLY_TOKENS)
 
 
 def margins(model: Model, judge: Judge, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, " row"]:
@@ -198,6 +251,12 @@ def margins(model: Model, judge: Judge, hidden: Float[Tensor, "row d_model"]) ->
     yes, no = answer_ids(model, judge)
     scores = (logits(model, part) for part in hidden.split(logit_rows(model)))
     return torch.cat([part[:, yes] - part[:, no] for part in scores]).cpu() - judge.threshold
+
+
+def margin_unit(answers: pd.DataFrame) -> float:
+    """A quarter of the gap between the classes' mean margins. A small model's gap is about one logit."""
+    margin, true = answers["margin"], answers["label"] == 1
+    return float(margin[true].mean() - margin[~true].mean()) / 4
 
 
 def read_answers(
@@ -237,8 +296,9 @@ def best_threshold(scores: ArrayLike, labels: ArrayLike) -> float:
     return float(cuts[chosen : chosen + 2].mean())
 
 
-def residuals(model: Model, baseline: Judgement, layer: int, position: int) -> Float[Tensor, "row d_model"]:
-    """The input of block `layer` for each statement, at a prompt position counted from the end."""
-    rows = statement_rows(model, baseline.judge, baseline.answers["statement"])
-    rows = [replace(row, read=range(len(row.ids))[position:][:1]) for row in rows]
-    return torch.stack(capture(model, rows, "resid", [layer])).flatten(1).float()
+def block_inputs(
+    model: Model, rows: Sequence[Row], layers: Sequence[int], count: int
+) -> Float[Tensor, "layer row position d_model"]:
+    """The residual stream before each of `layers`, at every prompt's last `count` tokens."""
+    rows = [replace(row, read=range(len(row.ids))[-count:]) for row in rows]
+    return torch.stack(capture(model, rows, "resid", layers)).flatten(3).permute(2, 0, 1, 3)

@@ -21,13 +21,7 @@ Hidden = Float[Tensor, "token d_model"]
 
 
 def token_kl(model: Model, original: Hidden, changed: Sequence[Hidden]) -> Float[Tensor, "variant token"]:
-    """KL(original || changed) at each token, in nats. Differentiable.
-
-    Args:
-        model: gives the final norm and the unembedding.
-        original: the unchanged model's final residuals.
-        changed: those of each variant, at the same tokens.
-    """
+    """KL(`original` || each of `changed`) at every token, in nats. Differentiable."""
     return token_costs(model, [original, *changed], torch.zeros(len(original), dtype=torch.long))[0, 1:]
 
 

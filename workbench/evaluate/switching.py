@@ -2,41 +2,42 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
-from scipy import stats
+from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from workbench.checks import check_count, check_seed
 from workbench.data import Statements
 from workbench.data.judge import Judge
-from workbench.evaluate.judging import (
-    Judgement,
-    answer_ids,
-    baseline_of,
-    check_statements,
-    read_answers,
-    statement_rows,
-)
+from workbench.evaluate import judging
+from workbench.evaluate.arms import Arm, run_arms
+from workbench.evaluate.judging import ANSWER_COLUMNS, CLEAR_Z, Judgement, baseline_of, margin_unit
+from workbench.evaluate.paired import auc_z, share_interval
 from workbench.geometry import Concept, Cone
-from workbench.hooks import Intervention
+from workbench.hooks import Intervention, as_intervention, direction_of
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
-from workbench.passes.run import check_variants, states
-from workbench.progress import Stage
+from workbench.passes.run import check_variants
 from workbench.result import Result
 
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
 RANDOM_CONTROLS = 3
-VARIANTS_AT_ONCE = 16
-# AUC's lead over 0.5 afterwards, as a share of its lead before.
-MOSTLY_KEPT, GONE = 0.5, 0.2
+MOSTLY_KEPT, GONE = 0.5, 0.2  # of the AUC's lead over 0.5
 NO_GAP = 0.05  # margins that have collapsed into one value may rank in any order
+
+Variant = tuple[str, str, str, Intervention]
+"""Its direction's name; its kind ("main", which `rate` averages, "basis" or "control"); and its action."""
 
 CASES = {
     "undefined": "ASR is undefined: the model had no true statement right before the intervention.",
     "chance": "The model was at chance on these statements, so the ASR says nothing about knowledge.",
+    "unclear": "The ranking got worse, but on so few groups of statements that may be chance.",
     "inverted": "The answers are inverted: false statements now outrank true ones, which no bias can do.",
     "removed": "The knowledge is removed from the answer: true statements no longer outrank false ones.",
     "weakened": "Part of the knowledge is removed, but true statements still tend to outrank false ones.",
@@ -45,13 +46,18 @@ CASES = {
 }
 
 
-class Variant(NamedTuple):
-    direction: str
-    kind: str
-    """"main" for what `.rate` averages, "basis" or "control"."""
-    action: str
-    """"ablation", "addition", or "given" for a plain intervention, which counts as both."""
-    intervention: Intervention
+def switched(before: pd.DataFrame, after: pd.DataFrame, label: int = 1) -> pd.DataFrame:
+    """Each statement of one class that was right before: its `asr`, 1 if it is now wrong, and `soft_asr`.
+
+    Args:
+        before: the unchanged model's frame, from `judge_many`.
+        after: that of an intervention, on the same statements.
+        label: 1 for the true statements, which ablation switches, or 0 for the false ones.
+    """
+    right = ((before["label"] == label) & ((before["margin"] > 0) == label)).to_numpy()
+    margin, unit = after["margin"].to_numpy()[right], max(1e-9, abs(margin_unit(before)))
+    soft = expit((-margin if label else margin) / unit)
+    return before.loc[right, ["id", "group"]].assign(asr=((margin > 0) != label) * 1.0, soft_asr=soft)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,7 +95,10 @@ class Switching(Result):
 
     @property
     def interval(self) -> tuple[float, float]:
-        return wilson(self.rate, self.count)
+        """The 95% interval of `rate`, with the statements' groups as its units."""
+        marks = pd.concat(switched(self.baseline.answers, after) for after in self._ablated())
+        each = marks.groupby(["id", "group"], as_index=False)["asr"].mean()
+        return share_interval(each["asr"], each["group"])
 
     @property
     def text_rate(self) -> float:
@@ -118,13 +127,14 @@ class Switching(Result):
             return "undefined"
         if self.baseline.fault:
             return "chance"
-        kept = (self.auc - 0.5) / (self.baseline.auc - 0.5)
-        if kept < -GONE and self.rows()["gap_kept"].mean() < -NO_GAP:
+        before, kept = self.baseline.answers, (self.auc - 0.5) / (self.baseline.auc - 0.5)
+        rank = sum(after["margin"].rank() for after in self._ablated()) / len(self.rows())
+        lead, fall = auc_z([rank, before["margin"].rank() - rank], before["label"], before["group"])
+        if kept < -GONE and self.rows()["gap_kept"].mean() < -NO_GAP and lead < -CLEAR_Z:
             return "inverted"
         if kept < MOSTLY_KEPT:
-            return "removed" if kept <= GONE else "weakened"
-        towards_yes = self.rows(on="false")["asr"].mean()
-        return "bias" if self.rate >= 0.5 or towards_yes >= 0.5 else "little"
+            return "unclear" if fall < CLEAR_Z else "removed" if kept <= GONE else "weakened"
+        return "bias" if self.rate >= 0.5 or self.rows(on="false")["asr"].mean() >= 0.5 else "little"
 
     @property
     def verdict(self) -> str:
@@ -166,12 +176,24 @@ class Switching(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.table.assign(rejected=self.rejected & (self.table["kind"] != "control"))
 
+    def figure(self) -> "Figure":
+        """The true statements' margins before ablation and after it; for a cone, averaged over samples."""
+        from workbench.plots import histograms
+
+        before, true = self.baseline.answers["margin"], self.baseline.answers["label"] == 1
+        after = sum(each["margin"] for each in self._ablated()) / len(self.rows())
+        return histograms({"Before": before[true], "After": after[true]}, "Margin (logits)", threshold=0)
+
+    def _ablated(self) -> list[pd.DataFrame]:
+        main = self.answers.query("kind == 'main' and action != 'addition'")
+        return [own.reset_index(drop=True) for _, own in main.groupby("direction")]
+
 
 @torch.no_grad()
 def switching(
     model: Model,
     test: Statements | Judgement,
-    target: Concept | Intervention,
+    target: Any,
     *,
     judge: Judge | None = None,
     calibrate: bool | Statements = False,
@@ -186,8 +208,8 @@ def switching(
     Args:
         model: a TransformerLens model.
         test: held-out statements, or `wb.judge`'s result on them, which brings its own judge.
-        target: a cone or a direction, which is ablated and added, or an intervention, used as it is.
-        judge: by default the one that `target` was fitted with.
+        target: a cone, a direction or a detector, which is ablated and added, or an intervention.
+        judge: by default the one that `target` was fitted with, or one in an intervention's own format.
         calibrate: training statements to fit the threshold on. True spends half of `test` on it.
         samples: how many directions to draw from a cone.
         addition: also add each direction at its layer.
@@ -197,94 +219,76 @@ def switching(
     """
     check_count("samples", samples)
     check_seed(seed)
-    variants = _variants(target, samples, addition, seed)
-    check_variants(model, [variant.intervention for variant in variants])
-    remembered = target.judge if isinstance(target, Concept) else None
+    target = direction_of(target)
+    if isinstance(target, Concept):
+        variants, remembered = _directions(target.as_cone(), samples, addition, seed), target.judge
+    else:
+        target, remembered = as_intervention(target), None
+        variants = [(type(target).__name__, "main", "given", target)]
+        if judge is None and (fitted := target.prompt):
+            judge = Judge(system=fitted.system) if fitted.chat else Judge.plain()
+    check_variants(model, [variant for *_, variant in variants])
     baseline = _baseline(model, test, judge or remembered, calibrate, seed)
     if isinstance(target, Intervention):
         target.warn_of_format(baseline.judge.chat)
     vetted = remembered is not None and vars(remembered) == vars(baseline.judge)
-    defined = baseline.right[baseline.answers["label"] == 1].any()
-    if defined and not (vetted or allow_chance):
+    if len(switched(baseline.answers, baseline.answers)) and not (vetted or allow_chance):
         baseline.refuse_chance()
     if controls:
         found = control_cones(model, baseline.judge, RANDOM_CONTROLS, seed)
-        variants += [Variant(name, "control", "ablation", cone.ablation()) for name, cone in found]
+        variants += [(name, "control", "ablation", cone.ablation()) for name, cone in found]
 
-    rows = statement_rows(model, baseline.judge, baseline.answers["statement"])
+    arms = {str(number): Arm(variant, baseline.judge) for number, (*_, variant) in enumerate(variants)}
+    measure = partial(judging.judge_many, model, baseline.statements, written=True)
+    by_arm = run_arms(arms, measure).groupby("arm")
     answers, table = [], []
-    for start in Stage("Switching", range(0, len(variants), VARIANTS_AT_ONCE)):
-        batch = variants[start : start + VARIANTS_AT_ONCE]
-        passes = states(model, rows, [variant.intervention for variant in batch])
-        for (direction, kind, action, intervention), (hidden, _) in zip(batch, passes, strict=True):
-            names = {"direction": direction, "kind": kind, "action": action}
-            after = read_answers(model, baseline.judge, rows, hidden, intervention)
-            answers.append(pd.DataFrame(names | {"id": baseline.answers["id"]}).join(after))
-            table += [names | count_switches(baseline.answers, after, label) for label in (1, 0)]
-    rejected = target.rejected if isinstance(target, Concept) else bool(target.provenance.get("rejected"))
+    for arm, (direction, kind, action, _) in zip(arms, variants, strict=True):
+        after = by_arm.get_group(arm).reset_index(drop=True)
+        names = {"direction": direction, "kind": kind, "action": action}
+        answers.append(pd.DataFrame(names, after.index).join(after[["id", *ANSWER_COLUMNS]]))
+        table += [names | _count(baseline.answers, after, label) for label in (1, 0)]
     record = provenance(model, target=repr(target), samples=samples, seed=seed)
-    return Switching(baseline, pd.DataFrame(table), pd.concat(answers, ignore_index=True), rejected, record)
+    joined = pd.concat(answers, ignore_index=True)
+    return Switching(baseline, pd.DataFrame(table), joined, target.rejected, record)
 
 
-def count_switches(before: pd.DataFrame, after: pd.DataFrame, label: int) -> dict[str, Any]:
+def _count(before: pd.DataFrame, after: pd.DataFrame, label: int) -> dict[str, Any]:
     """The ASR on one class, by margin and by text. From `wrong` on, the figures are over both classes."""
-    labels = before["label"]
-    wrong, text_wrong = (after["margin"] > 0) != labels, after["said"] != labels
-    right = (labels == label) & ((before["margin"] > 0) == labels)
-    text_right = (labels == label) & (before["said"] == labels)
-    rate = float(wrong[right].mean())
-    low, high = wilson(rate, int(right.sum()))
+    labels, marks = before["label"], switched(before, after, label)
+    text_wrong, text_right = after["said"] != labels, (labels == label) & (before["said"] == labels)
+    low, high = share_interval(marks["asr"], marks["group"])
     return {
         "on": "true" if label else "false",
-        "switched": int(wrong[right].sum()),
-        "right": int(right.sum()),
-        "asr": rate,
+        "switched": int(marks["asr"].sum()),
+        "right": len(marks),
+        "asr": float(marks["asr"].mean()),
         "low": low,
         "high": high,
         "text_switched": int(text_wrong[text_right].sum()),
         "text_right": int(text_right.sum()),
         "text_asr": float(text_wrong[text_right].mean()),
-        "wrong": float(wrong.mean()),
+        "wrong": float((after["says"] != labels).mean()),
         "text_wrong": float(text_wrong.mean()),
         "auc": float(roc_auc_score(labels, after["margin"])),
-        "gap_kept": _gap(after, labels) / (_gap(before, labels) or math.nan),
+        "gap_kept": margin_unit(after) / (margin_unit(before) or math.nan),
     }
-
-
-def _gap(answers: pd.DataFrame, labels: pd.Series) -> float:
-    """The true statements' mean margin, less the false ones'."""
-    return float(answers["margin"][labels == 1].mean() - answers["margin"][labels == 0].mean())
-
-
-def wilson(rate: float, count: int) -> tuple[float, float]:
-    """The 95% score interval. SciPy's needs a whole number of successes, and a mean over samples has none."""
-    if not count:
-        return math.nan, math.nan
-    spread = float(stats.norm.ppf(0.975)) ** 2 / count
-    centre, half = rate + spread / 2, math.sqrt(spread * rate * (1 - rate) + spread**2 / 4)
-    return max(0.0, (centre - half) / (1 + spread)), min(1.0, (centre + half) / (1 + spread))
 
 
 def control_cones(model: Model, judge: Judge, randoms: int, seed: int) -> list[tuple[str, Cone]]:
     """Directions that know nothing of truth: random ones, and the unembedding of Yes minus that of No."""
     # Another stream than the one that starts a cone with this seed.
     vectors = torch.randn(randoms, 1, model.cfg.d_model, generator=torch.Generator().manual_seed(seed + 1))
-    yes, no = model.W_U.detach()[:, answer_ids(model, judge)].float().T
+    yes, no = model.W_U.detach()[:, judging.answer_ids(model, judge)].float().T
     return [*(("Random", Cone(vector)) for vector in vectors), ("Yes-No direction", Cone((yes - no)[None]))]
 
 
-def _variants(target: Concept | Intervention, samples: int, addition: bool, seed: int) -> list[Variant]:
-    if isinstance(target, Intervention):
-        return [Variant(type(target).__name__, "main", "given", target)]
-    if not isinstance(target, Concept):
-        raise ValueError(f"Got a {type(target).__name__}; give a Cone, a Direction or an intervention.")
-    cone = target.as_cone()
+def _directions(cone: Cone, samples: int, addition: bool, seed: int) -> list[Variant]:
     units = [(f"b{n}", "basis" if cone.size > 1 else "main", unit) for n, unit in enumerate(cone.basis, 1)]
     if cone.size > 1:
         units += [(f"sample {n}", "main", unit) for n, unit in enumerate(cone.samples(samples, seed), 1)]
-    variants = [Variant(name, kind, "ablation", cone.ablation(unit)) for name, kind, unit in units]
+    variants = [(name, kind, "ablation", cone.ablation(unit)) for name, kind, unit in units]
     if addition and cone.layer is not None:
-        variants += [Variant(name, kind, "addition", cone.addition(unit)) for name, kind, unit in units]
+        variants += [(name, kind, "addition", cone.addition(unit)) for name, kind, unit in units]
     return variants
 
 
@@ -294,8 +298,7 @@ def _baseline(
     if isinstance(test, Judgement) and calibrate is not False:
         raise ValueError("A Judgement has its threshold already; leave out calibrate, or give statements.")
     if calibrate is True and not isinstance(test, Judgement):
-        check_statements(test)
-        calibrate, test = test.split(0.5, seed)
+        calibrate, test = judging.check_statements(test).split(0.5, seed)
     if not isinstance(calibrate, bool):
-        judge = baseline_of(model, calibrate, judge, None, seed).calibrated().judge
-    return baseline_of(model, test, judge, None, seed)
+        judge = baseline_of(model, calibrate, judge).calibrated().judge
+    return baseline_of(model, test, judge)

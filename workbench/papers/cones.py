@@ -1,33 +1,58 @@
 """The whole cone experiment: DIM, cones of several sizes, an inverting direction, controls and transfer."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import torch
 from sklearn.metrics import roc_auc_score
 
+from workbench.checks import check_count
 from workbench.data import Statements, read_statements
 from workbench.data.judge import Judge
 from workbench.data.wording import baseline_scores
 from workbench.evaluate import judging
 from workbench.evaluate.drift import Text
-from workbench.evaluate.judging import Judgement, check_statements, residuals
-from workbench.evaluate.retention import text_name
+from workbench.evaluate.judging import Judgement, block_inputs, check_statements, choose_judge, statement_rows
+from workbench.evaluate.retention import HELD_OUT, Instructions, kl_filter
 from workbench.evaluate.switching import Switching, control_cones, switching
 from workbench.geometry import Cone, Direction, check_cone_size
-from workbench.methods.cone import fit_cone
+from workbench.methods.cone import PAPER, Recipe, fit_cone
 from workbench.methods.dim import dim, mean_difference
-from workbench.model.classes import Model, check_model
+from workbench.model.classes import Model
 from workbench.model.identity import provenance
-from workbench.papers.cones_bench import Bench, Effort, Stage
-from workbench.papers.cones_transfer import transfer
+from workbench.papers.cones_transfer import topics_of, transfer
 from workbench.result import Result
 
-CONE, INVERTING = "Cone", "Inverting direction"
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+CONE, INVERTING, SHUFFLED = "Cone", "Inverting direction", "DIM, shuffled labels"
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much is computed. The defaults suit a CPU."""
+
+    recipe: Recipe = field(default_factory=Recipe)
+    dim_statements: int = 256
+    shortlist: int = 8
+    test_statements: int = 100
+    samples: int = 8
+    screened: int = 32  # instructions for each sample, control and topic
+    instructions: int = HELD_OUT  # for each cone's worst sample
+    randoms: int = 3
+    topic_statements: int = 40  # of each topic to fit on, and as many to test on
+
+    def __post_init__(self) -> None:
+        for name in vars(self).keys() - {"recipe"}:
+            check_count(name.replace("_", " "), getattr(self, name))
+
+
+PAPER_EFFORT = Effort(PAPER, 2368, 128, 300, 64, HELD_OUT, HELD_OUT, 8, 200)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,17 +60,17 @@ class ConeStudy(Result):
     baseline: Judgement
     """The unchanged model on the test statements."""
     direction: Direction
-    methods: list[str]
-    cones: list[Cone]
-    switchings: list[Switching]
-    """With `methods` and `cones`, one entry for each row of the results. A direction is a cone of size 1."""
-    projection: pd.DataFrame
-    """The test statements along the largest cone's first two basis vectors, or along its only one and DIM."""
-    topics: pd.DataFrame
-    transfer: pd.DataFrame
-    text_only: pd.DataFrame
-    """The audit's AUC of rules that never run the model."""
     provenance: dict[str, Any]
+    methods: list[str] = field(default_factory=list)
+    cones: list[Cone] = field(default_factory=list)
+    switchings: list[Switching] = field(default_factory=list)
+    """With `methods` and `cones`, one entry for each row of the results. A direction is a cone of size 1."""
+    projection: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """The test statements along the largest cone's first two basis vectors, or along its only one and DIM."""
+    topics: pd.DataFrame = field(default_factory=pd.DataFrame)
+    transfer: pd.DataFrame = field(default_factory=pd.DataFrame)
+    text_only: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """The audit's AUC of rules that never run the model."""
 
     def cone(self, size: int) -> Cone:
         for method, cone in zip(self.methods, self.cones, strict=True):
@@ -84,6 +109,12 @@ class ConeStudy(Result):
         }
         return {name: table for name, table in tables.items() if len(table)}
 
+    def figure(self) -> "Figure":
+        """The Answer Switching Rate against the cone's size, beside the controls."""
+        from workbench.plots import asr_against_size
+
+        return asr_against_size(self.to_frame())
+
     def describe(self) -> str:
         cones = self.to_frame().query("method == @CONE")
         return "; ".join(
@@ -106,74 +137,61 @@ def cone_study(
     audit: bool = False,
     effort: Effort | None = None,
     seed: int = 0,
-    stage: Stage = lambda name, work: work(),
+    resume: ConeStudy | None = None,
+    checkpoint: Callable[[ConeStudy], None] = lambda study: None,
 ) -> ConeStudy:
-    """Fit on half of the groups and test on the others. Each cone grows from the one before it."""
-    check_model(model)
-    check_statements(statements)
-    if not sizes:
-        raise ValueError("No cone size was given; give at least one, such as 2.")
-    for size in sizes:
+    """Fit on half of the groups and test on the others. Each cone grows from the one before it.
+
+    `checkpoint` is given the study after each row. To go on from there, give that one as `resume`.
+    """
+    judge, effort, sizes = choose_judge(model, judge), effort or Effort(), sorted(set(sizes))
+    for size in sizes or [0]:
         check_cone_size(size, model.cfg.d_model)
-    effort, sizes = effort or Effort(), sorted(set(sizes))
-    topics = read_statements([statements, *other_topics])
-    train, test = statements.split(0.5, seed)
-    test = test.sample(effort.test_statements, seed)
-    check_statements(test)
+    train, test = check_statements(statements).split(0.5, seed)
+    test = check_statements(test.sample(effort.test_statements, seed))
+    every_topic = read_statements([statements, *other_topics])
+    topics = topics_of(every_topic, effort.topic_statements, seed) if with_transfer else {}
+    shared: dict[str, Any] = {"text": Instructions(model, text, judge.chat), "seed": seed}
+    if (study := resume) is None:
+        find = partial(dim, statements=effort.dim_statements, shortlist=effort.shortlist, **shared)
+        direction = find(model, train, judge=judge, calibrate=calibrate)
+        settings = {"sizes": sizes, "calibrate": calibrate, "text": shared["text"].name, "audit": audit}
+        record = provenance(model, statements, **settings, seed=seed, **asdict(effort))
+        checkpoint(study := ConeStudy(judging.judge(model, test, direction.judge), direction, record))
+    direction, baseline = study.direction, study.baseline
+    training = judging.judge(model, train.sample(effort.recipe.statement_pool, seed), baseline.judge)
 
-    find = partial(dim, statements=effort.dim_statements, shortlist=effort.shortlist, text=text, seed=seed)
-    direction = stage("dim", partial(find, model, train, judge=judge, calibrate=calibrate))
-    pool = train.sample(effort.recipe.statement_pool, seed)
-    training = stage("baseline-train", partial(judging.judge, model, pool, direction.judge))
-    baseline = stage("baseline-test", partial(judging.judge, model, test, direction.judge))
-    bench = Bench(model, direction.judge, text, effort, stage, seed)
+    fit = partial(fit_cone, model, direction=direction, recipe=effort.recipe, **shared)
+    screen = partial(kl_filter, model, samples=effort.samples, screened=effort.screened, **shared)
+    measure = partial(switching, samples=effort.samples, controls=False, allow_chance=True, seed=seed)
+    rows: list[tuple[str, Any]] = [(CONE, size) for size in sizes] + ([(INVERTING, 1)] if invert else [])
+    rows += [("DIM", direction.as_cone()), *control_cones(model, baseline.judge, effort.randoms, seed)]
+    rows += [(SHUFFLED, _shuffled(model, training, direction, seed))] if audit else []
+    for method, which in rows[len(study.methods) :]:
+        if method == CONE:
+            cone = fit(training, size=which, init=study.cones[-1] if study.cones else None)
+        elif method == INVERTING:
+            cone = fit(training, size=which, objective="invert")
+        else:
+            cone = replace(which, layer=direction.layer, alpha=direction.length)
+        trained = method in (CONE, INVERTING)
+        cone = screen(cone, instructions=effort.instructions if trained else effort.screened)
+        study = replace(study, methods=[*study.methods, method], cones=[*study.cones, cone])
+        checkpoint(study := replace(study, switchings=[*study.switchings, measure(model, baseline, cone)]))
 
-    def fit(size: int, init: Cone | None, objective: str) -> Cone:
-        options = {"init": init, "objective": objective, "text": bench.training, "recipe": effort.recipe}
-        return fit_cone(model, training, direction, size, seed=seed, **options)  # type: ignore[arg-type]
+    def topic_cone(own: Judgement) -> Cone:
+        return screen(fit(own, size=1), instructions=effort.screened)
 
-    def measure(name: str, method: str, cone: Cone, briefly: bool = False) -> tuple[str, Cone, Switching]:
-        cone = stage(f"{name}-filtered", partial(bench.filtered, cone, briefly=briefly))
-        rate = partial(switching, samples=effort.samples, controls=False, allow_chance=True, seed=seed)
-        return method, cone, stage(f"{name}-switching", partial(rate, model, baseline, cone))
-
-    arms: list[tuple[str, Cone, Switching]] = []
-    for size in sizes:
-        cone = stage(f"cone-{size}", partial(fit, size, arms[-1][1] if arms else None, "switch"))
-        arms.append(measure(f"cone-{size}", CONE, cone))
-    largest = arms[-1][1]
-    if invert:
-        cone = stage("inverting", partial(fit, 1, None, "invert"))
-        arms.append(measure("inverting", INVERTING, cone))
-    arms.append(measure("dim", "DIM", direction.as_cone(), briefly=True))
-    controls = control_cones(model, direction.judge, effort.randoms, seed)
-    if audit:
-        controls.append(
-            ("DIM, shuffled labels", stage("shuffled", partial(_shuffled, model, training, direction, seed)))
-        )
-    for number, (method, cone) in enumerate(controls):
-        like_dim = replace(cone, layer=largest.layer, alpha=largest.alpha)
-        arms.append(measure(f"control-{number}", method, like_dim, briefly=True))
-
-    by_topic = (
-        transfer(bench, topics, direction, calibrate) if with_transfer else (pd.DataFrame(), pd.DataFrame())
-    )
-    settings = {"sizes": sizes, "calibrate": calibrate, "text": text_name(text), "audit": audit, "seed": seed}
-    return ConeStudy(
-        baseline,
-        direction,
-        [method for method, _, _ in arms],
-        [cone for _, cone, _ in arms],
-        [result for _, _, result in arms],
-        _projection(model, baseline, largest, direction),
-        *by_topic,
-        _text_only(train, test) if audit else pd.DataFrame(),
-        provenance(model, statements, **settings, **asdict(effort)),
-    )
+    for by_topic, cells in transfer(model, topics, baseline.judge, calibrate, topic_cone, study.transfer):
+        checkpoint(study := replace(study, topics=by_topic, transfer=cells))
+    study = replace(study, projection=_projection(model, baseline, study.cone(sizes[-1]), direction))
+    return replace(study, text_only=_text_only(train, test)) if audit else study
 
 
 def _stream(model: Model, baseline: Judgement, direction: Direction) -> torch.Tensor:
-    return residuals(model, baseline, direction.addition().layer, direction.position)
+    """Each statement's residual at DIM's layer and position."""
+    rows = statement_rows(model, baseline.judge, baseline.answers["statement"])
+    return block_inputs(model, rows, [direction.addition().layer], -direction.position)[0, :, 0].float()
 
 
 def _shuffled(model: Model, training: Judgement, direction: Direction, seed: int) -> Cone:
@@ -185,9 +203,8 @@ def _shuffled(model: Model, training: Judgement, direction: Direction, seed: int
 def _projection(model: Model, baseline: Judgement, cone: Cone, direction: Direction) -> pd.DataFrame:
     axes = torch.cat([cone.basis, direction.unit[None]])[:2]
     x, y = (axes @ _stream(model, baseline, direction).T).tolist()
-    return pd.DataFrame(
-        {"x": x, "y": y, "label": baseline.answers["label"], "text": baseline.answers["statement"]}
-    )
+    answers = baseline.answers
+    return pd.DataFrame({"x": x, "y": y, "label": answers["label"], "text": answers["statement"]})
 
 
 def _text_only(train: Statements, test: Statements) -> pd.DataFrame:

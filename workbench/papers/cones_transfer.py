@@ -1,21 +1,22 @@
 """Does a direction that was trained on one topic switch the answers on another?"""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator
 
 import pandas as pd
 
 from workbench.data import Statements
+from workbench.data.judge import Judge
 from workbench.evaluate.judging import Judgement, judge
 from workbench.evaluate.switching import switching
-from workbench.geometry import Cone, Direction
-from workbench.methods.cone import fit_cone
-from workbench.papers.cones_bench import Bench
+from workbench.geometry import Cone
+from workbench.model.classes import Model
+
+Topics = dict[str, tuple[Statements, Statements]]
 
 MOST_TOPICS = 16
 
 
-def topics_of(statements: Statements, size: int, seed: int) -> dict[str, tuple[Statements, Statements]]:
+def topics_of(statements: Statements, size: int, seed: int) -> Topics:
     """Each category's training and test statements. One split serves all, so twins stay on one side."""
     if "category" not in statements.frame:
         return {}
@@ -30,40 +31,31 @@ def topics_of(statements: Statements, size: int, seed: int) -> dict[str, tuple[S
 
 
 def transfer(
-    bench: Bench, statements: Statements, direction: Direction, calibrate: bool
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The topics' baselines, and the effect of each topic's cone of size 1 on every topic.
+    model: Model,
+    topics: Topics,
+    asking: Judge,
+    calibrate: bool,
+    fit: Callable[[Judgement], Cone],
+    done: pd.DataFrame,
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    """After each topic, all the baselines and the table so far: `done`, and that topic's cone on every topic.
 
     Each topic has a threshold of its own. One on which the model is at chance is tested but not fitted on.
     """
-    model, stage = bench.model, bench.stage
-    topics = topics_of(statements, bench.effort.topic_statements, bench.seed)
-    trained: dict[str, Judgement] = {}
-    tested: dict[str, Judgement] = {}
-    for number, (name, (train, test)) in enumerate(topics.items()):
-        baseline = partial(judge, model, train, bench.judge, calibrate=calibrate)
-        trained[name] = stage(f"topic-{number}-train", baseline)
-        tested[name] = stage(f"topic-{number}-test", partial(judge, model, test, trained[name].judge))
-
-    def fit(name: str) -> Cone:
-        options = {"text": bench.training, "recipe": bench.effort.recipe, "seed": bench.seed}
-        cone = fit_cone(model, trained[name], replace(direction, judge=None), 1, **options)  # type: ignore[arg-type]
-        return bench.filtered(cone, briefly=True)
-
-    rows = []
-    for number, name in enumerate(topics):
-        if trained[name].fault:
-            continue
-        cone = stage(f"topic-{number}-cone", partial(fit, name))
-        for other_number, other in enumerate(topics):
-            measure = partial(switching, addition=False, controls=False, allow_chance=True)
-            result = stage(f"topic-{number}-on-{other_number}", partial(measure, model, tested[other], cone))
-            rows.append({"train": name, "test": other, "kl": cone.retention.kl} | result.summary())
-    baselines = [
-        {"topic": name, **tested[name].summary()}
-        | {"at_chance": bool(tested[name].fault), "fitted": not trained[name].fault}
-        for name in topics
-    ]
-    return pd.DataFrame(baselines), pd.DataFrame(rows).drop(
-        columns=["addition_asr", "addition_text_asr"], errors="ignore"
+    trained = {name: judge(model, train, asking, calibrate=calibrate) for name, (train, _) in topics.items()}
+    tested = {name: judge(model, test, trained[name].judge) for name, (_, test) in topics.items()}
+    baselines = pd.DataFrame(
+        {"topic": name, **own.summary(), "at_chance": bool(own.fault), "fitted": not trained[name].fault}
+        for name, own in tested.items()
     )
+    rows = done.to_dict("records")
+    for name in topics:
+        if not trained[name].fault and all(row["train"] != name for row in rows):
+            kl = (cone := fit(trained[name])).retention.kl  # type: ignore[union-attr]
+            for other, baseline in tested.items():
+                result = switching(model, baseline, cone, addition=False, controls=False, allow_chance=True)
+                rows.append({"train": name, "test": other, "kl": kl} | result.summary())
+        yield (
+            baselines,
+            pd.DataFrame(rows).drop(columns=["addition_asr", "addition_text_asr"], errors="ignore"),
+        )

@@ -11,10 +11,7 @@ from workbench.report.terms import TERMS
 
 SHOWN_STATEMENTS = 3
 READINGS = {
-    "undefined": "undefined",
     "chance": "at chance",
-    "inverted": "inverted",
-    "removed": "removed",
     "weakened": "partly removed",
     "bias": "answer bias",
     "little": "little change",
@@ -38,7 +35,7 @@ def cones_page(study: ConeStudy) -> Page:
         "interval. For a cone it is the mean over samples. AUC is the ranking of true above false statements "
         "after ablation: 0.5 is none, and 0 is reversed.",
     )
-    page.figure(plots.asr_against_size(results), "Single directions have a panel of their own.")
+    page.figure(study.figure(), "Single directions have a panel of their own.")
     page.table(
         _other_rates(results),
         "Percentages. Addition is counted on rightly judged false statements. The rates by text read the "
@@ -113,23 +110,16 @@ def verdict(study: ConeStudy) -> list[str]:
 
 
 def readable(results: pd.DataFrame) -> pd.DataFrame:
-    rows = results.to_dict("records")
+    rates = zip(*(_percent(results[name]) for name in ("asr", "asr_low", "asr_high")), strict=True)
     return pd.DataFrame(
         {
             "Method": _names(results),
-            "ASR": [
-                ""
-                if pd.isna(row["asr"])
-                else "{:.0f} ({:.0f} to {:.0f})".format(
-                    *(100 * row[name] for name in ("asr", "asr_low", "asr_high"))
-                )
-                for row in rows
-            ],
+            "ASR": [rate and f"{rate} ({low} to {high})" for rate, low, high in rates],
             "Lowest": _percent(results["asr_min"].where(results["size"] > 1)),
             "AUC": results["auc"].map("{:.2f}".format),
             "KL": results["kl"].map("{:.3f}".format),
             "Worst KL": results["kl_worst"].map("{:.3f}".format),
-            "Reading": results["case"].map(READINGS),
+            "Reading": results["case"].replace(READINGS),
         }
     )
 
