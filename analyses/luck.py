@@ -1,4 +1,4 @@
-"""How often a map of noise has a head above luck, and a detector of noise is above it: the table of docs/findings/locating.md.
+"""How often maps and detectors of noise are above luck: the tables of docs/findings/locating.md.
 
 python analyses/luck.py
 """
@@ -49,7 +49,7 @@ def noise(design: str, seed: int) -> wb.Activations:
 
 
 def detector_is_above_luck(groups: int, copies: int, topic_count: int, seed: int) -> bool:
-    """`fit_detector`'s search of 12 layers of 32 numbers, which share half their variance, on random labels."""
+    """`fit_detector`'s search on random labels. The 12 layers share half their variance."""
     rng, group = np.random.default_rng(seed), np.arange(groups).repeat(copies)
     x = (rng.normal(size=(12, groups, 32)) + rng.normal(size=(groups, 32)))[:, group]
     labels = rng.permuted(np.arange(groups).reshape(topic_count, -1) % 2, axis=1).ravel()[group]

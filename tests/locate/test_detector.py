@@ -148,7 +148,7 @@ def test_ten_texts_vouch_for_one_false_positive_in_eleven(toy, detector, repeats
         flagged += monitor.flags(toy.model, new).tolist()
     assert monitor.false_positive_rate == pytest.approx(1 / 11) == np.mean(flagged)
     assert monitor.worst_rate == pytest.approx(1 - 0.05**0.1, abs=0.06)
-    assert "10 ordinary texts vouch for 9.1% false positives (at worst" in repr(monitor)
+    assert "10 ordinary texts vouch for 9.09% false positives (at worst" in repr(monitor)
 
 
 def test_a_detector_says_whether_its_search_beat_luck(toy, detector):

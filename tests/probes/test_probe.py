@@ -156,6 +156,8 @@ def test_on_unknowns_mlp_probes_are_level_with_linear_ones_or_ahead():
     activations = wb.collect(wb.load("HuggingFaceTB/SmolLM2-135M-Instruct"), wb.read_questions("unknowns"))
     for seed in range(3):
         linear, mlp = (probe(activations, kind, tau=4, seed=seed).accuracy for kind in ("logistic", "mlp"))
+        paper = probe(activations, "mlp", tau=4, seed=seed, recipe="paper").accuracy
+        print(f"Seed {seed}: linear {linear.mean():.1%}, MLP {mlp.mean():.1%}, paper's {paper.mean():.1%}")
         assert mlp.mean() >= linear.mean()
         assert mlp.flatten().topk(12).values.mean() >= linear.flatten().topk(12).values.mean()
 

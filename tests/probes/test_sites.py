@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import workbench as wb
-from workbench.methods.iti import follow_up_sigma
+from workbench.methods.fit_iti import follow_up_sigma
 from workbench.passes import capture
 
 TEXTS = [" ".join(text.split()[: 3 + number % 4]) for number, text in enumerate(wb.read_text("prose")[:12])]

@@ -196,7 +196,7 @@ def fit_detector(
     """Fit a detector on all the data, at the layer that does best on data that was held out.
 
     With several sets, each topic is held out in turn; a set and its negations are one topic. With one
-    topic, each of five folds of groups is. The result also holds the accuracy that this search reaches by luck.
+    topic, each of five folds of groups is. The result holds the accuracy that this search reaches by luck.
 
     Args:
         model: a TransformerLens model.

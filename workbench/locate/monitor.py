@@ -104,7 +104,7 @@ class Monitor(Result, Generic[D]):
         worst = "" if self.worst_rate is None else f" (at worst {self.worst_rate:.1%})"
         rule = (
             f"flags scores {'above' if self.label else 'below'} {self.threshold:+.2f}; {self.ordinary} "
-            f"ordinary texts vouch for {100 * self.false_positive_rate:.2g}% false positives{worst}"
+            f"ordinary texts vouch for {100 * self.false_positive_rate:.3g}% false positives{worst}"
         )
         found = f"recall {self.recall:.0%} of label {self.label}; it also flags {self.false_alarms:.0%}"
         return rule if self.tested.empty else f"{rule}; {found} of label {1 - self.label}"

@@ -3,7 +3,7 @@
 import torch
 
 from workbench.hooks import HeadAblation
-from workbench.methods.iti import Heads, choose_heads
+from workbench.methods.heads import Heads, choose_heads
 from workbench.probes import Activations, CausalMap, HeadMap, Tokens
 from workbench.probes.activations import check_activations
 

@@ -88,7 +88,7 @@ def _newton(
         step, change, iterations = _conjugate_gradients(x, curvature, ridge, inverse, -gradient)
         # A fresh Hessian costs about as much as one iteration for every 32 features.
         stale = iterations >= (CONJUGATE_STEPS if inverse is None else max(8, size // 32))
-        stale |= size <= NARROW and number % 6 == 0  # outliers make the first one misjudge what is left
+        stale |= size <= NARROW and number % 4 == 0  # with outliers, an old one misjudges what is left
         going = -(gradient * step).sum(-1) > TOLERANCE * loss
         for _ in range(HALVINGS):
             trial = loss_at(w + step, logits + change)

@@ -59,7 +59,7 @@ def opening(matrix: Transfer, monitor: Monitor[Detector]) -> str:
     )
     right = _right(monitor.tested).mean()
     found = f"A detector that looks inside the model labels {right:.0%} of new texts rightly"
-    doubt = "" if monitor.detector.above_luck else ", but in validation it did no better than luck"
+    doubt = ", but in validation it did no better than luck" if monitor.detector.above_luck is False else ""
     return f"{found}{doubt}. {elsewhere}"
 
 
