@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from placements import every_toy_case
 
 import workbench as wb
 
@@ -88,11 +89,6 @@ def users_own(name):
     from transformer_lens.model_bridge import TransformerBridge
 
     return TransformerBridge.boot_transformers(folder(name), device="cpu")
-
-
-def takes_a_model(case):
-    function = getattr(wb, calls.function_of(case))
-    return function is not wb.bake and "model" in inspect.signature(function).parameters
 
 
 def greedy(name, prompt, steps):
@@ -182,8 +178,11 @@ def world_and_gemma4():
 
 
 @bridge_only
-@pytest.mark.parametrize("case", [case for case in calls.CALLS if takes_a_model(case)])
+@every_toy_case
 def test_every_function_refuses_such_a_bridge(case):
+    function = getattr(wb, calls.function_of(case))
+    if function is wb.bake or "model" not in inspect.signature(function).parameters:
+        pytest.skip("it takes no loaded model")
     world, model = world_and_gemma4()
     with pytest.raises(ValueError, match="not the sum"):
         calls.run(case, world, model=model)

@@ -93,7 +93,7 @@ def repair(plain: Any) -> None:
                 linear.bias = nn.Parameter(linear.weight.new_zeros(linear.out_features))
 
 
-def _unused_caps(plain: Any) -> list[nn.Module]:
+def _unused_caps(plain: Any) -> list[Any]:
     """Gemma-3's attention keeps its config's soft cap, and Hugging Face never applies it."""
     attentions = [each for each in plain.modules() if type(each).__name__ == "Gemma3Attention"]
     return [each for each in attentions if each.attn_logit_softcapping]

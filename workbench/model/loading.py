@@ -59,7 +59,7 @@ def load(
     tokenizer = _checked_tokenizer(tokenizer)
     with quietly():
         if named:
-            source = sources.resolved(name or (DEFAULT_HOOKED if has_hooked_transformer() else DEFAULT))
+            source = sources.resolved(str(name or (DEFAULT_HOOKED if has_hooked_transformer() else DEFAULT)))
             with sources.reading(source):
                 model = _from_name(source, tokenizer, dtype or torch.float32, place, device_map)
         else:

@@ -132,17 +132,11 @@ def _is_begun(asked: str | Messages) -> bool:
 
 
 def continue_rows(
-    model: Model,
-    rows: Sequence[Row],
-    intervention: Intervention | None,
-    new_tokens: int,
-    *,
-    temperature: float = 0.0,
-    seed: int = 0,
+    model: Model, rows: Sequence[Row], intervention: Intervention | None, new_tokens: int
 ) -> list[list[int]]:
-    """Up to `new_tokens` ids after each row; an end-of-text token is kept, and is the last."""
+    """Up to `new_tokens` greedy ids after each row; an end-of-text token is kept, and is the last."""
     check_count("new_tokens", new_tokens)
-    return write(model, rows, [intervention], new_tokens, Sampling(temperature, seed=seed))[0]
+    return write(model, rows, [intervention], new_tokens, Sampling())[0]
 
 
 def with_replies(
