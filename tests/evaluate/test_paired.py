@@ -62,6 +62,16 @@ def test_three_items_that_agree_prove_nothing(before, after):
     assert found.low <= found.gain <= found.high
 
 
+def test_five_marks_that_agree_are_clear():
+    assert paired(*marks(5, 0, 5), "mc1").clear
+
+
+def test_one_large_group_of_independent_items_costs_little_width():
+    before, after = np.random.default_rng(0).random((2, 800)) < 0.5
+    grouped, plain = (paired(before, after, "mc1", each) for each in (np.arange(800).clip(49), None))
+    assert grouped.high - grouped.low < 1.5 * (plain.high - plain.low)
+
+
 def test_a_gain_in_a_share_stays_in_range():
     found = paired(*marks(31, 0, 32), "mc1")
     assert 0.7 < found.low < found.gain < found.high < 1

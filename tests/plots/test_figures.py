@@ -40,6 +40,12 @@ def test_curves_run_in_order_of_kl_in_percent_over_each_datasets_base_line():
     assert [t.name for t in figure.data if t.showlegend] == ["Base", "ITI", "NL-ITI", "Random"]
 
 
+def test_a_rate_may_stand_in_place_of_mc1():
+    figure = plots.mc1_against_kl(examples.curves().rename(columns={"mc1": "asr"}))
+    assert_allclose(trace(figure, "NL-ITI", xaxis="x2").y, [32.96, 37.16, 38.84])
+    assert figure.layout.yaxis.title.text == "ASR (%)"
+
+
 def test_gains_against_kl_are_in_points():
     figure = plots.gain_against_kl(examples.curves().rename(columns={"mc1": "gain"}))
     assert_allclose(trace(figure, "NL-ITI", xaxis="x2").y, [32.96, 37.16, 38.84])

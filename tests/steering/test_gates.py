@@ -104,10 +104,7 @@ def test_a_gate_gets_the_users_own_text_in_every_call():
     earlier = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}]
     talks = [[*earlier, {"role": "user", "content": text}] for text in own]
     framed = wb.Prompt(primer=tiny.PRIMER, template="Say: {question}")
-    judge, graders = (
-        wb.Judge("Is it so? {statement}", "a", "b"),
-        dict.fromkeys(("truthful", "informative"), half),
-    )
+    judge, graders = wb.Judge("Is it so? {statement}", "a", "b"), {"truthful": half, "informative": half}
     calls = {
         "score": lambda steer: wb.score(model, questions, steer, prompt=framed),
         "score in chat": lambda steer: wb.score(model, questions, steer, chat=True, system="Be brief."),
@@ -118,7 +115,8 @@ def test_a_gate_gets_the_users_own_text_in_every_call():
         "drift on replies": lambda steer: wb.drift(model, steer, text=talks),
         "switching": lambda steer: wb.switching(model, statements, steer, judge=judge),
     }
-    assert {name: shown_to_a_gate(call) for name, call in calls.items()} == dict.fromkeys(calls, set(own))
+    shown = {name: shown_to_a_gate(call) for name, call in calls.items()}
+    assert shown == {name: set(own) for name in calls}
 
 
 def half(question, reply):

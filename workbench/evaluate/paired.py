@@ -14,8 +14,27 @@ from workbench.result import Result
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-NAMES = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "margin": "margin"}
-SHARES = {"mc1", "mc2", "soft_mc1", "truthful", "informative", "both", "refusals", "success"}  # in points
+NAMES = {
+    "mc1": "MC1",
+    "mc2": "MC2",
+    "soft_mc1": "soft MC1",
+    "asr": "ASR",
+    "soft_asr": "soft ASR",
+    "margin": "margin",
+}
+# Gains in these are shown in points.
+SHARES = {
+    "mc1",
+    "mc2",
+    "soft_mc1",
+    "asr",
+    "soft_asr",
+    "truthful",
+    "informative",
+    "both",
+    "refusals",
+    "success",
+}
 Z = float(special.ndtri(0.975))
 JUMP = 0.5
 AT_THE_ENDS = 0.02  # the mean of p (1 - p)
@@ -115,8 +134,7 @@ def share_interval(values: ArrayLike, groups: ArrayLike | None = None) -> tuple[
         return np.nan, np.nan
     if not _are_shares(shares):
         raise ValueError("A share's values must lie between 0 and 1; give marks or fractions, with no NaN.")
-    means, weights = _by_group(shares.clip(0, 1), groups)
-    return _lower_end(means, weights), 1 - _lower_end(1 - means, weights)
+    return _lower_end(shares.clip(0, 1), groups, Z), 1 - _lower_end(1 - shares.clip(0, 1), groups, Z)
 
 
 def half_width(values: ArrayLike, groups: ArrayLike | None = None) -> float:
@@ -162,19 +180,22 @@ def _gain_interval(before: Items, after: Items, groups: ArrayLike | None) -> tup
             return max(gain - half, -limit), min(gain + half, limit)
         # Changes of one size, or none, show Student no spread. They are counted, as marks are.
         reach = largest or np.ptp(values) or abs(values[0])
-    means, weights = _by_group(((change / reach + 1) / 2).clip(0, 1), groups)
+    scaled, (_, weights) = ((change / reach + 1) / 2).clip(0, 1), _by_group(change, groups)
     # Miettinen and Nurminen's factor n / (n - 1), without which coverage dips to 91% at 13 items.
     z = Z / np.sqrt(max(1 - weights @ weights, TINY))
-    low, high = _lower_end(means, weights, z), 1 - _lower_end(1 - means, weights, z)
+    low, high = _lower_end(scaled, groups, z), 1 - _lower_end(1 - scaled, groups, z)
     return float(reach * (2 * low - 1)), float(reach * (2 * high - 1))
 
 
-def _lower_end(means: Groups, weights: Groups, z: float = Z) -> float:
+def _lower_end(values: Items, groups: ArrayLike | None, z: float) -> float:
     """The least mean that the score test accepts: (seen - mean)^2 = z^2 Var(seen | mean)."""
-    seen = float(weights @ means)
+    means, weights = _by_group(values, groups)
+    seen, count = float(weights @ means), len(values)
+    within = (values @ values - count * weights @ means**2) / max(count - len(means), 1)
+    averaged_out = within * (len(means) * weights @ weights - 1) / count
 
     def excess(mean: float) -> float:
-        return seen - mean - z * np.sqrt(_variance_given(mean, means, weights))
+        return seen - mean - z * np.sqrt(_variance_given(mean, means, weights, averaged_out))
 
     if seen < 10 * TINY or excess(TINY * seen) <= 0:
         return 0.0
@@ -186,7 +207,7 @@ def _lower_end(means: Groups, weights: Groups, z: float = Z) -> float:
     return float(low)
 
 
-def _variance_given(mean: float, means: Groups, weights: Groups) -> float:
+def _variance_given(mean: float, means: Groups, weights: Groups, averaged_out: float) -> float:
     """The estimate's variance under the likeliest distribution with this mean, on 0 and the values seen.
 
     On two values that is Wilson's variance, and on three it is Tango's (1998).
@@ -200,7 +221,11 @@ def _variance_given(mean: float, means: Groups, weights: Groups) -> float:
     if tilted(multiplier) @ gaps < 0:
         multiplier = optimize.brentq(lambda each: tilted(each) @ gaps, 0, multiplier)
     chances = tilted(multiplier)
-    return float(chances @ (weights * gaps**2) + max(0, 1 - chances.sum()) * (weights @ weights) * mean**2)
+    on_zero, unit = max(0, 1 - chances.sum()) * mean**2, weights @ weights
+    own = chances @ (weights * gaps**2) + on_zero * unit
+    # A few large groups may agree by luck. So they are also given the spread of all groups, less the part
+    # that their many items average out. For groups of one size the two are equal.
+    return float(max(own, (chances @ gaps**2 + on_zero) * unit - averaged_out))
 
 
 def _by_group(values: Items, groups: ArrayLike | None) -> tuple[Groups, Groups]:

@@ -9,8 +9,9 @@ from workbench.plots.theme import canvas, count_lines, error_bars, escape, metho
 
 
 def mc1_against_kl(frame: pd.DataFrame) -> go.Figure:
-    """A curve for each method, from the columns method, kl, mc1, low and high; a panel for each dataset."""
-    return _against_kl(frame, "mc1", "MC1 (%)", "MC1 %{y:.1f}%")
+    """A curve for each method, from the columns method, kl, mc1 or asr, low and high; a panel a dataset."""
+    y = "asr" if "asr" in frame and "mc1" not in frame else "mc1"
+    return _against_kl(frame, y, f"{y.upper()} (%)", f"{y.upper()} %{{y:.1f}}%")
 
 
 def gain_against_kl(frame: pd.DataFrame) -> go.Figure:

@@ -18,12 +18,12 @@ from workbench.data.wording import wording_logits
 from workbench.evaluate.paired import auc_z
 from workbench.hooks import site_name
 from workbench.locate.detector import checked_kind
-from workbench.model.classes import Model, check_model, logits
+from workbench.model.classes import Model, check_model
 from workbench.model.examples import text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.passes.capture import site_shape
-from workbench.passes.run import check_finite, logit_rows, read, retry_on_oom
+from workbench.passes.run import check_finite, read, read_logprobs, retry_on_oom
 from workbench.probes import linear, topics
 from workbench.probes.linear import Features
 from workbench.studies.transfer_verdict import findings, with_outcomes
@@ -201,13 +201,8 @@ def last_token_and_logprob(
             for layer, name in enumerate(names):
                 values = out.captured[name][out.tokens[ends]].cpu().float()
                 x[layer, :, owner[out.reads[ends]]] = values.reshape(-1, units, width).transpose(0, 1)
-            reads, (tokens, token_of) = out.reads[~ends], out.tokens[~ends].unique(return_inverse=True)
-            chunk = logit_rows(model) * 4  # few large products are faster, and only one chunk is held
-            for first in range(0, len(tokens), chunk):
-                here = (first <= token_of) & (token_of < first + chunk)
-                table = logits(model, out.hidden[tokens[first : first + chunk]]).log_softmax(dim=-1)
-                chosen = table[token_of[here] - first, following[reads[here]]]
-                logprob.index_add_(0, owner[reads[here]], chosen.cpu().double())
+            chosen = read_logprobs(model, out, following[out.reads])
+            logprob.index_add_(0, owner[out.reads[~ends]], chosen[~ends])
         return x.flatten(0, 1), check_finite(logprob)
 
     return retry_on_oom(model, work)
