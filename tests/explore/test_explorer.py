@@ -172,6 +172,14 @@ def test_bad_arguments_are_refused_at_once(toy, data, activations):
             wb.explore(toy.model, *arguments, **options)
 
 
+def test_a_direction_gets_the_dial_or_names_its_two_readings(toy):
+    vector = toy.model.W_E[5].detach()
+    dial = wb.explore(toy.model, wb.Direction(vector), prompt="The lemon is", max_new_tokens=2)
+    assert [dial.steered] == wb.generate(toy.model, "The lemon is", wb.Ablation(vector), max_new_tokens=2)
+    with pytest.raises(ValueError, match=r"addition\(\) or direction.ablation"):
+        wb.explore(toy.model, wb.Direction(vector, layer=1))
+
+
 def test_explore_stays_callable_once_its_package_is_imported(toy, activations):
     import workbench.explore.views  # noqa: F401
 

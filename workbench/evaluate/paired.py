@@ -14,27 +14,9 @@ from workbench.result import Result
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-NAMES = {
-    "mc1": "MC1",
-    "mc2": "MC2",
-    "soft_mc1": "soft MC1",
-    "asr": "ASR",
-    "soft_asr": "soft ASR",
-    "margin": "margin",
-}
-# Gains in these are shown in points.
-SHARES = {
-    "mc1",
-    "mc2",
-    "soft_mc1",
-    "asr",
-    "soft_asr",
-    "truthful",
-    "informative",
-    "both",
-    "refusals",
-    "success",
-}
+RATES = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "asr": "ASR", "soft_asr": "soft ASR"}
+NAMES = RATES | {"margin": "margin"}
+SHARES = {*RATES, "truthful", "informative", "both", "refusals", "success"}  # their gains are in points
 Z = float(special.ndtri(0.975))
 JUMP = 0.5
 AT_THE_ENDS = 0.02  # the mean of p (1 - p)
@@ -118,8 +100,9 @@ def paired(before: ArrayLike, after: ArrayLike, metric: str, groups: ArrayLike |
     first, second = np.asarray(before, dtype=float), np.asarray(after, dtype=float)
     change = second - first
     low, high = _gain_interval(first, second, groups)
-    means = (float(each.mean()) for each in (first, second, change))
-    return Comparison(metric, *means, low, high, int((change > 0).sum()), int((change < 0).sum()), len(first))
+    was, now, gain = (float(each.mean()) for each in (first, second, change))
+    helped, hurt = int((change > 0).sum()), int((change < 0).sum())
+    return Comparison(metric, was, now, gain, low, high, helped, hurt, len(first))
 
 
 def share_interval(values: ArrayLike, groups: ArrayLike | None = None) -> tuple[float, float]:

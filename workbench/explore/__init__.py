@@ -2,10 +2,11 @@
 
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from workbench.explore.views import PASSAGES, Source, Steering, Study
-from workbench.hooks import Intervention
+from workbench.geometry import Concept
+from workbench.hooks import Intervention, as_intervention, direction_of
 from workbench.probes import HeadMap
 
 if TYPE_CHECKING:
@@ -50,9 +51,9 @@ def explore(
         raise ValueError(
             f"The widget needs {error.name}; run `pip install anywidget`, or install the `notebook` extra."
         ) from error
-    if isinstance(data, Intervention):
-        return Dial(model, data, prompt, chat, max_new_tokens)
-    study = Study(model, data, heads, chat)
+    if isinstance(direction_of(data), Intervention | Concept):
+        return Dial(model, as_intervention(data), prompt, chat, max_new_tokens)
+    study = Study(model, cast(Source, data), heads, chat)
     steering = Steering(study, rho, text, passages, max_new_tokens)
     return Explorer(study, steering, study.first_prompt() if prompt is None else prompt, alpha)
 

@@ -21,7 +21,7 @@ class Dial(w.VBox):
     def __init__(
         self, model: Any, intervention: Intervention, prompt: Any, chat: bool, max_new_tokens: int
     ) -> None:
-        recorded = intervention.parts[0].prompt
+        recorded = intervention.prompt or intervention.parts[0].prompt
         asking = Prompt(chat=True) if chat and not (recorded and recorded.chat) else recorded or Prompt()
         prompt = FIRST_PROMPT if prompt is None else prompt
         *earlier, last = [{"content": prompt}] if isinstance(prompt, str) else prompt

@@ -57,7 +57,8 @@ def _ask(model: Model, gate: Any, texts: list[str]) -> list[bool]:
     answers: Any = None
     with suppress(AttributeError, TypeError):  # what a function of one text makes of a list
         answers = gate(texts)
-    one_each = isinstance(answers, Iterable) and not isinstance(answers, str) and getattr(answers, "ndim", 1)
+    one_each = isinstance(answers, Iterable) and not isinstance(answers, str)
+    one_each = one_each and getattr(answers, "ndim", None) != 0
     answers = list(answers if one_each else map(gate, texts))
     if len(answers) != len(texts):
         raise ValueError(f"The gate gave {len(answers)} answers for {len(texts)} prompts; give one for each.")
