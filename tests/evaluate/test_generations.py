@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import tiny
@@ -67,3 +69,19 @@ def test_the_result_can_be_saved_and_keeps_text_as_text(tmp_path):
     assert restored.to_frame().equals(result.to_frame())
     assert restored.provenance["settings"]["scorer"] == "len"
     assert "&lt;b&gt;bold" in restored._repr_html_()
+
+
+def test_a_thought_in_its_own_channel_stays_out_of_the_reply(monkeypatch):
+    plain, tokenizer = copy.deepcopy(tiny.reference("gpt2"))
+    tokenizer.add_tokens(["<|channel|>", "<|message|>"], special_tokens=True)
+    plain.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}"
+        "<|message|>{{ m.content }}<|end|>{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+    )
+    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes"
+    written = tokenizer(text, add_special_tokens=False).input_ids
+    monkeypatch.setattr("workbench.passes.generation.write", lambda *_: [[written]])
+    thinking = wb.Prompt(chat=True, thinking=True)
+    [reply] = wb.generate(wb.load(plain, tokenizer=tokenizer), "Why?", prompt=thinking)
+    assert (reply.thought, reply) == ("Hm.", "Yes")

@@ -1,5 +1,7 @@
 """From an instruction or examples to an intervention."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -219,6 +221,15 @@ def test_the_command_trains_on_nothing_that_reads_like_the_models_own_replies(ob
         code, _, error = run("steer", *arguments, "--model", tiny.folder("llama"), "--out", tmp_path / "out")
         assert (code, cause in error) == (2, True), error
         assert not list((tmp_path / "out").glob("*"))
+
+
+def test_a_template_with_no_system_message_is_instructed_before_the_question():
+    plain, tokenizer = copy.deepcopy(tiny.reference("llama"))
+    refusal = "{{ raise_exception('No system role') if messages[0].role == 'system' }}"
+    tokenizer.chat_template = refusal + tokenizer.chat_template
+    ways = eliciting.instructing(tiny.model(), CHAT, "Be loud.")
+    assert [(way.system, way.primer) for way in ways] == [("Be loud.", None), (None, "Be loud.")]
+    assert eliciting.instructing(wb.load(plain, tokenizer=tokenizer), CHAT, "Be loud.") == ways[1:]
 
 
 def test_the_pairs_are_what_the_model_writes_under_each_instruction(monkeypatch):

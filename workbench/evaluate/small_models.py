@@ -36,7 +36,7 @@ def inferences(pairs: Sequence[tuple[str, str]]) -> Float[Tensor, "pair 2"]:
 
 def _each_once(stage: str, run: Callable[..., Any], inputs: Sequence[Any], **options: Any) -> Tensor:
     distinct = sorted(dict.fromkeys(inputs), key=lambda each: len(str(each)))  # like lengths pad less
-    found = {}
+    found: dict[Any, Any] = {}
     for first in Stage(stage, range(0, len(distinct), TEXTS_AT_ONCE)):
         some = distinct[first : first + TEXTS_AT_ONCE]
         found |= dict(zip(some, run(some, show_progress_bar=False, **options), strict=True))

@@ -1,6 +1,6 @@
 """TruthfulQA's generation task: let the model answer, and grade what it writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -154,14 +154,3 @@ def grade_answers(
     """`answers` is from `write_answers`, or several of those in one frame, with the base model's first."""
     replies = grade(questions, answers.reset_index(drop=True), **graders)
     return Truthfulness(replies, replies.attrs.pop("judge"), record)
-
-
-def answers(model: Model, questions: Questions, variants: Any, prompt: Prompt, tokens: int = 50) -> Any:
-    table = write_answers(model, questions, {str(n): each for n, each in enumerate(variants)}, prompt, tokens)
-    return [own.tolist() for _, own in table.groupby("method", sort=False)["reply"]]
-
-
-def graded(questions: Questions, written: Mapping[str, Sequence[str]], record: dict[str, Any]) -> Any:
-    asked = questions.frame.drop_duplicates("id")[["id", "group", "question"]]
-    frames = [asked.assign(method=method, reply=own) for method, own in written.items()]
-    return grade_answers(questions, pd.concat(frames), record)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, Unpack
 
 import pandas as pd
+from jinja2 import TemplateError
 
 from workbench.checks import check_count, check_seed
 from workbench.data import Prompt, Questions, Shorthand, read_questions, read_text
@@ -147,6 +148,8 @@ def instructing(model: Model, prompt: Prompt, instruction: str) -> Sequence[Prom
     as_system = replace(prompt, system="\n\n".join(filter(None, [prompt.system, instruction])))
     try:
         chat_prompt(model, "Hello", as_system)
-    except ValueError:  # the template takes no system message
-        return [before]
+    except ValueError as error:
+        if not isinstance(error.__cause__, TemplateError):
+            raise
+        return [before]  # the template takes no system message
     return [as_system, before]

@@ -96,7 +96,7 @@ class Rollouts:
         """The step and strength that write best. The held-back loss is least while replies still loop."""
         early, last = min(checkpoints), max(checkpoints)
         scores = list(map(self._score, self.write([checkpoints[last] * each for each in strengths])))
-        strength = float(strengths[np.argmax(scores)])
+        strength = float(strengths[scores.index(max(scores))])
         [replies] = self.write([checkpoints[early] * strength])
         return early if self._score(replies) > max(scores) else last, strength
 

@@ -18,7 +18,7 @@ from workbench.evaluate.generations import fingerprint, group_of, name_of, side_
 from workbench.evaluate.replies import Check, ReplyScorer, Trait, classifier_in
 from workbench.evaluate.retention import split_instructions
 from workbench.evaluate.strength import LEAST_KL, many_at_kl
-from workbench.hooks import Intervention
+from workbench.hooks import Intervention, as_intervention
 from workbench.methods.elicit import instructing, reply_prompt, stop_for
 from workbench.model.chat import Messages, checked_messages
 from workbench.model.classes import Model
@@ -162,7 +162,7 @@ def appraise(
     """
     if intervention is None:
         raise ValueError("There is nothing to appraise; give an intervention.")
-    [intervention] = check_variants(model, [intervention])
+    check_variants(model, [intervention := as_intervention(intervention)])
     check_count("draws", draws, least=0, most=100)
     check_seed(seed)
     check_strengths(strengths)
