@@ -46,6 +46,13 @@ def test_mass_mean_is_a_regression_on_the_difference_of_means():
     np.testing.assert_allclose(linear.mass_mean(x, true)(x)[0], reference(along, true, 1e9)(along), atol=0.01)
 
 
+def test_the_scale_on_separable_data_is_the_converged_one():
+    true = torch.arange(48) % 2 == 0
+    x = 2.0 * true[:, None] + 0.01 * torch.randn(48, 1, generator=torch.Generator().manual_seed(0))
+    expected = reference(x, true, linear.ALMOST_FREE)(x.double().numpy())
+    np.testing.assert_allclose(linear.mass_mean(x[None], true)(x[None])[0], expected, rtol=2e-3)
+
+
 def test_ttpd_follows_its_paper():
     x, true, negated = clouds(300, 12)
     own, sets, tau = x[0].double().numpy(), np.arange(300) % 2, np.where(true, 1, -1)

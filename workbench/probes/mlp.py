@@ -19,7 +19,6 @@ from workbench.probes.network import Weights, accuracy_of, network_logits
 
 RECIPES = ("converged", "paper")
 PAPER_EPOCHS, PAPER_BATCH, PAPER_RATE = 10, 32, 5e-4
-EPOCHS = PAPER_EPOCHS
 LARGEST_BATCH, RATE = 128, 1e-2
 WATCHED = 0.15  # the share of the training groups that decides when to stop
 STEPS_PER_CHECK = 16  # at least, so a small set takes several epochs between two checks
