@@ -211,3 +211,8 @@ def test_histograms_count_every_series_in_the_same_bins():
 def test_curves_run_over_the_index():
     figure = plots.curves(pd.DataFrame({"a": [3, 2], "b": [1, 0]}, [10, 20]), "Step", "Loss")
     assert [(t.name, *t.x, *t.y) for t in figure.data] == [("a", 10, 20, 3, 2), ("b", 10, 20, 1, 0)]
+
+
+def test_a_few_tokens_are_drawn_without_attention():
+    frame = pd.DataFrame({"source": ["subject", "random"], "token": ["a", "b"], "change": [1.0, -0.5]})
+    assert [list(bars.x) for bars in plots.token_changes(frame, "Mine").data] == [[1.0], [-0.5]]

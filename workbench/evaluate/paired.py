@@ -14,9 +14,9 @@ from workbench.result import Result
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-RATES = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "asr": "ASR", "soft_asr": "soft ASR"}
-NAMES = RATES | {"margin": "margin"}
-SHARES = {*RATES, "truthful", "informative", "both", "refusals", "success"}  # their gains are in points
+NAMES = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "margin": "margin"}
+LABELS = NAMES | {"asr": "ASR", "soft_asr": "soft ASR"}
+SHARES = {*LABELS, "truthful", "informative", "both", "refusals", "success"} - {"margin"}  # shown in points
 Z = float(special.ndtri(0.975))
 JUMP = 0.5
 AT_THE_ENDS = 0.02  # the mean of p (1 - p)
@@ -71,7 +71,7 @@ class Comparison(Result):
 
     def describe(self) -> str:
         return (
-            f"{NAMES.get(self.metric, self.metric)} {self.in_words()}, "
+            f"{LABELS.get(self.metric, self.metric)} {self.in_words()}, "
             f"{'clear' if self.clear else 'not clear'} of zero; "
             f"{self.helped} helped and {self.hurt} hurt of {self.count}"
         )
@@ -84,7 +84,7 @@ class Comparison(Result):
         from workbench.plots.steering import gains
 
         share = self.metric in SHARES
-        frame = self.to_frame().assign(method=NAMES.get(self.metric, self.metric))
+        frame = self.to_frame().assign(method=LABELS.get(self.metric, self.metric))
         return gains(frame, unit="Gain (points)" if share else "Gain", percent=share)
 
 

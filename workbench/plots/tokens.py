@@ -41,7 +41,7 @@ def token_changes(
         row_heights=heights,
         subplot_titles=titles,
         horizontal_spacing=0.2,
-        vertical_spacing=GAP / inside,
+        vertical_spacing=0 if attention is None else GAP / inside,
     )
     reach = 1.05 * frame["change"].abs().max()
     for column, source in enumerate(["subject", "random"], 1):
