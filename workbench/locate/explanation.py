@@ -23,7 +23,7 @@ from workbench.data import Prompt, Questions, Shorthand, Statements, read_text
 from workbench.data.judge import Judge
 from workbench.evaluate.drift import Text
 from workbench.evaluate.judging import statement_rows
-from workbench.geometry import Concept, Direction
+from workbench.geometry import Cone, Direction
 from workbench.hooks import Ablation, Addition, HeadAblation, HeadShift, Hooks, Intervention, as_intervention
 from workbench.locate.explanation_result import Explanation
 from workbench.model.classes import Model, check_model, context_length, device_of, with_hooks
@@ -119,7 +119,7 @@ def _subject(model: Model, thing: Any, layer: int | None) -> Subject:
         thing = getattr(thing, "direction", thing)
     if getattr(thing, "ndim", None) == 1:
         thing = Direction(torch.as_tensor(thing))
-    if isinstance(thing, Concept):
+    if isinstance(thing, Direction | Cone):
         name = "The direction" if isinstance(thing, Direction) else "The cone's centre"
         if (layer := thing.layer if layer is None else layer) is None:
             return Subject(name, as_intervention(thing, "ablation"), -1, concept=thing)

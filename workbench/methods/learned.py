@@ -21,7 +21,7 @@ from workbench.evaluate.generations import fingerprint
 from workbench.evaluate.strength import check_kl
 from workbench.hooks import HeadShift, Intervention
 from workbench.methods.contract import DEFAULT_KL
-from workbench.methods.iti import Heads
+from workbench.methods.heads import Heads
 from workbench.methods.learned_loss import AnswerLoss, Recipe
 from workbench.methods.learned_offsets import Offsets
 from workbench.model.classes import Model, check_model, context_length, frozen

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from jaxtyping import Float
@@ -36,7 +37,7 @@ class AnswerScorer:
         """The groups in even parts that each fit a backward pass, if they are steered from `start` on."""
         tokens = np.array([self._steered_tokens(group, start) for group in groups])
         parts = (tokens.cumsum() - tokens / 2) * math.ceil(tokens.sum() / TOKENS_AT_ONCE) // tokens.sum()
-        return [[groups[number] for number in np.flatnonzero(parts == part)] for part in np.unique(parts)]
+        return [list(compress(groups, parts == part)) for part in np.unique(parts)]
 
     def _steered_tokens(self, group: list[int], start: str) -> int:
         """Answers that open alike share their tokens, so those count once."""
