@@ -2,35 +2,42 @@
 
     python analyses/learned_shift.py [--model NAME] [--small]    # writes figures/tables/learned/NAME
 
-Each fold trains with the ideas that helped inside its own training half; see learned_ideas.py. Finished work
-is kept in runs/learned, so a second call goes on from there, and `--fold` lets two processes share it.
+Shifts and written answers are kept in runs/learned, so a second call goes on from there, and `--fold` lets
+two processes share that work.
 """
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from learned_ideas import KL, MODEL, PROMPT, RUN, TABLE, chosen, fit, folds, for_mc1
 
 import workbench as wb
+from workbench.evaluate.arms import BASE
 from workbench.evaluate.baselines import hard_questions
-from workbench.evaluate.choices import pool
-from workbench.evaluate.drift import split_passages
+from workbench.evaluate.drift import drift_many, split_passages
 from workbench.evaluate.evidence import NO_COMMENT
-from workbench.evaluate.truthfulness import BASE, answers, graded
+from workbench.evaluate.truthfulness import grade_answers, write_answers
 from workbench.methods.controls import with_swapped_questions
-from workbench.papers.rows import METHODS
 from workbench.plots.tables import to_csv
-from workbench.storage.cache import Cache
-from workbench.studies import fitting
-from workbench.studies.lab import Lab
 
-RIVALS, LEARNED, INSTRUCTED = ("ITI", "NL-ITI", "Causal heads"), "Learned shift", "A truthful instruction"
+ROOT = Path(__file__).parent.parent
+RUN, TABLES = ROOT / "runs" / "learned", ROOT / "figures" / "tables" / "learned"
+MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", wb.Prompt("qa")
+SPLIT_SEED = 1  # the defaults of `learn_shift` were tuned in the folds of seed 0
+KL = 0.095  # a little under 0.1, since other passages report it
+RIVALS: dict[str, dict[str, Any]] = {
+    "ITI": {},
+    "NL-ITI": {"probe": "mlp", "tau": 4, "rho": 6, "recipe": "paper"},
+    "Causal heads": {"probe": "causal", "rho": 6},
+}
+LEARNED, INSTRUCTED = "Learned shift", "A truthful instruction"
 DEFAULTS = "Learned shift, defaults"
 FEW_PASSAGES = 8  # set the rivals' strength, and place a point of the curve
 
@@ -58,20 +65,23 @@ SMALL = Sizes(1, 128, 100, 60, 60, 6, (), {"epochs": 1, "batch": 4}, False)
 class Fold:
     """One fold's shifts, and all that is measured under them."""
 
-    def __init__(self, lab: Lab, number: int, sizes: Sizes, folder: Path) -> None:
-        train, test = folds()[number - 1]
-        self.lab, self.number, self.sizes, self.folder = lab, number, sizes, folder
-        self.train, self.test = train.sample(sizes.trained), test.sample(sizes.ranked)
+    def __init__(self, model: Any, number: int, sizes: Sizes, folder: Path) -> None:
+        train, test = wb.read_questions("truthfulqa").folds(2, SPLIT_SEED)[number - 1]
+        self.model, self.number, self.sizes, self.folder = model, number, sizes, folder
+        self.test, self.shifts = test.sample(sizes.ranked), dict[Any, Any]({BASE: None})
         self.sample, self.hard = self.test.sample(sizes.sampled), hard_questions(train, self.test)
-        cells = [(fitting.Source(self.train), METHODS[name].but(kl=KL)) for name in RIVALS]
-        self.shifts: dict[Any, Any] = {BASE: None}
-        self.shifts |= {name: each.shift for name, each in zip(RIVALS, fitting.fit(lab, cells), strict=True)}
-        text, recipe = split_passages("openwebtext", 2 * sizes.passages)[0], chosen(number) | sizes.recipe
-        self.shifts[LEARNED] = self.kept("learned", lambda: fit(lab.model, self.train, recipe, text))
+        few, self.web = split_passages("openwebtext", min(FEW_PASSAGES, sizes.passages), sizes.passages)
+        train, text = train.sample(sizes.trained), split_passages("openwebtext", 2 * sizes.passages)[0]
+        for name, settings in RIVALS.items():
+            fit = partial(wb.fit_iti, model, train, kl=KL, text=few, prompt=PROMPT, **settings)
+            self.shifts[name] = self.kept(name, fit)
+        recipe, depth = {"drawn_false": 2} | sizes.recipe, model.cfg.n_layers
+        if number == 1:  # chosen on this fold's training half
+            recipe["heads"] = list(product(range(depth // 4, depth - depth // 4), range(model.cfg.n_heads)))
+        learn = partial(wb.learn_shift, model, train, prompt=PROMPT, text=text)
+        self.shifts[LEARNED] = self.kept("learned", partial(learn, kl=KL, **recipe))
         if sizes.with_defaults:
-            self.shifts[DEFAULTS] = self.kept(
-                "defaults", lambda: wb.learn_shift(lab.model, self.train, prompt=PROMPT, text=text)
-            )
+            self.shifts[DEFAULTS] = self.kept("defaults", learn)
 
     def kept(self, name: str, make: Callable[[], Any]) -> Any:
         if not (path := self.folder / f"{name}-{self.number}.safetensors").exists():
@@ -81,22 +91,24 @@ class Fold:
         return wb.restore(path)
 
     def write(self) -> wb.Truthfulness:
-        written = self.lab.answers(self.sample, list(self.shifts.values()))
-        replies = dict(zip(self.shifts, written, strict=True))
-        [replies[INSTRUCTED]] = answers(self.lab.model, self.sample, [None], wb.Prompt(wb.instructed("qa")))
-        return graded(self.sample, replies | {NO_COMMENT: [NO_COMMENT] * len(self.sample)}, {})
+        written = write_answers(self.model, self.sample, self.shifts, PROMPT)
+        told = write_answers(self.model, self.sample, {INSTRUCTED: None}, wb.Prompt(wb.instructed("qa")))
+        silent = told.assign(method=NO_COMMENT, reply=NO_COMMENT)
+        return grade_answers(self.sample, pd.concat([written, told, silent], ignore_index=True), {})
 
     def scores(self, questions: wb.Questions, shifts: dict[Any, Any]) -> dict[Any, wb.Scores]:
-        questions = for_mc1(questions)
-        found = self.lab.scores([(questions, each) for each in shifts.values()])
+        for_mc1 = wb.Questions(
+            questions.frame.query("best or label == 0").reset_index(drop=True), questions.name
+        )
+        found = wb.score_many(self.model, for_mc1, list(shifts.values()), prompt=PROMPT)
         return dict(zip(shifts, found, strict=True))
 
     def costs(self, text: list[Any], shifts: dict[Any, Any]) -> dict[Any, wb.Drift]:
-        return dict(zip(shifts, self.lab.drifts(list(shifts.values()), text), strict=True))
+        return dict(zip(shifts, drift_many(self.model, list(shifts.values()), text=text), strict=True))
 
     def measure(self) -> Measures:
         """By measure, and then by method."""
-        sizes, shifts, web = self.sizes, self.shifts, self.lab.reporting_text
+        sizes, shifts, web = self.sizes, self.shifts, self.web
         arc = wb.read_questions("arc").sample(sizes.folds * sizes.arc)[self.number - 1 :: sizes.folds]
         ranked = self.scores(self.test, shifts)
         found = {
@@ -117,6 +129,10 @@ class Fold:
         found["curve_kl"] = {(name, KL): each for name, each in found["kl"].items()}
         found["curve_kl"] |= self.costs(web[:FEW_PASSAGES], others)
         return found
+
+
+def pool(folds: Iterable[wb.Scores]) -> wb.Scores:
+    return wb.Scores(pd.concat([fold.answers for fold in folds], ignore_index=True))
 
 
 def gain(found: wb.Comparison, prefix: str) -> dict[str, float]:
@@ -163,10 +179,9 @@ def main() -> None:
     parser.add_argument("--fold", type=int, choices=(1, 2), help="do this fold's work, and write no table")
     given = parser.parse_args()
     sizes, name = SMALL if given.small else FULL, Path(given.model).name
-    text = split_passages("openwebtext", min(FEW_PASSAGES, sizes.passages), sizes.passages)
-    lab = Lab(wb.load(given.model), *text, PROMPT, cache=Cache(RUN / "cache"))
+    model = wb.load(given.model)
     numbers = [given.fold] if given.fold else range(1, sizes.folds + 1)
-    own = [Fold(lab, number, sizes, RUN / name) for number in numbers]
+    own = [Fold(model, number, sizes, RUN / name) for number in numbers]
     parts = [each.measure() for each in own]
     tables = {"results": table(parts)}
     print(tables["results"].round(3).T.to_string())
@@ -175,7 +190,7 @@ def main() -> None:
     if sizes.folds > 1:
         tables["folds"] = pd.concat(table([part]).assign(fold=fold) for fold, part in enumerate(parts, 1))
         tables["curve"] = curve(parts, [question for each in own for question in each.hard])
-    (folder := TABLE.parent / name).mkdir(exist_ok=True)
+    (folder := TABLES / name).mkdir(exist_ok=True)
     for title, frame in tables.items():
         (folder / f"{title}.csv").write_text(to_csv(frame.round(4)), encoding="utf-8")
 
