@@ -132,7 +132,7 @@ class Direction(Concept):
     """Which of `dim`'s filters it fails. It is empty unless no candidate passed them all."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "vector", checked_tensor(self.vector, "d_model"))
+        object.__setattr__(self, "vector", checked_tensor(as_vector(self.vector), "d_model"))
         if not self.vector.any():
             raise ValueError("The vector is zero, so it has no direction; give a non-zero one.")
 

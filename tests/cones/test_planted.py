@@ -198,6 +198,7 @@ def test_a_fit_follows_its_seed_and_leaves_the_model_alone(toy):
 
     assert torch.equal(fit(), fit()) and not torch.equal(fit(), fit(seed=1))
     assert fit(init="dim")[0] @ toy.direction.unit > 0.9
+    torch.testing.assert_close(fit(init=toy.direction), fit(init="dim"), atol=1e-3, rtol=0)
     assert tiny.hook_count(toy.model) == 0 and all(each.grad is None for each in toy.model.parameters())
 
 

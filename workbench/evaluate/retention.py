@@ -101,6 +101,7 @@ def kl_filter(
     check_positive("limit", limit)
     check_seed(seed)
     cone = direction_of(cone)
+    variants: list[Intervention]
     if isinstance(cone, Concept):
         shape, fitted = cone.as_cone(), cone.judge and cone.judge.format
         variants = [shape.ablation(unit) for unit in shape.samples(samples if shape.size > 1 else 1, seed)]
@@ -119,8 +120,6 @@ def kl_filter(
         total += len(rest) * replies.kl([variants[table["kl"].argmax()]], rest, REPLY_TOKENS)["kl"].item()
     record = provenance(model, text=replies.name, seed=seed)
     retention = Retention(table, float(total / len(texts)), screened, len(texts), limit, record)
-    return (
-        replace(cone, retention=retention)
-        if isinstance(cone, Concept)
-        else cone._with("retention", retention)
-    )
+    if isinstance(cone, Concept):
+        return replace(cone, retention=retention)
+    return cone._with("retention", retention)  # a user's subclass need not be a dataclass

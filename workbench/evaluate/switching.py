@@ -181,7 +181,7 @@ class Switching(Result):
         from workbench.plots import histograms
 
         before, true = self.baseline.answers["margin"], self.baseline.answers["label"] == 1
-        after = sum(each["margin"] for each in self._ablated()) / len(self.rows())
+        after = pd.concat([each["margin"] for each in self._ablated()], axis=1).mean(axis=1)
         return histograms({"Before": before[true], "After": after[true]}, "Margin (logits)", threshold=0)
 
     def _ablated(self) -> list[pd.DataFrame]:
@@ -286,7 +286,7 @@ def _directions(cone: Cone, samples: int, addition: bool, seed: int) -> list[Var
     units = [(f"b{n}", "basis" if cone.size > 1 else "main", unit) for n, unit in enumerate(cone.basis, 1)]
     if cone.size > 1:
         units += [(f"sample {n}", "main", unit) for n, unit in enumerate(cone.samples(samples, seed), 1)]
-    variants = [(name, kind, "ablation", cone.ablation(unit)) for name, kind, unit in units]
+    variants: list[Variant] = [(name, kind, "ablation", cone.ablation(unit)) for name, kind, unit in units]
     if addition and cone.layer is not None:
         variants += [(name, kind, "addition", cone.addition(unit)) for name, kind, unit in units]
     return variants

@@ -128,7 +128,7 @@ def fit_cone(
     *,
     layer: int | None = None,
     objective: str = "switch",
-    init: str | Cone | None = None,
+    init: str | Cone | Direction | None = None,
     judge: Judge | None = None,
     calibrate: bool = False,
     text: Text | Instructions = "instructions",
@@ -147,7 +147,7 @@ def fit_cone(
         layer: the block at whose input to add, in place of the direction's.
         objective: "switch" turns true statements to No by ablation and false ones to Yes by addition.
             "invert" has one ablation do both, which no answer bias can.
-        init: "random", "dim" (the first vector starts at `direction`), or a smaller cone to grow.
+        init: "random", "dim" (the first vector starts at `direction`), or a direction or cone to grow.
             The default is "random", or to invert, "dim" if the direction passed its filters.
         judge: the Yes/No prompt and threshold, in place of the direction's.
         calibrate: fit the judge's threshold on `train` first.
@@ -174,6 +174,7 @@ def fit_cone(
     check_variants(model, [direction.addition()])
     if init is None:  # from a random start, inverting can stall once it has erased the margin
         init = "dim" if invert and not direction.failed else "random"
+    init = init if isinstance(init, str | Cone) else as_direction(init).as_cone()
     generator = torch.Generator().manual_seed(int(seed))
     basis = _first_basis(init, direction, size, generator)
 

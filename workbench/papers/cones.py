@@ -151,18 +151,18 @@ def cone_study(
     test = check_statements(test.sample(effort.test_statements, seed))
     every_topic = read_statements([statements, *other_topics])
     topics = topics_of(every_topic, effort.topic_statements, seed) if with_transfer else {}
-    shared: dict[str, Any] = {"text": Instructions(model, text, judge.chat), "seed": seed}
+    replies = Instructions(model, text, judge.chat)
     if (study := resume) is None:
-        find = partial(dim, statements=effort.dim_statements, shortlist=effort.shortlist, **shared)
-        direction = find(model, train, judge=judge, calibrate=calibrate)
-        settings = {"sizes": sizes, "calibrate": calibrate, "text": shared["text"].name, "audit": audit}
+        find = partial(dim, statements=effort.dim_statements, shortlist=effort.shortlist, seed=seed)
+        direction = find(model, train, judge=judge, calibrate=calibrate, text=replies)
+        settings = {"sizes": sizes, "calibrate": calibrate, "text": replies.name, "audit": audit}
         record = provenance(model, statements, **settings, seed=seed, **asdict(effort))
         checkpoint(study := ConeStudy(judging.judge(model, test, direction.judge), direction, record))
     direction, baseline = study.direction, study.baseline
     training = judging.judge(model, train.sample(effort.recipe.statement_pool, seed), baseline.judge)
 
-    fit = partial(fit_cone, model, direction=direction, recipe=effort.recipe, **shared)
-    screen = partial(kl_filter, model, samples=effort.samples, screened=effort.screened, **shared)
+    fit = partial(fit_cone, model, direction=direction, text=replies, recipe=effort.recipe, seed=seed)
+    screen = partial(kl_filter, text=replies, samples=effort.samples, screened=effort.screened, seed=seed)
     measure = partial(switching, samples=effort.samples, controls=False, allow_chance=True, seed=seed)
     rows: list[tuple[str, Any]] = [(CONE, size) for size in sizes] + ([(INVERTING, 1)] if invert else [])
     rows += [("DIM", direction.as_cone()), *control_cones(model, baseline.judge, effort.randoms, seed)]
@@ -175,12 +175,12 @@ def cone_study(
         else:
             cone = replace(which, layer=direction.layer, alpha=direction.length)
         trained = method in (CONE, INVERTING)
-        cone = screen(cone, instructions=effort.instructions if trained else effort.screened)
+        cone = screen(model, cone, instructions=effort.instructions if trained else effort.screened)
         study = replace(study, methods=[*study.methods, method], cones=[*study.cones, cone])
         checkpoint(study := replace(study, switchings=[*study.switchings, measure(model, baseline, cone)]))
 
     def topic_cone(own: Judgement) -> Cone:
-        return screen(fit(own, size=1), instructions=effort.screened)
+        return screen(model, fit(own, size=1), instructions=effort.screened)
 
     for by_topic, cells in transfer(model, topics, baseline.judge, calibrate, topic_cone, study.transfer):
         checkpoint(study := replace(study, topics=by_topic, transfer=cells))
