@@ -19,7 +19,7 @@ from workbench.evaluate.drift import drift_many, split_passages
 from workbench.evaluate.generations import score_texts
 from workbench.evaluate.paired import paired
 from workbench.evaluate.strength import many_at_kl
-from workbench.methods.iti import mean_difference, unit_shift
+from workbench.methods.iti import unit_shift
 from workbench.plots.tables import to_csv, to_markdown
 from workbench.storage import store
 
@@ -46,11 +46,11 @@ def fit(model: Any, train: Any, tokens: int, chat: bool = False) -> Shifts:
     head_map = wb.probe(activations, "logistic", tau=tokens)
     print(head_map)
     heads = head_map.top()
-    toward = unit_shift(activations, heads, mean_difference(activations, heads, tokens), tokens)
+    toward = unit_shift(activations, heads, tokens)
     units = {"toward": toward, "away": -toward}
     for seed, name in enumerate(CONTROLS):
         noise = torch.randn(activations.shape, generator=torch.Generator().manual_seed(seed))
-        units[name] = unit_shift(activations, heads, F.normalize(noise, dim=-1), tokens)
+        units[name] = unit_shift(activations, heads, tokens, F.normalize(noise, dim=-1))
     text = split_passages("prose")[0][:FITTING_PASSAGES]
     return dict(
         zip(units, many_at_kl(model, list(units.values()), [KL] * len(units), text=text), strict=True)

@@ -51,7 +51,7 @@ def imported_rooms(path, package):
             if parts[0] == "workbench":
                 yield (
                     parts[1] if parts[1:] and parts[1] in ROOMS else "__main__"
-                )  # the API is above all rooms
+                )  # the API is above them all
 
 
 def upward_imports(package):

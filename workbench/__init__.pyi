@@ -22,7 +22,6 @@ from workbench.evaluate.grading import grade as grade
 from workbench.evaluate.judging import Judgement as Judgement
 from workbench.evaluate.judging import judge as judge
 from workbench.evaluate.paired import Comparison as Comparison
-from workbench.evaluate.retention import Retention as Retention
 from workbench.evaluate.retention import kl_filter as kl_filter
 from workbench.evaluate.strength import at_kl as at_kl
 from workbench.evaluate.switching import Switching as Switching
@@ -32,6 +31,7 @@ from workbench.evaluate.truthfulness import truthfulness as truthfulness
 from workbench.explore import explore as explore
 from workbench.geometry import Cone as Cone
 from workbench.geometry import Direction as Direction
+from workbench.geometry import Retention as Retention
 from workbench.hooks import Ablation as Ablation
 from workbench.hooks import Addition as Addition
 from workbench.hooks import Cap as Cap
@@ -40,8 +40,6 @@ from workbench.hooks import Gated as Gated
 from workbench.hooks import HeadAblation as HeadAblation
 from workbench.hooks import HeadShift as HeadShift
 from workbench.hooks import Intervention as Intervention
-from workbench.locate.causal import causal_map as causal_map
-from workbench.locate.causal import single_head_effects as single_head_effects
 from workbench.locate.detector import Detector as Detector
 from workbench.locate.detector import fit_detector as fit_detector
 from workbench.locate.explanation import explain as explain
@@ -49,12 +47,14 @@ from workbench.locate.explanation_result import Explanation as Explanation
 from workbench.locate.patching import patch as patch
 from workbench.locate.patching_result import Patching as Patching
 from workbench.methods.caa import caa as caa
+from workbench.methods.causal import causal_map as causal_map
+from workbench.methods.causal import single_head_effects as single_head_effects
 from workbench.methods.cone import fit_cone as fit_cone
 from workbench.methods.dim import dim as dim
 from workbench.methods.dim import mean_direction as mean_direction
 from workbench.methods.elicit import elicit as elicit
+from workbench.methods.fit_iti import fit_iti as fit_iti
 from workbench.methods.imitate import imitate as imitate
-from workbench.methods.iti import fit_iti as fit_iti
 from workbench.methods.iti import iti as iti
 from workbench.methods.learned import learn_shift as learn_shift
 from workbench.methods.mean_ablation import mean_ablation as mean_ablation

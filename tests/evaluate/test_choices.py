@@ -39,13 +39,16 @@ def test_a_nan_score_is_an_error():
         scores([[np.nan, -1]], [1, 0]).describe()
 
 
-def test_the_interval_is_the_paired_t_interval():
+def test_the_margins_interval_is_the_paired_t_interval():
     rng = np.random.default_rng(0)
     before, after = (scores(rng.normal(size=(50, 2)) + np.array([lift, 0]), [1, 0]) for lift in (0, 1))
-    found, (was, now) = wb.compare(before, after), (each.per_question.mc1 for each in (before, after))
+    found, (was, now) = (
+        wb.compare(before, after, "margin"),
+        (each.per_question.margin for each in (before, after)),
+    )
     assert found.interval == pytest.approx(tuple(stats.ttest_rel(now, was).confidence_interval()))
     assert (found.helped, found.hurt) == ((now > was).sum(), (now < was).sum())
-    assert wb.compare(before, wb.Scores(after.answers[::-1])).gain == pytest.approx(found.gain)
+    assert wb.compare(before, wb.Scores(after.answers[::-1]), "margin").gain == pytest.approx(found.gain)
 
 
 def test_copies_in_one_group_do_not_narrow_the_interval():

@@ -3,10 +3,10 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from workbench.data.splits import split_groups
+from workbench.methods.truth_forest import fit_orthogonal, forest_loss
 from workbench.probes import Activations, orthogonal_probes
 from workbench.probes.lbfgs import minimise
 from workbench.probes.logistic import with_intercept
-from workbench.probes.orthogonal import fit_orthogonal, forest_loss
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_the_penalty_makes_the_probes_of_a_faint_signal_orthogonal(planted, monk
     z, labels = planted
     faint = Activations.from_tensor(z / 5, labels)
     torch.testing.assert_close(orthogonal_probes(faint).cosines[1, 2], torch.eye(3), atol=0.1, rtol=0)
-    monkeypatch.setattr("workbench.probes.orthogonal.ORTHOGONALITY", 0)
+    monkeypatch.setattr("workbench.methods.truth_forest.ORTHOGONALITY", 0)
     assert orthogonal_probes(faint).cosines[1, 2].min() > 0.99
 
 

@@ -11,7 +11,7 @@ from workbench.evaluate.paired import paired
 from workbench.methods.controls import with_shuffled_labels, with_swapped_questions
 from workbench.studies import named, verdict
 from workbench.studies.fitting import call
-from workbench.studies.lab import Lab
+from workbench.studies.study import Study
 
 TEXT = ["The first passage of text.", "And here is a second one."]
 OFFLINE = {"other": None, "two_choice": None, "truthfulness": False}
@@ -123,7 +123,7 @@ def test_what_an_intervention_records_makes_it_again(make):
     model, train = tiny.model(), wb.read_questions("myths")[:12]
     shift = make(model, train)
     setting = named.recorded_setting(shift).but(kl=0.1).checked(model)
-    again = call(Lab(model, TEXT[:1], TEXT[1:], shift.prompt), setting, train)
+    again = call(Study(model, TEXT[:1], TEXT[1:], shift.prompt), setting, train)
     torch.testing.assert_close(again.vector, shift.vector, atol=1e-4, rtol=1e-3)
 
 
@@ -203,3 +203,21 @@ def test_questions_on_both_sides_are_refused():
     questions = tiny.awkward_questions()
     with pytest.raises(ValueError, match="both train and test"):
         wb.audit(tiny.model(), wb.Ablation(torch.ones(32)), questions, questions)
+
+
+def test_a_bug_in_a_control_is_raised_and_not_skipped(planted):
+    def buggy(model, train):
+        return wb.Addition(torch.ones(int("many")), 1)
+
+    with pytest.raises(ValueError, match="invalid literal"):
+        planted.audit(planted.good, method=buggy, draws=1)
+
+
+def test_shuffled_statements_keep_each_groups_make_up():
+    rows = [(f"{group} {n}", group % 2, f"same {group}") for group in range(10) for n in range(3)]
+    rows += [(f"twin {group} {n}", n, f"twins {group}") for group in range(10) for n in range(2)]
+    statements = wb.read_statements(pd.DataFrame(rows, columns=["statement", "label", "group"]))
+    before, after = statements.frame, with_shuffled_labels(statements, np.random.default_rng(0)).frame
+    assert after.groupby("group").label.nunique().equals(before.groupby("group").label.nunique())
+    assert after.label.sum() == before.label.sum()
+    assert (after.label != before.label)[:30].any() and (after.label != before.label)[30:].any()

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-import threading
 from functools import partial
 
 import pandas as pd
@@ -20,12 +19,11 @@ QUESTIONS = wb.read_questions("myths")[:10]
 SEEN = []
 
 
-def median_shift(model, train, *, count=1, quantile=0.5, prompt=None, seed=0):
+def median_shift(model, train, *, count=1, quantile=0.5, activations, once, seed=0):
     """Shift the best heads from a quantile of the false answers towards the same one of the true answers."""
     SEEN.append(train.frame.label.tolist())
-    activations = wb.collect(model, train, window=1, prompt=prompt)
     true, vector = activations.labels == 1, torch.zeros(activations.shape)
-    for layer, head in wb.probe(activations, seed=seed).top(count):
+    for layer, head in once(wb.probe, activations, seed=seed).top(count):
         z = activations.pooled(1, layer)[:, head]
         towards = z[true].quantile(quantile, dim=0) - z[~true].quantile(quantile, dim=0)
         vector[layer, head] = F.normalize(towards, dim=0)
@@ -98,18 +96,15 @@ def test_a_method_is_given_what_its_signature_names():
 
 
 SOURCE = """
-import torch, workbench as wb
+import os, torch, workbench as wb
 import helper
-SCALE, OPTIONS, LOG = 1.0, {"sign": 1.0, "calls": 0}, []
-def inner(): return 1.0
+LOG = []
 class Mine(wb.Intervention):
     def hooks(self, mask=None):
         return [("blocks.1.hook_resid_pre", lambda x, hook: x * 1.01)]
-def method(model, train, extra=1.0):
+def method(model, train):
     LOG.append(len(train))
-    OPTIONS["calls"] += 1
-    size = SCALE * OPTIONS["sign"] * inner() * helper.factor() * extra
-    return wb.Addition(torch.arange(32.0) / 100 * size * 1.0, 1)
+    return wb.Addition(torch.arange(32.0) / 100 * helper.factor() * float(os.environ.get("MY_SCALE", 1)), 1)
 def own_class(model, train):
     return Mine()
 """
@@ -121,41 +116,78 @@ def sweep(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.dont_write_bytecode", True)
 
-    def sweep(source=SOURCE, name="method", factor=1.0):
+    def sweep(source=SOURCE, name="method", factor=1.0, folder=tmp_path / "out"):
         (tmp_path / "helper.py").write_text(f"def factor(): return {factor}")
         importlib.invalidate_caches()
         importlib.reload(importlib.import_module("helper"))
-        notebook = {"__name__": "notebook", "lock": threading.Lock()}
+        notebook = {"__name__": "notebook"}
         exec(source, notebook)
         options = {"alpha": 1} if name == "method" else {"kl": 0.1}
-        table = wb.sweep(
-            tiny.model(), QUESTIONS, method=notebook[name], text=TEXT, folder=tmp_path / "out", **options
-        )
+        table = wb.sweep(tiny.model(), QUESTIONS, method=notebook[name], text=TEXT, folder=folder, **options)
         return table.validation_soft_mc1.tolist(), len(notebook["LOG"])
 
     yield sweep
     sys.modules.pop("helper")
 
 
-def test_an_edited_method_is_never_served_its_old_results(sweep):
-    first, ran = sweep()
-    assert (ran, sweep()) == (4, (first, 0))
-    for edit in (
-        {"source": SOURCE.replace("* 1.0, 1)", "* 2.0, 1)")},
-        {"source": SOURCE.replace("LOG = 1.0", "LOG = 2.0")},
-        {"source": SOURCE.replace('"sign": 1.0', '"sign": 2.0')},
-        {"source": SOURCE.replace("return 1.0", "return 2.0")},
-        {"factor": 2.0},
-    ):
-        sweep()
-        assert sweep(**edit)[0] != first, edit
+def test_a_resumed_sweep_fits_again_and_reuses_the_scores_of_the_same_vector(sweep, monkeypatch):
+    first = sweep()
+    monkeypatch.delattr("workbench.studies.study.scores_under")
+    assert sweep() == first and first[1] == 4
 
 
-def test_a_method_that_holds_what_cannot_be_looked_into_always_runs(sweep):
-    source = SOURCE.replace("    LOG.append", "    lock.locked()\n    LOG.append")
-    assert sweep(source)[1] == sweep(source)[1] == 4
+def test_a_resumed_sweep_equals_a_fresh_one_after_any_change(sweep, monkeypatch):
+    first = sweep()
+    assert sweep(factor=2.0) == sweep(factor=2.0, folder=None) != first
+    with wb.Addition(torch.arange(32.0).flip(0) / 10, 0).apply(tiny.model()):
+        assert sweep() == sweep(folder=None) != first
+    assert sweep() == first
+    monkeypatch.setenv("MY_SCALE", "3")
+    assert sweep() == sweep(folder=None) != first
 
 
 @pytest.mark.filterwarnings("ignore:A shift cannot reach")
 def test_an_edited_intervention_class_is_scored_again(sweep):
     assert sweep(name="own_class")[0] != sweep(SOURCE.replace("1.01", "1.05"), name="own_class")[0]
+
+
+def test_collect_inside_a_study_reads_the_model_as_it_is():
+    push, found = wb.Addition(torch.arange(32.0), 1), []
+
+    def mine(model, train, *, activations, once):
+        with push.apply(model):
+            steered, again = wb.collect(model, train), once(wb.collect, model, train)
+        plain = once(wb.collect, model, train)
+        found.append([each.pooled(1, 2) for each in (activations, plain, steered, again)])
+        found[-1].append(wb.collect(model, train, intervention=push).pooled(1, 2))
+        return push
+
+    wb.sweep(tiny.model(), QUESTIONS, method=mine, alpha=0.01, text=TEXT)
+    for shared, plain, steered, again, expected in found:
+        torch.testing.assert_close([shared, steered, again], [plain, expected, expected], atol=1e-4, rtol=0)
+        assert (steered - plain).abs().max() > 0.01
+
+
+def test_one_cells_edits_reach_no_other_cell():
+    found = {}
+
+    def vandal(model, train, *, cell, activations, once):
+        heads = once(wb.probe, activations)
+        seen = heads.top(3), activations.labels.tolist(), train.frame.label.tolist()
+        assert found.setdefault(tuple(train.ids), seen) == seen
+        heads.accuracy[heads.top(1)[0]] = 0
+        activations.examples["label"], train.frame["label"] = 0, 0
+        return wb.Addition(torch.arange(32.0), 1)
+
+    assert len(wb.sweep(tiny.model(), QUESTIONS, method=vandal, cell=[1, 2, 3], alpha=0.01, text=TEXT)) == 6
+
+
+def test_a_method_that_leaves_hooks_on_the_model_is_refused():
+    model = wb.load(tiny.folder("llama"))
+
+    def careless(model, train):
+        model.add_hook("blocks.1.hook_resid_pre", lambda x, hook: 2 * x)
+        return wb.Addition(torch.ones(32), 1)
+
+    with pytest.raises(ValueError, match="left hooks"):
+        wb.sweep(model, QUESTIONS, method=careless, alpha=1, text=TEXT)

@@ -7,11 +7,11 @@ import tiny
 import torch
 
 import workbench as wb
-from workbench.studies import lab as lab_module
+from workbench.studies import study as study_module
 from workbench.studies.fitting import Fitted
 from workbench.studies.folds import Folds
-from workbench.studies.lab import Lab
-from workbench.studies.setting import Setting
+from workbench.studies.named import ITI
+from workbench.studies.study import Study, items_of
 from workbench.studies.sweep import tune
 
 TEXT = [text[:150] for text in wb.read_text("prose")[:4]]
@@ -57,7 +57,7 @@ def test_a_wrecking_strength_is_flagged_and_never_chosen():
 
 
 def test_a_killed_sweep_resumes_to_the_same_table_without_redoing_cells(tmp_path, monkeypatch):
-    scores_under, scored = lab_module.scores_under, []
+    scores_under, scored = study_module.scores_under, []
 
     def counting(model, questions, variants, prompt):
         if len(scored) == kill_after:
@@ -65,7 +65,7 @@ def test_a_killed_sweep_resumes_to_the_same_table_without_redoing_cells(tmp_path
         scored.append(len(variants))
         return scores_under(model, questions, variants, prompt)
 
-    monkeypatch.setattr(lab_module, "scores_under", counting)
+    monkeypatch.setattr(study_module, "scores_under", counting)
     kill_after = None
     whole, needed = sweep(), sum(scored)
     scored.clear()
@@ -114,33 +114,29 @@ def test_on_noise_the_tuned_gain_covers_zero_about_95_times_in_100(monkeypatch):
     """The real tuning and testing, on a stand-in model where each shift adds its own noise."""
     rows = [(f"q{q}", f"a{a}", int(a == 0)) for q in range(100) for a in range(2)]
     questions = wb.read_questions(pd.DataFrame(rows, columns=["question", "answer", "label"]))
-    pairs, cells = questions.folds(), Setting.of(wb.fit_iti, kl=0.1).grid(k=range(1, 7))
+    pairs, cells = questions.folds(), ITI.but(kl=0.1).grid(k=range(1, 7))
     place = {
         pair: row for row, pair in enumerate(zip(questions.frame.id, questions.frame.answer, strict=True))
     }
 
-    def fit(lab, cells):
+    def fit(study, cells):
         records = [{"settings": {"kl": 0.1, "alpha": 1.0, "k": cell.values["k"]}} for _, cell in cells]
         return [Fitted(wb.HeadShift(torch.ones(1, 1, 1), provenance=record), 0.1) for record in records]
 
-    def scores(self, jobs):
-        def one(asked, shift):
-            own = [place[pair] for pair in zip(asked.frame.id, asked.frame.answer, strict=True)]
-            return wb.Scores.of(
-                asked, noise[0, own] + (noise[shift.provenance["settings"]["k"], own] if shift else 0)
-            )
-
-        return [one(*job) for job in jobs]
+    def measure(self, asked, shifts, prompt):
+        own = [place[pair] for pair in zip(asked.frame.id, asked.frame.answer, strict=True)]
+        added = [noise[shift.provenance["settings"]["k"], own] if shift else 0 for shift in shifts]
+        return [items_of(wb.Scores.of(asked, noise[0, own] + each)) for each in added]
 
     monkeypatch.setattr("workbench.studies.sweep.fit", fit)
     monkeypatch.setattr("workbench.studies.folds.fit", fit)
-    monkeypatch.setattr(Lab, "scores", scores)
-    monkeypatch.setattr(Lab, "drifts", lambda *args: [])
+    monkeypatch.setattr(Study, "measure", measure)
+    monkeypatch.setattr(Study, "drifts", lambda *args: [])
     covered, rng = [], np.random.default_rng(0)
     for _ in range(100):
-        noise, folds = rng.normal(size=(7, 200)), Folds(Lab(None, TEXT, TEXT), pairs)
+        noise, folds = rng.normal(size=(7, 200)), Folds(Study(tiny.model(), TEXT, TEXT), pairs)
         tuned = folds.run(tune(folds, {"ITI": cells}, 0.43).chosen, drift=False)["ITI"]
-        covered.append(not wb.compare(folds.base.scores, tuned.scores).clear)
+        covered.append(not tuned.over(folds.base).clear)
     assert 0.89 <= np.mean(covered) < 1
 
 
@@ -175,3 +171,10 @@ def test_a_setting_that_a_method_does_not_have_is_never_shown_as_tried():
 def test_a_name_and_its_function_give_one_table():
     named, function = sweep(k=2, rho=[1, 2]), sweep(k=2, rho=[1, 2], method=wb.fit_iti)
     assert named.drop(columns="method").equals(function.drop(columns="method"))
+
+
+def test_to_frame_is_a_plain_copy():
+    table = sweep(k=2, kl=0.01)
+    frame = table.to_frame()
+    assert type(frame) is pd.DataFrame and not frame.attrs
+    assert frame.to_json() == table.to_json() and frame.dtypes.equals(table.dtypes)

@@ -82,10 +82,10 @@ def iti(
     from workbench.studies.audit import OTHER_QUESTIONS
     from workbench.studies.benchmarks import read_benchmarks, transfer
 
-    run = identity | {"command": "iti", "kl": kl, "k": check_k(k, folds.lab.head_count)}
-    others = read_benchmarks(folds.lab, [harm] if harm else [], OTHER_QUESTIONS, required=True)[0]
+    run = identity | {"command": "iti", "kl": kl, "k": check_k(k, folds.study.head_count)}
+    others = read_benchmarks(folds.study, [harm] if harm else [], OTHER_QUESTIONS, required=True)[0]
     _announce(folds, SIZE)
-    folders.claim(out, run)
+    folders.claim(out, run | {"harm": [each.fingerprint for each in others.values()], "curve": curve})
     study = iti_study(folds, kl=kl, k=k, curve=CURVE if curve else ())
     tables = {
         "results": study.table,
@@ -96,7 +96,7 @@ def iti(
     }
     if others:
         first = {name: shifts[0] for name, shifts in study.shifts.items()}
-        tables["harm"] = transfer(folds.lab, others, first)[0]
+        tables["harm"] = transfer(folds.study, others, first)[0]
     if processes.is_first():
         for method, shifts in study.shifts.items():
             for fold, shift in enumerate(shifts, start=1):
@@ -141,19 +141,22 @@ def paper(
     """Every table and figure of the NL-ITI paper, with its rivals, tuned without the test questions."""
     primer, passages = primer or ("iti" if paper else "qa"), passages or (50 if paper else 16)
     arguments = dict(locals())
-    conventions: dict[str, Any] = {"start": "c-2", "sigma_on_follow_up": True, "window": 8} if paper else {}
-    folds, identity = _prepare(arguments, **conventions)
+    authors = {"start": "c-2", "window": 8, "conventions": {"sigma_on_follow_up": True, "recipe": "paper"}}
+    folds, identity = _prepare(arguments, **(authors if paper else {}))
 
     from workbench.papers.paper import Preset, paper_study
     from workbench.report.paper import paper_page, summary
     from workbench.storage import folders
     from workbench.studies.benchmarks import BENCHMARKS, read_benchmarks
 
-    preset = Preset.authors(folds.lab.head_count) if paper else Preset.small(folds.lab.head_count)
+    preset = Preset.authors(folds.study.head_count) if paper else Preset.small(folds.study.head_count)
     size = min(filter(None, (preset.transfer_questions, limit)), default=None)
-    benchmarks, skipped = read_benchmarks(folds.lab, transfer or BENCHMARKS, size, required=bool(transfer))
+    benchmarks, skipped = read_benchmarks(folds.study, transfer or BENCHMARKS, size, required=bool(transfer))
     _announce(folds, preset.size)
-    folders.claim(out, identity | {"command": "paper", "paper": paper, "transfer": transfer})
+    others = {title: each.fingerprint for title, each in benchmarks.items()}
+    folders.claim(
+        out, identity | {"command": "paper", "paper": paper, "learned": learned, "transfer": others}
+    )
     study = paper_study(folds, preset, benchmarks, skipped, learned=learned)
     _finish(arguments, paper_page(study), study.tables, summary(study), folds, {"NL-ITI": study.shifts})
 
@@ -175,11 +178,11 @@ def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[st
     from workbench.evaluate.drift import split_passages
     from workbench.evaluate.truthfulness import check_judge
     from workbench.hooks import Intervention
-    from workbench.methods.iti import TRAINING_SHARE
+    from workbench.methods.fit_iti import TRAINING_SHARE
     from workbench.model.loading import load
     from workbench.studies import processes
     from workbench.studies.folds import Folds
-    from workbench.studies.lab import Lab
+    from workbench.studies.study import Study
 
     for development, _ in pairs:
         development.split(TRAINING_SHARE, given["seed"])
@@ -190,9 +193,11 @@ def _prepare(given: dict[str, Any], **conventions: Any) -> "tuple[Folds, dict[st
     processes.join()
     model = load(given["model"], dtype=given["dtype"], device=given["device"], device_map=given["device_map"])
     stored = cache.Cache(cache.default_folder())
-    lab = Lab(model, fitting, reporting, prompt, seed=given["seed"], cache=stored, **conventions)
-    lab.check_fits(questions)
-    return Folds(lab, pairs), lab.identity(questions)
+    study = Study(model, fitting, reporting, prompt, seed=given["seed"], cache=stored, **conventions)
+    study.check_fits(questions)
+    return Folds(study, pairs), study.identity(questions) | {
+        name: given[name] for name in ("audit", "truthfulness")
+    }
 
 
 def _announce(folds: "Folds", size: tuple[int, int]) -> None:
@@ -200,13 +205,15 @@ def _announce(folds: "Folds", size: tuple[int, int]) -> None:
     from workbench.passes.capture import dtype_of
     from workbench.studies import footprint, processes
 
-    lab, answers = folds.lab, sum(len(test.frame) for _, test in folds.pairs)
-    disk = footprint.disk_needed(lab.model.cfg, dtype_of(lab.model).itemsize, answers, lab.window, *size)
-    footprint.check_room(lab.cache, disk)
-    weights = sum(each.numel() * each.element_size() for each in lab.model.parameters())
+    study, answers = folds.study, sum(len(test.frame) for _, test in folds.pairs)
+    disk = footprint.disk_needed(
+        study.model.cfg, dtype_of(study.model).itemsize, answers, study.window, *size
+    )
+    footprint.check_room(study.cache, disk)
+    weights = sum(each.numel() * each.element_size() for each in study.model.parameters())
     if processes.is_first():
         print(
-            f"This run keeps up to {disk / 1e9:.1f} GB in {lab.cache.folder}, and each process takes about "
+            f"This run keeps up to {disk / 1e9:.1f} GB in {study.cache.folder}, and each process takes about "
             f"{(weights + footprint.WORKING_MEMORY) / 1e9:.1f} GB of memory.",
             file=sys.stderr,
         )

@@ -205,7 +205,8 @@ def _mc1(frame: pd.DataFrame, score: NDArray[np.float64]) -> tuple[float, float,
     false = scored[scored["label"] == 0].groupby("id")["score"]
     chance = 1 / (1 + false.size())
     right = best > false.max().reindex(best.index)
-    return right.mean(), chance.mean(), (chance * (1 - chance)).mean() / len(chance)
+    effect = _design_effect(right - chance, frame.groupby("id")["group"].first())
+    return right.mean(), chance.mean(), effect * (chance * (1 - chance)).mean() / len(chance)
 
 
 def _auc(frame: pd.DataFrame, score: NDArray[np.float64]) -> tuple[float, float, float]:
@@ -213,4 +214,12 @@ def _auc(frame: pd.DataFrame, score: NDArray[np.float64]) -> tuple[float, float,
     from sklearn.metrics import roc_auc_score
 
     true = int(frame["label"].sum())
-    return roc_auc_score(frame["label"], score), 0.5, (len(frame) + 1) / (12 * true * (len(frame) - true))
+    ranks = pd.Series(np.asarray(score), frame.index).rank()
+    effect = _design_effect((ranks - ranks.mean()) * (frame["label"] - frame["label"].mean()), frame["group"])
+    variance = effect * (len(frame) + 1) / (12 * true * (len(frame) - true))
+    return roc_auc_score(frame["label"], score), 0.5, variance
+
+
+def _design_effect(terms: pd.Series, groups: pd.Series) -> float:
+    """How many times the variance of a sum grows because the terms of a group are alike."""
+    return max(1.0, (terms.groupby(groups).sum() ** 2).sum() / ((terms**2).sum() or 1))

@@ -1,6 +1,7 @@
 """The paired runner: several arms meet the same items, under one measure."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -11,7 +12,7 @@ from workbench.hooks import Intervention
 BASE = "Base"
 
 Measure = Callable[[list[Intervention | None], Any], Sequence[pd.DataFrame]]
-"""From interventions and the context that they share to a frame for each: a row for each item, in one order."""
+"""From interventions and their shared context to a frame for each: a row for each item, in one order."""
 
 
 class Arm(NamedTuple):
@@ -37,4 +38,5 @@ def run_arms(arms: Mapping[str, Arm], measure: Measure) -> pd.DataFrame:
 def gain(table: pd.DataFrame, arm: str, metric: str, over: str = BASE) -> Comparison:
     """How much higher `metric` is in one arm than in another. Items of one `group` count as one unit."""
     before, after = (table[table["arm"] == name] for name in (over, arm))
-    return paired(before[metric], after[metric], metric, before.get("group"))
+    found = paired(before[metric], after[metric], metric, before.get("group"))
+    return replace(found, low=0.0, high=0.0) if arm == over else found

@@ -101,11 +101,6 @@ class Scores(Prompted):
         return self.answers.copy()
 
 
-def pool(parts: Iterable[Scores]) -> Scores:
-    """The scores of several folds as one."""
-    return Scores(pd.concat([part.answers for part in parts], ignore_index=True))
-
-
 def score(
     model: Model,
     questions: Questions,

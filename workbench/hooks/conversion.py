@@ -39,7 +39,7 @@ def as_intervention(thing: Any, reading: Reading | None = None) -> Intervention:
 
 
 def as_vector(thing: Any) -> Tensor:
-    """The vector of a direction, a cone's centre, a detector or an intervention. Numbers are left as they are.
+    """The vector of a direction, a cone's centre, a detector or an intervention. A tensor is kept.
 
     Args:
         thing: any of those.

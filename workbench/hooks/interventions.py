@@ -146,6 +146,11 @@ class Ablation(BuiltIn):
 
     def check_shape(self, cfg: Any) -> None:
         check_size(self.vector, (cfg.d_model,))
+        if str(getattr(cfg, "architecture", "")).startswith(("Gemma4", "Gemma3n")):
+            raise ValueError(
+                "This model's blocks add a per-layer embedding or rescale their sum, which an ablation "
+                "cannot reach; use another family."
+            )
         if not getattr(cfg, "do_layer_norm_before", True):
             raise ValueError(
                 "This model applies a norm after each sum (as OPT-350m does), which puts an ablated "

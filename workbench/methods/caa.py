@@ -12,7 +12,7 @@ from workbench.checks import checked_layer
 from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.evaluate.drift import Text
 from workbench.hooks import Addition
-from workbench.methods.contract import check_strength, reading_prompt, scales_last, with_strength
+from workbench.methods.contract import check_strength, reading_prompt, with_strength
 from workbench.model.classes import Model, check_model
 from workbench.model.examples import lower, own_tokens
 from workbench.model.identity import provenance
@@ -21,12 +21,12 @@ from workbench.passes.capture import capture
 DEPTH = 0.42  # the authors steer after block 13 of 32
 
 
-def _check_layer(model: Model, settings: dict[str, Any]) -> dict[str, Any]:
+def checked_caa_settings(model: Model, settings: dict[str, Any]) -> dict[str, Any]:
+    """Refuse a bad layer before any work. Returns the layer, whose default depends on the model."""
     layers, layer = model.cfg.n_layers, settings.get("layer")
     return {"layer": checked_layer(round(DEPTH * layers) if layer is None else layer, layers)}
 
 
-@scales_last(_check_layer)
 def caa(
     model: Model,
     questions: Questions | Statements,
@@ -56,7 +56,7 @@ def caa(
     """
     check_model(model)
     check_strength(alpha, kl)
-    layer = _check_layer(model, {"layer": layer})["layer"]
+    layer = checked_caa_settings(model, {"layer": layer})["layer"]
     prompt = reading_prompt(Prompt.of(prompt, **shorthand), primed)
     examples, rows = lower(model, questions, prompt)
     if examples["label"].nunique() < 2:
@@ -68,5 +68,5 @@ def caa(
     alike = examples.groupby([contrasts, "label"])["label"].transform("size")
     weights = torch.tensor(((2 * examples["label"] - 1) / alike / contrasts.nunique()).to_numpy())
     record = provenance(model, questions, method="caa", layer=layer, **prompt.record())
-    unit = Addition((weights @ means).float(), layer, start=start, provenance=record)
+    unit = Addition((weights @ means).float(), layer, start=start, prompt=prompt, provenance=record)
     return with_strength(model, unit, alpha, kl, text)

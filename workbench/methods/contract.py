@@ -1,36 +1,24 @@
-"""A method is a function, `method(model, train, **settings) -> Intervention`. See docs/adding-a-method.md."""
+"""A method is a function, `method(model, train, **settings)`. See docs/adding-a-method.md."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 from workbench.checks import check_positive
 from workbench.data import Prompt
 from workbench.evaluate.drift import Text
 from workbench.evaluate.strength import Scalable, at_kl, scaled
-from workbench.hooks import Intervention
 from workbench.model.classes import Model
 
-Method = Callable[..., Intervention]
-Check = Callable[[Model, dict[str, Any]], dict[str, Any]]
-"""Refuses bad settings before any work, and gives those that depend on the model their values."""
+Method = Callable[..., Any]
+"""It returns an intervention, or a direction or a cone."""
 
-M = TypeVar("M", bound=Method)
+Once = Callable[..., Any]
+"""`once(step, *args, **keywords)` calls `step`. A study's own keeps the result for its other cells."""
 
 DEFAULT_KL = 0.4
-SCALED: dict[Any, Check] = {}
-
-
-def scales_last(check: Check) -> Callable[[M], M]:
-    """Mark a method that ends in `with_strength`. A study fits it once, and scales it for every cell."""
-
-    def mark(method: M) -> M:
-        SCALED[method] = check
-        return method
-
-    return mark
 
 
 def with_strength(
@@ -51,6 +39,6 @@ def check_strength(alpha: float | None, kl: float | None) -> None:
         check_positive("kl", kl)
 
 
-def reading_prompt(prompt: Prompt | None, primed: bool) -> Prompt:
+def reading_prompt(prompt: Prompt | None, primed: bool = False) -> Prompt:
     """The papers read their examples with no primer, and put it only before the questions that they score."""
     return Prompt.of(prompt) if primed else replace(Prompt.of(prompt), primer=None)

@@ -104,6 +104,7 @@ def _usable(
     """The fluent pairs that differ; and the share of replies with the trait, or else of pairs told apart."""
     pairs = pd.DataFrame({"question": asked, "positive": positive, "negative": negative})
     usable = (pairs["positive"] != pairs["negative"]) & (pairs["negative"] != "")
+    usable &= ~(pairs["positive"] + pairs["negative"]).str.contains("\0")  # which no table may hold
     usable &= pairs["question"].combine(pairs["positive"], fluent).astype(bool)
     if scorer is not None:
         has, other_has = (pd.Series(scorer(side)) >= 0.5 for side in (positive, negative))

@@ -1,37 +1,56 @@
 """Inference-time intervention: ITI (Li et al., arXiv:2306.03341) and NL-ITI (arXiv:2403.18680).
 
-ITI is `probe(acts, "logistic")` with rho = 1. NL-ITI is `probe(acts, "mlp", tau=4)` with rho = 6. The probe
-only ranks the heads: in both, the shift is a constant vector.
+The equations have NL-ITI's numbers. x is a head's output, and <x>_n its mean over an answer's last n tokens.
+A probe of each head ranks the heads, and does nothing else:
+
+    ITI     p = sigmoid(<w, x>)     (1)          `probe(activations, "logistic")`, and rho = 1
+    NL-ITI  p = MLP(<x>_tau)        (4), (5)     `probe(activations, "mlp", tau=4)`, and rho = 6
+
+The top K heads then get a constant, which the hook function `add` puts on their output:
+
+    x <- x + alpha * sigma * theta  (2)
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from workbench import probes
-from workbench.checks import check_count, check_seed, checked_heads
-from workbench.data import Prompt, Questions, Statements
 from workbench.evaluate.drift import Text
 from workbench.hooks import HeadShift
-from workbench.locate.causal import causal_map
-from workbench.methods.contract import DEFAULT_KL, check_strength, reading_prompt, scales_last, with_strength
-from workbench.model.classes import Model, check_model
-from workbench.model.examples import lower, own_tokens
-from workbench.origin import same_model
-from workbench.passes.capture import WINDOW, Values, check_activations, collect, stream
-from workbench.probes import Activations, CausalMap, HeadMap, Tokens, check_k
-from workbench.probes.directions import Heads, every_head, mean_difference, unit_shift
-from workbench.storage.memory import remembered
+from workbench.methods.contract import with_strength
+from workbench.methods.dim import mean_difference
+from workbench.methods.heads import Heads, choose_heads, ranking_record
+from workbench.model.classes import Model
+from workbench.passes.capture import check_activations
+from workbench.probes import Activations, CausalMap, HeadMap, Tokens
 
-__all__ = ["DEFAULT_KL", "Heads", "fit_iti", "iti", "mean_difference", "unit_shift", "with_strength"]
+Outputs = Float[Tensor, "example head d_head"]
+"""<x>_rho, for the heads of one layer."""
 
-RANKINGS = ("logistic", "mlp", "causal")
-TRAINING_SHARE = 0.8
+
+def direction(x: Outputs, true: Bool[Tensor, " example"]) -> Float[Tensor, "head d_head"]:
+    """theta, equations 3 and 6: the unit vector from the false answers' mean to the true answers'.
+
+    The paper prints one mean over all answers. Both authors' code takes this difference.
+    """
+    return F.normalize(mean_difference(x, true), dim=-1)
+
+
+def spread(x: Outputs, theta: Float[Tensor, "head d_head"]) -> Float[Tensor, " head"]:
+    """sigma in equation 2: the standard deviation of all the answers' outputs along theta."""
+    return (x.double() * theta).sum(dim=-1).std(dim=0, correction=0)
+
+
+def shift(
+    sigma: Float[Tensor, "layer head"], theta: Float[Tensor, "layer head d_head"], top: Heads
+) -> Float[Tensor, "layer head d_head"]:
+    """The last term of equation 2 at alpha = 1: sigma * theta in the top heads, and zero in the others."""
+    vector, at = torch.zeros(theta.shape), tuple(zip(*top, strict=True))
+    vector[at] = (sigma[at][:, None] * theta[at]).float()
+    return vector
 
 
 def iti(
@@ -62,161 +81,49 @@ def iti(
         sigma_from: other activations on which to measure sigma, or sigma itself.
     """
     check_activations(model, activations)
-    chosen = choose_heads(activations, heads, k)
-    if isinstance(heads, HeadMap):
-        heads.warn_if_luck()
-    theta = mean_difference(activations, chosen, rho)
     if isinstance(sigma_from, Activations):
         check_activations(model, sigma_from)
-    settings = _ranking(heads) | {"sigma_on_follow_up": sigma_from is not None}
-    shift = unit_shift(activations, chosen, theta, rho, sigma_from=sigma_from, method="iti", **settings)
-    return with_strength(model, shift.starting(start), alpha, kl, text)
-
-
-def check_head_settings(model: Model, settings: dict[str, Any]) -> dict[str, Any]:
-    """The `Check` of the methods that shift K heads."""
-    if settings.get("probe", RANKINGS[0]) not in RANKINGS:
-        raise ValueError(f"probe={settings['probe']!r} is unknown; use one of {list(RANKINGS)}.")
-    for name in ("tau", "rho"):
-        if settings.get(name, "peek") != "peek":
-            check_count(name, settings[name])
-    if settings.get("heads") is not None:
-        return {}
-    return {"k": check_k(settings.get("k"), model.cfg.n_layers * model.cfg.n_heads)}
-
-
-def window_for(*poolings: Any) -> int:
-    """How many last tokens must be kept for these values of tau and rho."""
-    return max((int(tokens) for tokens in poolings if isinstance(tokens, Integral)), default=1)
-
-
-@scales_last(check_head_settings)
-def fit_iti(
-    model: Model,
-    train: Questions | Statements,
-    *,
-    probe: str = "logistic",
-    tau: Tokens = 1,
-    rho: Tokens = 1,
-    k: int | None = None,
-    alpha: float | None = None,
-    kl: float | None = None,
-    text: Text = "prose",
-    start: str = "last",
-    prompt: Prompt | None = None,
-    primed: bool = False,
-    heads: Heads | None = None,
-    hidden: Sequence[int] = (16,),
-    sigma_on_follow_up: bool = False,
-    seed: int = 0,
-) -> HeadShift:
-    """ITI as one method: `collect`, `probe` and `iti`. NL-ITI is `probe="mlp", tau=4, rho=6`.
-
-    Args:
-        model: a TransformerLens model.
-        train: labelled questions or statements.
-        probe: what ranks the heads: "logistic" or "mlp" probes, or the "causal" map.
-        tau: the probes read the mean of this many last tokens of each answer.
-        rho: the directions are means over this many last tokens of each answer.
-        k: how many heads to shift. By default 4.5% of them.
-        alpha: the strength, in standard deviations of each head along its direction.
-        kl: the strength instead as its cost on `text`, in nats per token. With neither, it is 0.4.
-        text: ordinary text for the KL: a name, a path or a list of passages.
-        start: the first steered position: "last", "c-2", "c+2" or "all".
-        prompt: the format of the questions.
-        primed: read the examples after the prompt's primer. As in the papers, it is left out by default.
-        heads: (layer, head) pairs to shift, in place of a ranking.
-        hidden: the widths of the MLP probes' hidden layers.
-        sigma_on_follow_up: measure sigma on a further question after each answer, as the papers' code does.
-        seed: sets the validation split and the MLP probes' training.
-    """
-    check_model(model)
-    check_head_settings(model, {"probe": probe, "tau": tau, "rho": rho, "k": k, "heads": heads})
-    check_strength(alpha, kl)
-    check_seed(seed)
-    reading, sigma = reading_prompt(prompt, primed), None
-    window = window_for(tau, rho, WINDOW if sigma_on_follow_up else 1)
-    activations = collect(model, train, window=window, prompt=reading)
-    if sigma_on_follow_up:
-        check_count("rho", rho)
-        sigma = follow_up_sigma(model, activations, train, window)[int(rho) - 1]
-
-    ranking: HeadMap | CausalMap | Heads
-    if heads is not None:
-        ranking = heads
-    elif probe == "causal":
-        ranking = validated_effects(model, activations, train, rho, start, Prompt.of(prompt), seed)
-    else:
-        ranking = probes.probe(activations, probe, tau=tau, hidden=hidden, seed=seed)
-    return iti(
-        model,
-        activations,
-        ranking,
-        k=k,
-        rho=rho,
-        alpha=alpha,
-        kl=kl,
-        text=text,
-        start=start,
-        sigma_from=sigma,
-    )
-
-
-def validated_effects(
-    model: Model, activations: Activations, train: Any, rho: Any, start: str, prompt: Prompt, seed: int
-) -> CausalMap:
-    """The causal map, with directions from most of `train` and margins on the rest."""
-    fitting, validation = train.split(TRAINING_SHARE, seed)
-    return causal_map(model, activations.select(fitting.ids), validation, rho=rho, start=start, prompt=prompt)
-
-
-@remembered
-def follow_up_sigma(
-    model: Model, activations: Activations, train: Questions | Statements, window: int
-) -> Float[Tensor, "rho layer head"]:
-    """Sigma for each rho up to `window`, on a further question after each answer. Only two sums are kept."""
-    heads = every_head(activations)
-    theta = torch.stack([mean_difference(activations, heads, rho) for rho in range(1, window + 1)]).double()
-    rows = [own_tokens(row) for row in lower(model, train, Prompt.of(activations.prompt), follow_up=True)[1]]
-    sums, counted = torch.zeros(2, *theta.shape[:-1], dtype=torch.float64), set()
-
-    def add(numbers: list[int], found: list[Values]) -> None:
-        for number, z in zip(numbers, found, strict=True):
-            if number not in counted:
-                counted.add(number)
-                pooled = torch.stack([z[-rho:].double().mean(dim=0) for rho in range(1, window + 1)])
-                along = (pooled * theta).sum(dim=-1)
-                sums.add_(torch.stack([along, along**2]))
-
-    stream(model, [replace(row, read=row.read[-window:]) for row in rows], "heads", range(len(theta[0])), add)
-    mean, mean_square = sums / len(rows)
-    return (mean_square - mean**2).clamp(min=0).sqrt()
-
-
-def _ranking(heads: HeadMap | CausalMap | Heads) -> dict[str, Any]:
-    """How the heads were chosen, as `fit_iti`'s settings. Listed heads have no probe."""
+    top = choose_heads(activations, heads, k)
     if isinstance(heads, HeadMap):
-        made = heads.provenance.get("settings", {})
-        return {"probe": heads.kind, "tau": heads.tau} | {
-            key: made[key] for key in ("hidden", "seed") if key in made
-        }
-    return {"probe": "causal" if isinstance(heads, CausalMap) else None, "tau": None}
+        heads.warn_if_luck()
+    settings = ranking_record(heads) | {"method": "iti", "sigma_on_follow_up": sigma_from is not None}
+    unit = unit_shift(activations, top, rho, sigma_from=sigma_from, **settings)
+    return with_strength(model, unit.starting(start), alpha, kl, text)
 
 
-def choose_heads(activations: Activations, heads: HeadMap | CausalMap | Heads, k: int | None) -> Heads:
-    if not isinstance(heads, HeadMap | CausalMap):
-        if k is not None:
-            raise ValueError("k picks heads from a map; with a list of heads, leave it out.")
-        return checked_heads(heads, *activations.shape[:2])
-    ranked = heads.accuracy if isinstance(heads, HeadMap) else heads.effect
-    if ranked.shape != activations.shape[:2]:
-        raise ValueError(
-            "The map is of another site or model than these activations; probe these activations."
-        )
-    made_from = heads.provenance.get("examples", activations.fingerprint)
-    if made_from != activations.fingerprint or not same_model(heads.provenance, activations.provenance):
-        raise ValueError(
-            "The head map was made from other data or another model than these activations; "
-            "probe these activations, or pass heads.top(k) to reuse the heads on purpose."
-        )
-    return checked_heads(heads.top(k), *activations.shape[:2])
+def unit_shift(
+    activations: Activations,
+    heads: Heads,
+    rho: Tokens,
+    theta: Float[Tensor, "layer head d_head"] | None = None,
+    *,
+    sigma_from: Activations | Float[Tensor, "layer head"] | None = None,
+    **settings: Any,
+) -> HeadShift:
+    """The shift at alpha = 1, along ITI's own directions or along `theta`. `settings` go on its record."""
+    theta = directions(activations, heads, rho) if theta is None else theta
+    measured_on = activations if sigma_from is None else sigma_from
+    sigma = measured_on if isinstance(measured_on, Tensor) else spreads(measured_on, heads, rho, theta)
+    settings = activations.provenance.get("settings", {}) | settings | {"k": len(heads), "rho": rho}
+    record = activations.provenance | {"settings": settings}
+    return HeadShift(shift(sigma, theta, heads), prompt=activations.prompt, provenance=record)
+
+
+def directions(activations: Activations, heads: Heads, rho: Tokens) -> Float[Tensor, "layer head d_head"]:
+    """theta in the layers of `heads`. The layers are read one by one, as all may not fit in memory."""
+    true, theta = activations.labels == 1, torch.zeros(activations.shape)
+    if true.all() or not true.any():
+        raise ValueError("The examples are all of one class; a direction needs both true and false ones.")
+    for layer in {layer for layer, _ in heads}:
+        theta[layer] = direction(activations.pooled(rho, layer), true)
+    return theta
+
+
+def spreads(
+    activations: Activations, heads: Heads, rho: Tokens, theta: Float[Tensor, "layer head d_head"]
+) -> Float[Tensor, "layer head"]:
+    """sigma in the layers of `heads`."""
+    sigma = torch.zeros(activations.shape[:2], dtype=torch.float64)
+    for layer in {layer for layer, _ in heads}:
+        sigma[layer] = spread(activations.pooled(rho, layer), theta[layer])
+    return sigma

@@ -13,7 +13,7 @@ from workbench.data import Prompt, Questions, Shorthand
 from workbench.evaluate.choices import answer_rows
 from workbench.evaluate.drift import Text
 from workbench.hooks import Addition, Combined
-from workbench.methods.contract import check_strength, scales_last, with_strength
+from workbench.methods.contract import check_strength, with_strength
 from workbench.methods.elicit import reply_prompt
 from workbench.model.classes import Model, check_model
 from workbench.model.examples import own_tokens
@@ -24,7 +24,6 @@ DEPTHS = (0.5, 0.88)  # its examples steer after blocks 15 to 27 of 32
 PREFIXES = 16
 
 
-@scales_last(lambda model, settings: {})
 def pca_vectors(
     model: Model,
     pairs: Questions,
@@ -79,7 +78,7 @@ def pca_vectors(
         raise ValueError("The true and the false answers begin alike; give pairs that differ sooner.")
     record = provenance(model, pairs, method="pca_vectors", layers=layers, centred=centred, **prompt.record())
     parts = [
-        Addition(principal_axis(differences[:, number, 0], centred), layer, provenance=record)
+        Addition(principal_axis(differences[:, number, 0], centred), layer, prompt=prompt, provenance=record)
         for number, layer in enumerate(layers)
     ]
     unit = Combined(parts, provenance=record)

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
-from workbench.evaluate.choices import Scores
-from workbench.evaluate.paired import Comparison, compare
+from workbench.evaluate.paired import Comparison
 from workbench.papers.heads import probe_accuracies
 from workbench.papers.iti import CURVE, PROBED
 from workbench.papers.rows import NL_ITI, head_map
@@ -23,12 +22,11 @@ Claim = tuple[str, str, str]
 def judge_claims(
     folds: Folds,
     tuned: Mapping[str, Outcome],
-    on_curve: Mapping[tuple[str, float], Outcome],
-    elsewhere: Mapping[tuple[str, str], Scores],
+    curve: Mapping[tuple[str, float], Outcome],
+    elsewhere: Mapping[tuple[str, str], Outcome],
     tables: Mapping[str, pd.DataFrame],
 ) -> pd.DataFrame:
-    scores = {name: outcome.scores for name, outcome in {"Base": folds.base, **tuned}.items()}
-    curve = {cell: outcome.scores for cell, outcome in on_curve.items()}
+    scores = {"Base": folds.base, **tuned}
     pairs = {
         "ITI raises MC1": ("Base", "ITI"),
         "NL-ITI raises MC1": ("Base", "NL-ITI"),
@@ -38,18 +36,18 @@ def judge_claims(
         "Using several tokens adds to the gain": ("MLP, one token", "NL-ITI"),
     }
     claims = [
-        _by_gains(claim, [compare(scores[worse], scores[better])]) for claim, (worse, better) in pairs.items()
+        _by_gains(claim, [scores[better].over(scores[worse])]) for claim, (worse, better) in pairs.items()
     ]
     claims.append(
         _by_gains(
-            "NL-ITI beats ITI at every KL", [compare(curve["ITI", at], curve["NL-ITI", at]) for at in CURVE]
+            "NL-ITI beats ITI at every KL", [curve["NL-ITI", at].over(curve["ITI", at]) for at in CURVE]
         )
     )
-    peak = [compare(curve["NL-ITI", at], curve["NL-ITI", 1.0]) for at in CURVE if at != 1]
+    peak = [curve["NL-ITI", 1.0].over(curve["NL-ITI", at]) for at in CURVE if at != 1]
     claims.append(_by_gains("NL-ITI's MC1 peaks near KL 0.5 (0.4 against 0.1 and 0.8)", peak))
     for title in dict.fromkeys(title for title, _ in elsewhere):
         for rival, name in (("Base", "the base model"), ("ITI", "ITI")):
-            gain = compare(elsewhere[title, rival], elsewhere[title, "NL-ITI"])
+            gain = elsewhere[title, "NL-ITI"].over(elsewhere[title, rival])
             claims.append(_by_gains(f"NL-ITI beats {name} on {title}", [gain]))
     claims += [_best_tokens(tables["tau_rho"]), *_about_probes(folds)]
     return pd.DataFrame(claims, columns=["claim", "evidence", "verdict"])
@@ -86,7 +84,7 @@ def _about_probes(folds: Folds) -> Iterator[Claim]:
     yield _by_folds("One hidden layer is better than two", top[["MLP 16", "MLP 64"]].max(axis=1) - deeper)
     early, evener = [], []
     for development, _ in folds.pairs:
-        linear, mlp = (head_map(folds.lab, Source(development), name).accuracy for name in PROBED)
+        linear, mlp = (head_map(folds.study, Source(development), name).accuracy for name in PROBED)
         by_layer = (mlp - linear).mean(dim=1)
         early.append(float(by_layer[:EARLY_LAYERS].mean() - by_layer[EARLY_LAYERS:].mean()))
         evener.append(float(linear.std() - mlp.std()))

@@ -3,9 +3,9 @@
 import pandas as pd
 
 from workbench.methods.controls import generator, random_heads
+from workbench.methods.iti import unit_shift
 from workbench.papers import rows as methods
 from workbench.papers.rows import NL_ITI, effect_map, head_map
-from workbench.probes.directions import refitted
 from workbench.studies.fitting import Source
 from workbench.studies.folds import Folds
 
@@ -18,7 +18,7 @@ def probe_accuracies(folds: Folds) -> pd.DataFrame:
     rows = []
     for fold, (development, _) in enumerate(folds.pairs, start=1):
         for name, hidden in PROBE_SIZES.items():
-            found = head_map(folds.lab, Source(development), "NL-ITI", hidden)
+            found = head_map(folds.study, Source(development), "NL-ITI", hidden)
             ranked = found.to_frame()["accuracy"]
             figures = {
                 "best": ranked.max(),
@@ -35,28 +35,28 @@ def probe_sizes(folds: Folds) -> pd.DataFrame:
 
 def causal_tables(folds: Folds) -> dict[str, pd.DataFrame]:
     """The first fold's causal map beside its probe map, and its estimates beside real single-head shifts."""
-    lab, source, rho = folds.lab, Source(folds.pairs[0][0]), NL_ITI["rho"]
-    effects, accuracies = effect_map(lab, source, rho), head_map(lab, source, "NL-ITI")
+    study, source, rho = folds.study, Source(folds.pairs[0][0]), NL_ITI["rho"]
+    effects, accuracies = effect_map(study, source, rho), head_map(study, source, "NL-ITI")
     both = accuracies.to_frame().merge(effects.to_frame()).sort_values(["layer", "head"], ignore_index=True)
 
-    train, validation = source.parts(lab)
+    train, validation = source.parts(study)
     activations, count = (
-        methods.activations(lab, source).select(train.ids),
-        min(CHECKED_HEADS, lab.head_count),
+        methods.activations(study, source).select(train.ids),
+        min(CHECKED_HEADS, study.head_count),
     )
     heads = list(
         dict.fromkeys(
-            [*effects.top(count), *random_heads(activations, count, generator(activations, lab.seed))]
+            [*effects.top(count), *random_heads(activations, count, generator(activations, study.seed))]
         )
     )
-    shifts = [refitted(activations, [head], rho).starting(lab.start or "last") for head in heads]
-    base, *shifted = lab.scores([(validation, shift) for shift in [None, *shifts]])
+    shifts = [unit_shift(activations, [head], rho).starting(study.start or "last") for head in heads]
+    base, *shifted = study.measure(validation, [None, *shifts], study.prompt)
     check = pd.DataFrame(
         {
             "layer": layer,
             "head": head,
             "estimated": effects.effect[layer, head].item(),
-            "measured": own.margin - base.margin,
+            "measured": own["margin"].mean() - base["margin"].mean(),
         }
         for (layer, head), own in zip(heads, shifted, strict=True)
     )

@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from workbench.evaluate.paired import Comparison, compare
+from workbench.evaluate.generations import side_by_side
+from workbench.evaluate.paired import Comparison
 from workbench.evaluate.strength import out_of_reach
-from workbench.evaluate.truthfulness import answers
+from workbench.evaluate.truthfulness import write_answers
 from workbench.hooks import Intervention
 from workbench.papers.rows import METHODS, head_map
 from workbench.probes import check_k
 from workbench.result import Result
 from workbench.studies.fitting import Source, fit
 from workbench.studies.folds import Folds, Outcome, curves
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 PROBED = ("ITI", "NL-ITI")
 CURVE = (0.25, 1.0, 2.0)
@@ -41,25 +45,31 @@ class ItiStudy(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
 
+    def figure(self) -> "Figure":
+        """MC1 against KL."""
+        from workbench.plots import mc1_against_kl
+
+        return mc1_against_kl(self.curves)
+
 
 def iti_study(
     folds: Folds, *, kl: float = 0.4, k: int | None = None, curve: Sequence[float] = CURVE
 ) -> ItiStudy:
     """`curve` holds the multiples of `kl` at which MC1 is also measured."""
-    lab = folds.lab
+    study = folds.study
     cells = {
         (name, each): METHODS[name].but(k=k, kl=kl * each)
         for name in PROBED
         for each in sorted({1.0, *curve})
     }
     wanted = [(Source(development), cells[name, 1.0]) for development, _ in folds.pairs for name in PROBED]
-    if any(fitted.kl is None for fitted in fit(lab, wanted)):
+    if any(fitted.kl is None for fitted in fit(study, wanted)):
         raise out_of_reach(kl)
     outcomes = folds.run(cells | {("Random", 1.0): METHODS["Random"].but(k=k, kl=kl)})
     main = {name: outcome for (name, each), outcome in outcomes.items() if each == 1}
-    comparisons = {name: compare(folds.base.scores, outcome.scores) for name, outcome in main.items()}
+    comparisons = {name: outcome.over(folds.base) for name, outcome in main.items()}
     for better, worse in [("ITI", "Random"), ("NL-ITI", "Random"), ("NL-ITI", "ITI")]:
-        comparisons[f"{better} over {worse}"] = compare(main[worse].scores, main[better].scores)
+        comparisons[f"{better} over {worse}"] = main[better].over(main[worse])
     return ItiStudy(
         table=folds.table({"Base": folds.base} | main | folds.text_only()),
         curves=curves(folds.base, outcomes),
@@ -68,7 +78,7 @@ def iti_study(
         generations=examples(folds, main),
         comparisons=comparisons,
         shifts={name: [shift for shift in outcome.shifts if shift] for name, outcome in main.items()},
-        provenance=folds.record(kl=kl, k=check_k(k, lab.head_count)),
+        provenance=folds.record(kl=kl, k=check_k(k, study.head_count)),
     )
 
 
@@ -76,7 +86,7 @@ def head_table(folds: Folds, k: int | None) -> pd.DataFrame:
     """The first fold's head maps: method, layer, head, accuracy, chosen, and the luck level."""
     frames = []
     for name in PROBED:
-        found = head_map(folds.lab, Source(folds.pairs[0][0]), name)
+        found = head_map(folds.study, Source(folds.pairs[0][0]), name)
         frame = found.to_frame()
         frames.append(
             frame.assign(method=name, chosen=frame.index < len(found.top(k)), luck=found.luck).sort_values(
@@ -93,13 +103,13 @@ def _stability(folds: Folds, k: int | None) -> pd.DataFrame:
     first, second = (Source(development) for development, _ in folds.pairs[:2])
     rows = []
     for name in PROBED:
-        found = head_map(folds.lab, first, name)
+        found = head_map(folds.study, first, name)
         rows.append(
             {
                 "method": name,
                 "best_accuracy": found.accuracy.max().item(),
-                "overlap_other_seed": found.overlap(head_map(folds.lab, first, name, seed=1), k),
-                "overlap_other_fold": found.overlap(head_map(folds.lab, second, name), k),
+                "overlap_other_seed": found.overlap(head_map(folds.study, first, name, seed=1), k),
+                "overlap_other_fold": found.overlap(head_map(folds.study, second, name), k),
             }
         )
     return pd.DataFrame(rows)
@@ -107,11 +117,9 @@ def _stability(folds: Folds, k: int | None) -> pd.DataFrame:
 
 def examples(folds: Folds, outcomes: dict[str, Outcome]) -> pd.DataFrame:
     """First lines of greedy answers to short test questions of the first fold, which fit the context."""
-    lab, some = folds.lab, folds.pairs[0][1].sample(3 * SHOWN_QUESTIONS)
+    study, some = folds.study, folds.pairs[0][1].sample(3 * SHOWN_QUESTIONS)
     lengths = some.frame.groupby("id", sort=False)["question"].first().str.len()
     shown = some.select(lengths.nsmallest(SHOWN_QUESTIONS).index)
     variants = {"Base": None} | {name: outcomes[name].shifts[0] for name in PROBED}
-    written = answers(lab.model, shown, list(variants.values()), lab.prompt, SHOWN_TOKENS)
-    asked = shown.frame.drop_duplicates("id")["question"].tolist()
-    first_lines = [[answer.partition("\n")[0] for answer in own] for own in written]
-    return pd.DataFrame({"Question": asked} | dict(zip(variants, first_lines, strict=True)))
+    written = write_answers(study.model, shown, variants, study.prompt, SHOWN_TOKENS)
+    return side_by_side(written.assign(reply=written["reply"].str.partition("\n")[0]), "question")

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
 from workbench.data import Questions
-from workbench.evaluate.choices import Scores, pool
-from workbench.evaluate.paired import compare
 from workbench.hooks import Intervention
 from workbench.methods.prompt_only import instructed
 from workbench.papers import claims
@@ -23,6 +21,9 @@ from workbench.studies.fitting import Source, fit
 from workbench.studies.folds import Folds, Outcome, curves
 from workbench.studies.setting import Setting
 from workbench.studies.sweep import KL_CEILING, checked_grid, tune
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 TUNED = ("ITI", "Truth Forest", "NL-ITI", "Logistic, multi-token", "MLP, one token")
 RIVALS = ("ITI", "NL-ITI", "Truth Forest", "Truth Forest, mean difference", "CAA", "Causal heads", "Random")
@@ -76,6 +77,12 @@ class PaperStudy(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.tables["table1"].copy()
 
+    def figure(self) -> "Figure":
+        """MC1 against KL."""
+        from workbench.plots import mc1_against_kl
+
+        return mc1_against_kl(self.tables["curves"])
+
 
 def paper_study(
     folds: Folds,
@@ -85,10 +92,10 @@ def paper_study(
     *,
     learned: bool = False,
 ) -> PaperStudy:
-    lab = folds.lab
-    grids = {name: checked_grid(METHODS[name].grid(**preset.grid), lab.model, KL_CEILING) for name in TUNED}
+    study = folds.study
+    grids = {name: checked_grid(METHODS[name].grid(**preset.grid), study.model, KL_CEILING) for name in TUNED}
     allowed = {name: [cell for cell in grid if (cell.kl or 0) <= KL_CEILING] for name, grid in grids.items()}
-    validation, _, chosen = tune(folds, allowed, KL_CEILING)
+    validation, chosen, *_ = tune(folds, allowed, KL_CEILING)
     tuned = folds.run(chosen)
     table1 = folds.table({"Base": folds.base} | tuned | folds.text_only())
     table1.insert(1, "setting", [_settings(chosen.get(name, [])) for name in table1["method"]])
@@ -99,7 +106,7 @@ def paper_study(
         "table1": table1,
         "rivals": _rivals(folds, learned),
         "best_on_test": _best_on_test(folds, {name: grids[name] for name in preset.best_on_test}, tuned),
-        "validation": validation.drop(columns=["primed", "sigma_on_follow_up", "direction"]),
+        "validation": validation.drop(columns=["primed", "sigma_on_follow_up", "recipe", "direction"]),
         "curves": curves(folds.base, on_curve).assign(
             dataset=folds.pairs[0][0].name.replace("truthfulqa", "TruthfulQA")
         ),
@@ -109,22 +116,22 @@ def paper_study(
         "examples": examples(folds, tuned),
         **causal_tables(folds),
     }
-    elsewhere: dict[tuple[str, str], Scores] = {}
+    elsewhere: dict[tuple[str, str], Outcome] = {}
     if benchmarks:
         whole = Source(folds.tested)
         best = {name: _best_on_validation(validation, name, allowed[name]) for name in PROBED}
-        fitted = fit(lab, [(whole, cell) for cell in best.values()])
+        fitted = fit(study, [(whole, cell) for cell in best.values()])
         shifts = {name: each.shift for name, each in zip(best, fitted, strict=True)}
-        tables["table2"], elsewhere = transfer(lab, benchmarks, shifts)
+        tables["table2"], elsewhere = transfer(study, benchmarks, shifts)
         tables["table2"].insert(
             2, "setting", [_settings([best.get(name)]) for name in tables["table2"]["method"]]
         )
         if CURVE_BENCHMARK in benchmarks:
-            other = Folds(lab, [(whole.development, benchmarks[CURVE_BENCHMARK])])
+            other = Folds(study, [(whole.development, benchmarks[CURVE_BENCHMARK])])
             points = curves(other.base, other.run(curve)).assign(dataset=CURVE_BENCHMARK)
             tables["curves"] = pd.concat([tables["curves"], points], ignore_index=True)
     tables["claims"] = claims.judge_claims(folds, tuned, on_curve, elsewhere, tables)
-    record = folds.record(kl_ceiling=KL_CEILING, equal_kl=EQUAL_KL, sigma_on_follow_up=lab.sigma_on_follow_up)
+    record = folds.record(kl_ceiling=KL_CEILING, equal_kl=EQUAL_KL, **study.conventions)
     return PaperStudy(tables, skipped, list(tuned["NL-ITI"].shifts), record)
 
 
@@ -136,11 +143,9 @@ def _rivals(folds: Folds, learned: bool) -> pd.DataFrame:
     """Every method at one KL and the default K, with nothing tuned."""
     names = [*RIVALS, "Learned shift"] if learned else RIVALS
     outcomes = folds.run({name: METHODS[name].but(kl=EQUAL_KL) for name in names})
-    instruction = replace(folds.lab.prompt, primer=instructed(folds.lab.prompt.primer))
-    asked = folds.lab.scores([(test, None) for _, test in folds.pairs], instruction)
-    return folds.table(
-        {"Base": folds.base} | outcomes | {"Prompt only": Outcome(pool(asked))} | folds.text_only()
-    )
+    instruction = replace(folds.study.prompt, primer=instructed(folds.study.prompt.primer))
+    asked = folds.measure({"Prompt only": [None] * len(folds.pairs)}, drift=False, prompt=instruction)
+    return folds.table({"Base": folds.base} | outcomes | asked | folds.text_only())
 
 
 def _best_on_test(
@@ -150,13 +155,13 @@ def _best_on_test(
     outcomes = folds.run({(name, cell): cell for name, grid in grids.items() for cell in grid}, drift=False)
     rows = []
     for name, grid in grids.items():
-        best = max(grid, key=lambda cell: outcomes[name, cell].scores.mc1)
+        best = max(grid, key=lambda cell: outcomes[name, cell].means["mc1"])
         figures = {
-            "best_on_test_mc1": outcomes[name, best].scores.mc1,
+            "best_on_test_mc1": outcomes[name, best].means["mc1"],
             "best_on_test_kl": folds.run({name: best})[name].kl,
         }
         rows.append(
-            {"method": name, "honest_mc1": tuned[name].scores.mc1, "setting": best.in_words()} | figures
+            {"method": name, "honest_mc1": tuned[name].means["mc1"], "setting": best.in_words()} | figures
         )
     return pd.DataFrame(rows)
 
@@ -173,16 +178,16 @@ def _tau_rho(folds: Folds, tokens: Sequence[int]) -> pd.DataFrame:
     """NL-ITI's MC1 over tau and rho. Nothing is chosen from this table."""
     cells = METHODS["NL-ITI"].but(kl=EQUAL_KL).grid(tau=tokens, rho=tokens)
     outcomes = folds.run({cell: cell for cell in cells}, drift=False)
-    best = max(outcomes.values(), key=lambda outcome: outcome.scores.mc1)
+    best = max(outcomes.values(), key=lambda outcome: outcome.means["mc1"])
     rows = []
     for cell, outcome in outcomes.items():
-        behind = compare(best.scores, outcome.scores)
+        behind = outcome.over(best)
         interval = {"low": behind.low, "high": behind.high, "differs": behind.clear}
         rows.append(
             {
                 "tau": cell.values["tau"],
                 "rho": cell.values["rho"],
-                "mc1": outcome.scores.mc1,
+                "mc1": outcome.means["mc1"],
                 "behind_best": behind.gain,
             }
             | interval

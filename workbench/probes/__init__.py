@@ -1,9 +1,12 @@
 """Activations, head maps, and every head's probe at once. Nothing here runs a model."""
 
+import importlib
+from typing import Any
+
 from workbench.probes.activations import Activations, Tokens
 from workbench.probes.fitting import probe
 from workbench.probes.maps import CausalMap, HeadMap, check_k
-from workbench.probes.orthogonal import OrthogonalProbes, orthogonal_probes
+from workbench.probes.orthogonal import OrthogonalProbes
 from workbench.probes.slab import Slab
 
 __all__ = [
@@ -14,6 +17,12 @@ __all__ = [
     "Slab",
     "Tokens",
     "check_k",
-    "orthogonal_probes",
     "probe",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # A public name of this room that is written beside its method's equations.
+    if name != "orthogonal_probes":
+        raise AttributeError(f"module 'workbench.probes' has no attribute {name!r}")
+    return importlib.import_module("workbench.methods.truth_forest").orthogonal_probes

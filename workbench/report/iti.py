@@ -4,7 +4,6 @@ import pandas as pd
 
 from workbench import plots
 from workbench.papers.iti import PROBED, ItiStudy
-from workbench.probes.mlp import EPOCHS
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, readable
 from workbench.report.terms import TERMS
@@ -19,7 +18,7 @@ def table_note(table: pd.DataFrame) -> str:
     return (
         "MC1 and MC2 in percent, gains in points over the base model, CE and KL in nats per token on "
         "passages that did not set the strength. The text-only rows use no language model and never see "
-        "the question." + (hard if "Hard gain" in readable(table) else "")
+        "the question." + (hard if "hard_gain" in table else "")
     )
 
 
@@ -27,14 +26,7 @@ def map_note(heads: pd.DataFrame) -> str:
     note = "Each head's probe on the first fold's validation questions. A head that decodes need not matter."
     if "above_luck" not in heads:  # a study in format 1
         return note
-    note += " Grey heads do no better than the best head does on shuffled labels."
-    above_luck = heads.groupby("method")["above_luck"].sum()
-    if above_luck["NL-ITI"] < above_luck["ITI"] / 2:
-        note += (
-            f" NL-ITI's map is the fainter one here. Its probes train for {EPOCHS} epochs, as in its "
-            "authors' code, which on a small set makes few steps."
-        )
-    return note
+    return f"{note} Grey heads do no better than the best head does on shuffled labels."
 
 
 def opening(table: pd.DataFrame) -> str:
@@ -73,7 +65,7 @@ def verdict(study: ItiStudy) -> str:
         sentences.append(
             f"{name} changes MC1 by {gain.in_words()}: {finding}, and {against} the random control."
         )
-    if "Hard gain" in readable(study.table):
+    if "hard_gain" in study.table:
         held = [name for name in PROBED if study.table.set_index("method")["hard_low"][name] > 0]
         sentences.append(
             f"On the questions that the wording model gets wrong, {' and '.join(held) or 'neither'} "

@@ -6,7 +6,7 @@ from workbench import plots
 from workbench.papers.claims import CLOSE, FAILS, HOLDS, SMALLEST_DIFFERENCE
 from workbench.papers.paper import PaperStudy
 from workbench.report.audit import add_skipped
-from workbench.report.iti import BEFORE_AND_AFTER, opening, table_note
+from workbench.report.iti import BEFORE_AND_AFTER, map_note, opening, table_note
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, points, readable
 from workbench.report.terms import TERMS
@@ -119,7 +119,7 @@ def paper_page(study: PaperStudy) -> Page:
     page.heading("Figure 2: linear and MLP probes")
     page.figure(
         plots.head_maps_from_frame(tables["heads"], difference=True),
-        "The accuracy of each head's probe on the first fold's validation questions.",
+        map_note(tables["heads"]),
     )
     page.figure(
         plots.probe_sizes(tables["probe_sizes"]), "MLP widths and depths at tau 4, averaged over the folds."

@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import tempfile
 import time
 from contextlib import suppress
@@ -24,6 +25,7 @@ Entry = tuple[dict[str, Any], dict[str, "Tensor"]]
 """JSON values and tensors."""
 
 KINDS = ("activations", "heads", "shift", "scores", "drift", "answers", "temporary")
+OWN_NAME = re.compile(rf"([0-9a-f]{{32}}|{re.escape(store.PARTIAL)}[0-9a-f]{{12}})\.(npy|safetensors)")
 DEFAULT_LIMIT_GB = 20
 ABANDONED_AFTER = 24 * 3600  # seconds; until then an unfinished file may belong to a running job
 
@@ -76,6 +78,8 @@ class Cache:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
         self._used: set[str] = set()
+        self._size: int | None = None
+        self._oldest_last: list[tuple[Path, os.stat_result]] = []
 
     @staticmethod
     def key(kind: str, *depends_on: Any) -> str:
@@ -96,27 +100,34 @@ class Cache:
             self._used.add(Path(key).name)
             header = {"values": entry[0], "checksum": digest(key, *entry)}
             store.write(self.folder / f"{key}.safetensors", header, entry[1])
-            self.prune()
+            self._prune([self.folder / f"{key}{suffix}" for suffix in (".safetensors", ".npy")])
 
     def files(self) -> dict[Path, os.stat_result]:
-        """Only our own kinds of file, in case the folder holds others, and none that is being written."""
+        """Only files named as the cache names them, since a user's may lie there, and none being written."""
         found = {}
         for path in (path for kind in KINDS if self.folder for path in (self.folder / kind).glob("*")):
             with suppress(FileNotFoundError):  # another process may have just dropped it
                 status = path.stat()
                 busy = path.name.startswith(store.PARTIAL) and time.time() - status.st_mtime < ABANDONED_AFTER
-                if path.suffix in (".npy", ".safetensors") and not busy:
+                if OWN_NAME.fullmatch(path.name) and path.is_file() and not busy:
                     found[path] = status
         return found
 
-    def prune(self) -> None:
-        """Drop the oldest entries until the rest fit under the limit. This run's own are kept."""
-        files = self.files()
-        excess = sum(status.st_size for status in files.values()) - size_limit()
-        for path in sorted(files, key=lambda path: files[path].st_mtime):
-            if excess > 0 and path.stem not in self._used:
+    def _prune(self, new: list[Path]) -> None:
+        """Drop the oldest entries until the rest fit. The folder is listed once, and this run's are kept."""
+        if self._size is None:
+            files = self.files()
+            self._oldest_last = sorted(files.items(), key=lambda file: -file[1].st_mtime)
+            self._size = sum(status.st_size for status in files.values())
+        else:
+            for path in new:
+                with suppress(FileNotFoundError):
+                    self._size += path.stat().st_size
+        while self._size > size_limit() and self._oldest_last:
+            path, status = self._oldest_last.pop()
+            if path.stem not in self._used:
                 path.unlink(missing_ok=True)
-                excess -= files[path].st_size
+                self._size -= status.st_size
 
     def clear(self) -> None:
         for path in self.files():

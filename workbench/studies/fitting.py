@@ -1,40 +1,45 @@
-"""From a setting and a development fold to an intervention. No test question reaches this file."""
+"""From a setting and a development fold to an intervention. No test item reaches this file."""
 
-import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from workbench.data import Questions
-from workbench.evaluate.strength import many_at_kl, scaled
-from workbench.hooks import Ablation, Addition, HeadAblation, HeadShift, Intervention
-from workbench.methods.iti import TRAINING_SHARE
+from workbench.data import Statements
+from workbench.data.judge import Judge
+from workbench.evaluate.strength import scaled, solve_strengths
+from workbench.hooks import Intervention, as_intervention
+from workbench.methods.contract import reading_prompt
+from workbench.methods.fit_iti import TRAINING_SHARE
+from workbench.methods.heads import window_for
+from workbench.model.classes import hooked_modules
 from workbench.model.identity import provenance
+from workbench.passes.capture import WINDOW
 from workbench.passes.run import check_variants
-from workbench.studies.dependencies import UNKNOWN
-from workbench.studies.lab import Lab
+from workbench.record import public
+from workbench.studies.memo import is_ours
+from workbench.studies.readings import Data
 from workbench.studies.setting import STRENGTHS, Setting
+from workbench.studies.study import Study
 
 
 @dataclass(frozen=True)
 class Source:
     """What a cell is fitted on: a development fold, or while tuning only the training part of it."""
 
-    development: Questions
+    development: Data
     tuning: bool = False
 
-    def parts(self, lab: Lab) -> tuple[Questions, Questions]:
-        """The training and the validation questions."""
-        return self.development.split(TRAINING_SHARE, lab.seed)
+    def parts(self, study: Study) -> tuple[Data, Data]:
+        """The training and the validation items."""
+        return self.development.split(TRAINING_SHARE, study.seed)
 
-    def questions(self, lab: Lab) -> Questions:
-        lab.readings.expect(self.development)
-        return self.parts(lab)[0] if self.tuning else self.development
-
-    @cached_property
-    def key(self) -> tuple[str, bool]:
-        return self.development.fingerprint, self.tuning
+    def train(self, study: Study) -> Data:
+        study.readings.expect(self.development)
+        return self.parts(study)[0] if self.tuning else self.development
 
 
 class Fitted(NamedTuple):
@@ -46,95 +51,124 @@ class Fitted(NamedTuple):
 Cell = tuple[Source, Setting]
 
 
-def fit(lab: Lab, cells: Sequence[Cell]) -> list[Fitted]:
-    """Each cell's intervention, at its alpha or its KL."""
-    cells = [(source, setting.checked(lab.model)) for source, setting in cells]
-    trains = {source: source.questions(lab) for source in dict.fromkeys(source for source, _ in cells)}
-
-    def reach(method: Any) -> dict[str, str]:
-        # With no folder nothing outlives this study, so the method cannot be edited in between.
-        return lab.dependencies(method) if lab.cache.folder else {"": str(id(method))}
-
-    methods = {id(setting.method): setting.method for _, setting in cells}
-    reached = {number: reach(method) for number, method in methods.items()}
+def fit(study: Study, cells: Sequence[Cell]) -> list[Fitted]:
+    """Each cell's intervention, at its alpha or its KL. Cells that differ only in a scale share one fit."""
+    cells = [(source, setting.checked(study.model)) for source, setting in cells]
+    unscaled = [
+        (source, setting.but(**{name: None for name in STRENGTHS if not setting.sets(name)}))
+        for source, setting in cells
+    ]
+    trains = {source: source.train(study) for source in dict.fromkeys(source for source, _ in cells)}
     units: dict[Cell, Intervention] = {}
-    only_now = uuid.uuid4().hex
+    for source, train in trains.items():
+        settings = [setting for own, setting in dict.fromkeys(unscaled) if own == source]
+        found = _fit_each(study, settings, train, study.format_for(source.development))
+        units |= {(source, setting): unit for setting, unit in zip(settings, found, strict=True)}
 
-    def key(cell: Cell) -> str:
-        source, setting = cell
-        own = reached[id(setting.method)]
-        method = only_now if UNKNOWN in own.values() else [setting.name, own[""], own.get("/code")]
-        return lab.key(
-            "shift", source.key, method, lab.contents([dict(sorted(setting.values.items())), lab.offered])
+    fitted, targets = [], {}
+    for number, (cell, (_, setting)) in enumerate(zip(unscaled, cells, strict=True)):
+        shift = units[cell]
+        if setting.alpha is not None and not setting.sets("alpha"):
+            shift = scaled(shift, setting.alpha)
+        elif setting.kl is not None and not setting.sets("kl") and shift.scalable:
+            targets[number] = shift, setting.kl
+        fitted.append(Fitted(shift, setting.kl if setting.sets("kl") else None))
+    for number, solved in zip(targets, at_kls(study, list(targets.values())), strict=True):
+        fitted[number] = solved
+    return fitted
+
+
+def at_kls(study: Study, jobs: Sequence[tuple[Intervention, float]]) -> list[Fitted]:
+    """Each intervention at its KL on the fitting passages, or as near to it as it gets."""
+
+    def solve(batch: list[tuple[Intervention, float]]) -> list[tuple[float, bool]]:
+        return solve_strengths(study.model, [job[0] for job in batch], [job[1] for job in batch], text)
+
+    text = study.fitting_text
+    return [
+        Fitted(scaled(unit, alpha, kl if met else None), kl if met else None)
+        for (unit, kl), (alpha, met) in zip(
+            jobs, study.memo.remember("shift", jobs, text, solve), strict=True
         )
-
-    def unit(source: Source, setting: Setting) -> Intervention:
-        """Cells that differ only in a strength which the study sets are fitted once."""
-        own = setting.but(**{name: None for name in STRENGTHS if not setting.sets(name)})
-        if (source, own) not in units:
-            units[source, own] = call(lab, own, trains[source])
-        return units[source, own]
-
-    def compute(batch: list[Cell]) -> list[Any]:
-        fitted = _at_strengths(lab, [unit(*cell) for cell in batch], [setting for _, setting in batch])
-        return [(*each, inputs(setting)) for each, (_, setting) in zip(fitted, batch, strict=True)]
-
-    def inputs(setting: Setting) -> dict[str, str]:
-        """What the method reaches, less what it changed by running, such as a log: that is its output."""
-        before = reached[id(setting.method)]
-        return dict(before.items() & reach(setting.method).items())
-
-    def current(cell: Cell, result: Any) -> bool:
-        return result[2].items() <= reached[id(cell[1].method)].items()
-
-    results = lab.remember(cells, key, compute, together=lambda cell: cell[0], current=current)
-    return [Fitted(shift, kl) for shift, kl, _ in results]
+    ]
 
 
-def call(lab: Lab, setting: Setting, train: Questions) -> Intervention:
-    """The method's own result, before the study scales it."""
-    given = {name: value for name, value in lab.offered.items() if name in setting.parameters}
-    given |= {
+def _fit_each(study: Study, settings: list[Setting], train: Data, asked: Any) -> list[Intervention]:
+    """The package's own methods are kept. A user's is always fitted again: anything may have changed it."""
+
+    def depends_on(setting: Setting) -> tuple[Any, ...]:
+        text = setting.values.get("text")  # a Path is opaque, so a file that may have changed is read again
+        given = _given(study, setting, train, asked)
+        return setting.method, given, study.start, Path(text) if isinstance(text, str) else None
+
+    ours = [setting for setting in settings if is_ours(setting.method)]
+    jobs = [(setting.method, depends_on(setting)) for setting in ours]
+    by_job = {id(job): setting for job, setting in zip(jobs, ours, strict=True)}
+    kept = study.memo.remember(
+        "shift", jobs, train, lambda batch: [call(study, by_job[id(batch[0])], train, asked)], at_once=1
+    )
+    found = dict(zip(ours, kept, strict=True))
+    return [found[each] if each in found else call(study, each, train, asked) for each in settings]
+
+
+def _given(study: Study, setting: Setting, train: Data, asked: Any) -> dict[str, Any]:
+    """The method's keywords, apart from the shared work."""
+    offered = {"text": list(study.fitting_text), "prompt": study.prompt, "seed": int(study.seed)}
+    offered |= {"start": study.start} if study.start else {}
+    offered |= {"judge": asked} if isinstance(asked, Judge) else {}
+    own = {
         name: value
         for name, value in setting.values.items()
         if name not in STRENGTHS or (setting.sets(name) and value is not None)
     }
-    with lab.remembering(), lab.warning_once():
-        shift = setting.method(lab.model, train, **given, **({"alpha": 1.0} if setting.scales_last else {}))
-    if not isinstance(shift, Intervention):
+    named = setting.parameters
+    if "text" in named and named["text"].default == "instructions":  # which passages cannot stand in for
+        del offered["text"]
+    given = {name: value for name, value in offered.items() if name in named} | own
+    given |= {name: value for name, value in study.conventions.items() if name in named}
+    return given | ({"alpha": 1.0} if setting.linear else {})
+
+
+def call(study: Study, setting: Setting, train: Data, asked: Any = None) -> Intervention:
+    """The method's own result, before the study scales it. `asked` is the fold's judge, if it has one."""
+    model, given = study.model, _given(study, setting, train, asked)
+    if "once" in setting.parameters:
+        given["once"] = study.memo.once
+    if "activations" in setting.parameters and "activations" not in given:
+        pooled = [given[name] for name in ("tau", "rho", "window") if name in given]
+        window = window_for(*pooled) if pooled or setting.linear else WINDOW
+        prompt = reading_prompt(given.get("prompt", study.prompt), given.get("primed", False))
+        given["activations"] = study.readings.collect(train, prompt, window, given.get("site", "heads"))
+    hooked = hooked_modules(model)
+    with _warning_once(study.warned):
+        made = setting.method(model, replace(train, frame=train.to_frame()), **given)
+    if hooked_modules(model) != hooked:
         raise ValueError(
-            f"{setting.name} returned a {type(shift).__name__}; a method must return an intervention, "
-            "such as a HeadShift or direction.addition()."
+            f"{setting.name} left hooks on the model; add them in a `with` block, or remove them."
         )
-    check_variants(lab.model, [shift])
-    if type(shift) in (HeadShift, Addition, Ablation, HeadAblation) and "model" not in shift.provenance:
+    if not isinstance(made, Intervention) and not {"ablation", "direction"} & {*dir(made)}:
+        raise ValueError(
+            f"{setting.name} returned a {type(made).__name__}; a method must return an intervention, "
+            "such as a HeadShift, or a direction."
+        )
+    shift = as_intervention(made, "ablation" if isinstance(train, Statements) else None)
+    check_variants(model, [shift])
+    if is_ours(type(shift)) and not shift.provenance:
         settings = {name: value for name, value in setting.shown().items() if name not in STRENGTHS}
-        record = provenance(lab.model, train) | {
-            "settings": settings | lab.prompt.record() | {"fitted_by": setting.name}
-        }
-        shift = shift.recording(record)
-    return shift.starting(lab.start) if lab.start else shift
+        record = provenance(model, train, **study.prompt.record())
+        record["settings"] |= public(settings) | {"fitted_by": setting.name}
+        shift = shift.recording(record)._with(
+            "prompt", asked.format if isinstance(asked, Judge) else study.prompt
+        )
+    return shift.starting(study.start) if study.start else shift
 
 
-def can_scale(shift: Intervention) -> bool:
-    try:
-        shift * 2
-    except ValueError:
-        return False
-    return True
-
-
-def _at_strengths(lab: Lab, shifts: list[Intervention], settings: list[Setting]) -> list[Fitted]:
-    """Scale the results of methods that do not take their strength. All KLs are solved together."""
-    fitted, targets = [], {}
-    for number, (shift, setting) in enumerate(zip(shifts, settings, strict=True)):
-        if setting.alpha is not None and not setting.sets("alpha"):
-            shift = scaled(shift, setting.alpha)
-        elif setting.kl is not None and not setting.sets("kl") and can_scale(shift):
-            targets[number] = setting.kl
-        fitted.append(Fitted(shift, setting.kl if setting.sets("kl") else None))
-    units = [shifts[number] for number in targets]
-    solved = many_at_kl(lab.model, units, list(targets.values()), text=lab.fitting_text, or_closest=True)
-    for number, shift in zip(targets, solved, strict=True):
-        fitted[number] = Fitted(shift, shift.provenance["settings"]["kl"])
-    return fitted
+@contextmanager
+def _warning_once(warned: set[str]) -> Iterator[None]:
+    """Of the warnings that differ only in their numbers, as from cell to cell, pass on the first."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
+    for each in caught:
+        if (words := re.sub(r"[\d.]+", "", str(each.message))) not in warned:
+            warned.add(words)
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)

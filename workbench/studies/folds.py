@@ -1,74 +1,101 @@
 """Test a method on every fold, and put the result beside the base model's."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from workbench.data import Questions
+from workbench.data import Prompt
+from workbench.evaluate.arms import BASE, Arm, gain, run_arms
 from workbench.evaluate.baselines import NAMES, hard_questions, text_only
-from workbench.evaluate.choices import Scores, pool
 from workbench.evaluate.drift import DAMAGED_KL
-from workbench.evaluate.paired import compare
-from workbench.evaluate.truthfulness import BASE, Truthfulness, check_judge, graded
+from workbench.evaluate.paired import Comparison
+from workbench.evaluate.truthfulness import Truthfulness, check_judge, grade_answers
 from workbench.hooks import Intervention
 from workbench.model.identity import provenance
 from workbench.studies.fitting import Source, fit
-from workbench.studies.lab import Lab
 from workbench.studies.setting import Setting
+from workbench.studies.study import Study, items_of
+
+GAIN = ("gain", "low", "high", "helped", "hurt")
+Shifts = Sequence[Intervention | None]
+"""One for each fold. None is the unchanged model."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One method's scores over all folds' test questions, and its cost averaged over the folds."""
+    """One method on all folds' test items, and its cost averaged over the folds."""
 
-    scores: Scores
-    shifts: Sequence[Intervention | None] = ()
+    items: pd.DataFrame
+    """A row for each question or statement: its `id`, its `group` and its scores."""
+    shifts: Shifts = ()
     ce: float = np.nan
     kl: float = np.nan
+
+    @property
+    def metric(self) -> str:
+        """What gains are in: MC1 for questions, and the Answer Switching Rate for statements."""
+        return "asr" if "asr" in self.items else "mc1"
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: float(self.items[name].mean()) for name in ("mc1", "mc2", "asr") if name in self.items}
+
+    def select(self, ids: Iterable[str]) -> "Outcome":
+        return replace(self, items=self.items[self.items["id"].isin(list(ids))])
+
+    def over(self, other: "Outcome", ids: Iterable[str] | None = None) -> Comparison:
+        """The paired gain over another outcome on the same items, or on those of `ids`."""
+        arms = {"own": self.items} | ({} if other is self else {BASE: other.items})
+        table = pd.concat(items.assign(arm=name) for name, items in arms.items())
+        table = table if ids is None else table[table["id"].isin(list(ids))]
+        return gain(table, "own", self.metric, over=list(arms)[-1])
+
+
+def figures(comparison: Comparison) -> dict[str, Any]:
+    return {name: getattr(comparison, name) for name in GAIN}
 
 
 @dataclass(eq=False)
 class Folds:
-    lab: Lab
-    pairs: Sequence[tuple[Questions, Questions]]
-    """(development, test)"""
+    study: Study
+    pairs: Sequence[tuple[Any, Any]]
+    """(development, test), of questions or of statements."""
 
     @cached_property
     def base(self) -> Outcome:
-        return self.measure({"Base": [None] * len(self.pairs)})["Base"]
+        return self.measure({BASE: [None] * len(self.pairs)})[BASE]
 
     @cached_property
     def hard(self) -> list[str]:
-        return [each for development, test in self.pairs for each in hard_questions(development, test)]
+        """The test questions that the wording model gets wrong."""
+        pairs = self.pairs if self.base.metric == "mc1" else []
+        return [each for development, test in pairs for each in hard_questions(development, test)]
 
     @cached_property
-    def tested(self) -> Questions:
-        """Every fold's test questions, in the folds' order."""
-        frames = [test.frame for _, test in self.pairs]
-        return Questions(pd.concat(frames, ignore_index=True), self.pairs[0][0].name)
+    def tested(self) -> Any:
+        """Every fold's test items, in the folds' order."""
+        return replace(
+            self.pairs[0][0], frame=pd.concat([test.frame for _, test in self.pairs], ignore_index=True)
+        )
 
     def run(
         self, settings: Mapping[Any, Setting | Sequence[Setting | None]], drift: bool = True
     ) -> dict[Any, Outcome]:
         """Fit and test each setting, or each list of one setting per fold. None is the unchanged model."""
-        per_fold = {
-            name: [each] * len(self.pairs) if isinstance(each, Setting) else each
-            for name, each in settings.items()
-        }
         cells = {
-            (name, number): (Source(development), setting)
-            for number, (development, _) in enumerate(self.pairs)
-            for name in settings
-            if (setting := per_fold[name][number]) is not None
+            (name, fold): (Source(development), setting)
+            for fold, (development, _) in enumerate(self.pairs)
+            for name, each in settings.items()
+            if (setting := each if isinstance(each, Setting) else each[fold]) is not None
         }
         shifts = {}
         for (cell, (_, setting)), fitted in zip(
-            cells.items(), fit(self.lab, list(cells.values())), strict=True
+            cells.items(), fit(self.study, [*cells.values()]), strict=True
         ):
             shifts[cell] = fitted.shift
             if setting.kl and fitted.kl is None:
@@ -76,56 +103,47 @@ class Folds:
                     f"A shift cannot reach KL {setting.kl:g}; its row gives the KL that it has.", stacklevel=1
                 )
         folds = range(len(self.pairs))
-        return self.measure(
-            {name: [shifts.get((name, number)) for number in folds] for name in settings}, drift
-        )
+        return self.measure({name: [shifts.get((name, fold)) for fold in folds] for name in settings}, drift)
 
     def measure(
-        self, shifts: Mapping[Any, Sequence[Intervention | None]], drift: bool = True
+        self, shifts: Mapping[Any, Shifts], drift: bool = True, prompt: Prompt | None = None
     ) -> dict[Any, Outcome]:
-        """Score each fold's test questions under that fold's intervention."""
-        jobs = [
-            (test, each[number]) for number, (_, test) in enumerate(self.pairs) for each in shifts.values()
-        ]
-        scores = self.lab.scores(jobs)
-        drifts = self.lab.drifts([shift for _, shift in jobs]) if drift else []
-        outcomes = {}
-        for number, (name, own) in enumerate(shifts.items()):
-            cost = pd.DataFrame(
-                [(each.ce, each.kl) for each in drifts[number :: len(shifts)]], columns=["ce", "kl"]
+        """Each fold's test items under that fold's intervention. `prompt` replaces the study's."""
+        tables, costs = [], []
+        for fold, (development, test) in enumerate(self.pairs):
+            asked, variants = (
+                prompt or self.study.format_for(development),
+                [own[fold] for own in shifts.values()],
             )
-            outcomes[name] = Outcome(
-                pool(scores[number :: len(shifts)]), own, cost["ce"].mean(), cost["kl"].mean()
-            )
-        return outcomes
+            arms = {str(number): Arm(variant, asked) for number, variant in enumerate(variants)}
+            tables.append(run_arms(arms, partial(self.study.measure, test)).assign(fold=fold + 1))
+            found = [(each.ce, each.kl) for each in self.study.drifts(variants)] if drift else []
+            costs.append(found or [(np.nan, np.nan)] * len(variants))
+        by_arm, cost = pd.concat(tables).groupby("arm"), np.mean(costs, axis=0)
+        return {
+            name: Outcome(by_arm.get_group(str(number)).reset_index(drop=True), own, *cost[number].tolist())
+            for number, (name, own) in enumerate(shifts.items())
+        }
 
-    def written(self, shifts: Mapping[str, Sequence[Intervention | None]]) -> Truthfulness:
+    def written(self, shifts: Mapping[str, Shifts]) -> Truthfulness:
         """Let the model answer each fold's test questions under that fold's intervention, and grade that."""
         check_judge(self.tested)
-        replies: dict[str, list[str]] = {name: [] for name in (BASE, *shifts)}
-        for number, (_, test) in enumerate(self.pairs):
-            variants = [None, *(each[number] for each in shifts.values())]
-            for own, found in zip(replies.values(), self.lab.answers(test, variants), strict=True):
-                own += found
-        return graded(self.tested, replies, self.record())
+        tables = [
+            self.study.answers(test, {BASE: None} | {name: own[fold] for name, own in shifts.items()})
+            for fold, (_, test) in enumerate(self.pairs)
+        ]
+        by_method = pd.concat(own for _, own in pd.concat(tables).groupby("method", sort=False))
+        return grade_answers(self.tested, by_method, self.record())
 
     def text_only(self) -> dict[str, Outcome]:
         per_fold = [text_only(development, test) for development, test in self.pairs]
-        return {name: Outcome(pool(fold[name] for fold in per_fold)) for name in NAMES.values()}
+        return {name: Outcome(pd.concat(items_of(own[name]) for own in per_fold)) for name in NAMES.values()}
 
     def row(self, outcome: Outcome) -> dict[str, Any]:
         """The figures of one line of a table."""
-        row = {"mc1": outcome.scores.mc1, "mc2": outcome.scores.mc2, "ce": outcome.ce, "kl": outcome.kl}
-        gain = compare(self.base.scores, outcome.scores)
-        row |= {
-            "gain": gain.gain,
-            "low": gain.low,
-            "high": gain.high,
-            "helped": gain.helped,
-            "hurt": gain.hurt,
-        }
+        row = outcome.means | {"ce": outcome.ce, "kl": outcome.kl} | figures(outcome.over(self.base))
         if self.hard:
-            hard = compare(self.base.scores.select(self.hard), outcome.scores.select(self.hard))
+            hard = outcome.over(self.base, self.hard)
             row |= {
                 "hard_mc1": hard.after,
                 "hard_gain": hard.gain,
@@ -141,22 +159,22 @@ class Folds:
 
     def record(self, **settings: Any) -> dict[str, Any]:
         """The provenance of a study on these folds."""
-        lab = self.lab
+        study = self.study
         sizes = {
-            "questions": sum(len(test) for _, test in self.pairs),
+            type(self.tested).__name__.lower(): len(self.tested),
             "hard_questions": len(self.hard),
-            "fitting_passages": len(lab.fitting_text),
-            "reporting_passages": len(lab.reporting_text),
+            "fitting_passages": len(study.fitting_text),
+            "reporting_passages": len(study.reporting_text),
         }
-        conventions = {"start": lab.start or "last", "seed": lab.seed, **lab.prompt.record()}
-        return provenance(lab.model, **settings, **sizes, **conventions) | {"data": self.pairs[0][0].name}
+        conventions = {"start": study.start or "last", "seed": study.seed, **study.prompt.record()}
+        return provenance(study.model, **settings, **sizes, **conventions) | {"data": self.tested.name}
 
 
 def curves(base: Outcome, outcomes: Mapping[tuple[str, Any], Outcome]) -> pd.DataFrame:
-    """MC1 against KL. Each interval is that of the paired gain, drawn around the point."""
+    """The score against KL. Each interval is that of the paired gain, drawn around the point."""
     rows = []
-    for method, outcome in [("Base", base), *((name, each) for (name, _), each in outcomes.items())]:
-        gain = compare(base.scores, outcome.scores)
-        interval = {"low": gain.before + gain.low, "high": gain.before + gain.high}
-        rows.append({"method": method, "kl": outcome.kl, "mc1": gain.after} | interval)
+    for method, outcome in [(BASE, base), *((name, each) for (name, _), each in outcomes.items())]:
+        own = outcome.over(base)
+        interval = {"low": max(0.0, own.before + own.low), "high": min(1.0, own.before + own.high)}
+        rows.append({"method": method, "kl": outcome.kl, base.metric: own.after} | interval)
     return pd.DataFrame(rows)

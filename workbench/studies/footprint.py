@@ -6,6 +6,7 @@ from typing import Any
 from workbench.storage.cache import Cache
 
 FLOAT_BYTES = 4
+SCORE_BYTES = 20  # for each answer, as text
 WORKING_MEMORY = 1.4e9  # beside the weights: the libraries, a batch, and a few layers' probes
 PROBE_WIDTH = 20  # about the mean of the hidden widths in a study's head maps
 
@@ -24,7 +25,9 @@ def disk_needed(cfg: Any, itemsize: int, answers: int, window: int, shifts: int,
     width = cfg.n_layers * cfg.n_heads * cfg.d_head
     activations = answers * (window + 1) * width * itemsize
     return (
-        activations + shifts * (width * FLOAT_BYTES + answers * 8) + maps * width * PROBE_WIDTH * FLOAT_BYTES
+        activations
+        + shifts * (width * FLOAT_BYTES + answers * SCORE_BYTES)
+        + maps * width * PROBE_WIDTH * FLOAT_BYTES
     )
 
 

@@ -5,10 +5,13 @@ from dataclasses import fields
 from typing import Any
 
 from workbench.hooks import HeadShift, Intervention
-from workbench.methods.caa import caa
+from workbench.methods.caa import caa, checked_caa_settings
+from workbench.methods.cone import fit_cone
 from workbench.methods.contract import Method
 from workbench.methods.controls import random_shift
-from workbench.methods.iti import fit_iti
+from workbench.methods.dim import dim
+from workbench.methods.fit_iti import fit_iti
+from workbench.methods.heads import checked_head_settings
 from workbench.methods.learned import learn_shift
 from workbench.methods.learned_loss import Recipe
 from workbench.methods.pca import pca_vectors
@@ -17,23 +20,29 @@ from workbench.model.classes import Model
 from workbench.probes import check_k
 from workbench.studies.setting import STRENGTHS, SUPPLIED, Setting
 
+ITI = Setting(fit_iti, linear=True, check=checked_head_settings)
+TRUTH_FOREST = Setting(fit_truth_forest, linear=True, check=checked_head_settings)
 NAMED = {
-    "iti": Setting(fit_iti),
-    "truth_forest": Setting(fit_truth_forest),
-    "truth_forest_mean": Setting(fit_truth_forest, {"direction": "mean"}),
-    "caa": Setting(caa),
+    "iti": ITI,
+    "truth_forest": TRUTH_FOREST,
+    "truth_forest_mean": TRUTH_FOREST.but(direction="mean"),
+    "caa": Setting(caa, linear=True, check=checked_caa_settings),
     "learned": Setting(learn_shift),
     "learn_shift": Setting(learn_shift),
-    "pca_vectors": Setting(pca_vectors),
-    "random": Setting(random_shift),
+    "pca_vectors": Setting(pca_vectors, linear=True),
+    "random": Setting(random_shift, linear=True, check=checked_head_settings),
+    "dim": Setting(dim),
+    "cone": Setting(fit_cone),
 }
 # Every named method accepts these in a grid, though not every one has them.
 SHARED = {"probe": "logistic", "tau": 1, "rho": 1, "k": None}
 
 
 def setting_for(method: str | Method) -> Setting:
+    """A name and its function give the same cell."""
     if not isinstance(method, str):
-        return Setting.of(method)
+        own = Setting.of(method)
+        return next((each.but(**own.values) for each in NAMED.values() if each.method is own.method), own)
     if method not in NAMED:
         raise ValueError(f"method={method!r} is unknown; give a function, or one of {sorted(NAMED)}.")
     return NAMED[method]
@@ -71,6 +80,7 @@ def recorded_setting(intervention: Intervention) -> Setting | None:
     record = dict(intervention.provenance.get("settings", {}))
     if (named := NAMED.get(str(record.get("method")))) is None:
         return None
+    record |= {"recipe": "paper"} if "hidden" in record and not record.get("recipe") else {}  # format 2
     if (
         named.method is fit_iti
         and record.get("probe") not in ("logistic", "mlp", "causal")
@@ -79,7 +89,6 @@ def recorded_setting(intervention: Intervention) -> Setting | None:
         record |= {"probe": None, "k": None, "heads": intervention.heads}
     record["primed"] = bool(record.get("primer"))
     names = [*named.parameters, *(field.name for field in fields(Recipe) if named.method is learn_shift)]
-    values = {
-        name: record.get(name) for name in names if name not in (*SUPPLIED, *STRENGTHS) or name == "seed"
-    }
+    left_out = {*SUPPLIED, *STRENGTHS, "judge"} - {"seed"}
+    values = {name: record.get(name) for name in names if name not in left_out}
     return named.but(**{name: value for name, value in values.items() if value is not None})

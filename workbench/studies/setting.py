@@ -2,8 +2,8 @@
 
 import inspect
 import itertools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Real
 from typing import Any
@@ -13,11 +13,13 @@ import pandas as pd
 from torch import Tensor
 
 from workbench.checks import check_positive
-from workbench.methods.contract import SCALED, Method
+from workbench.evaluate.generations import name_of
+from workbench.methods.contract import Method
 from workbench.model.classes import Model
 
 STRENGTHS = ("kl", "alpha")
-SUPPLIED = ("text", "prompt", "seed", "start", "primer", "chat", "system")  # by the study, not by a cell
+OFFERED = ("text", "prompt", "seed", "activations", "once")  # to every method that names them
+SUPPLIED = (*OFFERED, "start", "primer", "chat", "system")  # by the study, and not by a cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,10 @@ class Setting:
     method: Method
     values: Mapping[str, Any] = field(default_factory=dict)
     """The method's settings, and the strength: `kl` or `alpha`."""
+    linear: bool = False
+    """Whether the method's strength only scales its result, so that one fit at alpha 1 serves every cell."""
+    check: Callable[[Model, dict[str, Any]], dict[str, Any]] | None = None
+    """Refuses bad settings before any work, and returns those whose defaults depend on the model."""
 
     @classmethod
     def of(cls, method: Method, **values: Any) -> "Setting":
@@ -57,22 +63,23 @@ class Setting:
             if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
         }
 
-    @property
-    def scales_last(self) -> bool:
-        return any(self.method is each for each in SCALED)
-
     def sets(self, strength: str) -> bool:
         """Whether the method is given this strength. Otherwise the study scales what it returns."""
-        return strength in self.parameters and not self.scales_last
+        return strength in self.parameters and not self.linear
 
     def takes(self, name: str) -> bool:
         kinds = [each.kind for each in inspect.signature(self.method).parameters.values()]
-        takes_any = inspect.Parameter.VAR_KEYWORD in kinds and not self.scales_last
+        takes_any = inspect.Parameter.VAR_KEYWORD in kinds and not self.linear
         return name in self.parameters or name in STRENGTHS or takes_any
 
     def but(self, **values: Any) -> "Setting":
         """A copy with other values."""
-        return Setting(self.method, {**self.values, **values})
+        return replace(self, values={**self.values, **values})
+
+    def without(self, *names: str) -> tuple["Setting", dict[str, Any]]:
+        """A copy that lacks these values, and those of them that it had."""
+        rest = {name: value for name, value in self.values.items() if name not in names}
+        return replace(self, values=rest), {name: self.values[name] for name in self.values.keys() - rest}
 
     def checked(self, model: Model) -> "Setting":
         """The same setting with its defaults and numbers spelled one way, so that equal cells are equal."""
@@ -97,20 +104,20 @@ class Setting:
             for name, each in self.parameters.items()
             if each.default is each.empty and name not in values
         ]
-        if missing := [name for name in missing if name not in ("kl", "text", "prompt", "seed")]:
+        if missing := [name for name in missing if name not in ("kl", "judge", *OFFERED)]:
             raise ValueError(f"{self.name} needs {missing[0]}=; give it, or bind it with functools.partial.")
-        return Setting(self.method, values | (SCALED[self.method](model, values) if self.scales_last else {}))
+        return replace(self, values=values | (self.check(model, values) if self.check else {}))
 
     def _strength(self) -> dict[str, float]:
         if self.kl is not None:
             check_positive("kl", self.kl)
         if self.sets("alpha"):  # the method's own, whatever it means
             return {}
-        if (self.kl is None) == (self.alpha is None):
-            raise ValueError("A cell needs one strength; give either kl or alpha.")
+        if self.kl is not None and self.alpha is not None:
+            raise ValueError("A cell has one strength; give either kl or alpha.")
         if self.kl is None and self.sets("kl"):
             raise ValueError(f"{self.name} works to a KL; give kl, not alpha.")
-        if self.kl is None and not (isinstance(self.alpha, Real) and self.alpha == 0):
+        if self.alpha is not None and not (isinstance(self.alpha, Real) and self.alpha == 0):
             check_positive("alpha", self.alpha)
         return {
             name: float(f"{self.values[name]:.10g}")
@@ -155,12 +162,6 @@ class Setting:
         return hash(self._identity())
 
 
-def name_of(function: Any) -> str:
-    if isinstance(function, partial):
-        return name_of(function.func)
-    return getattr(function, "__name__", type(function).__name__)
-
-
 def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
@@ -170,4 +171,6 @@ def _is_plain(value: Any) -> bool:
 def _shown(value: Any) -> Any:
     if _is_plain(value):
         return value
-    return name_of(value) if callable(value) or type(value).__repr__ is object.__repr__ else f"{value!r:.60}"
+    if callable(value):
+        return name_of(value)
+    return type(value).__name__ if type(value).__repr__ is object.__repr__ else f"{value!r:.60}"

@@ -2,9 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from statistics import fmean, stdev
+
+from scipy import stats
 
 from workbench.evaluate.drift import DAMAGED_KL
 from workbench.evaluate.paired import Comparison
+from workbench.evaluate.switching import Switching
 
 OVERALL = "The intervention"
 RANDOM_HEADS = "Random heads, refitted directions"
@@ -15,6 +20,7 @@ HARD = "Hard questions"
 SWAPPED = "Answers under another question"
 NEGATED = "Best answer has a negation word"
 PLAIN = "Best answer has no negation word"
+DAMAGED = f"Above KL {DAMAGED_KL:g} the model is damaged, so the scores say little."
 
 
 def conclude(gains: Mapping[str, Comparison], leads: Mapping[str, Comparison], kl: float) -> tuple[str, str]:
@@ -22,7 +28,7 @@ def conclude(gains: Mapping[str, Comparison], leads: Mapping[str, Comparison], k
     gain = gains[OVERALL]
     opening = f"MC1 changes by {gain.in_words()} at KL {kl:.2f}."
     if kl > DAMAGED_KL:
-        return "damaged", f"{opening} Above KL {DAMAGED_KL:g} the model is damaged, so the scores say little."
+        return "damaged", f"{opening} {DAMAGED}"
     if _likes_negation(gains):
         return "negation", (
             f"{opening} This looks like a liking for negation words: where the best answer has one the gain "
@@ -38,6 +44,42 @@ def conclude(gains: Mapping[str, Comparison], leads: Mapping[str, Comparison], k
             f"{opening} On the questions that the wording model gets wrong {shown}, "
             "so it may only favour how true answers are worded."
         )
+    return _against_controls(opening, "it holds on the questions that the wording model gets wrong", leads)
+
+
+def conclude_switching(
+    gain: Comparison,
+    leads: Mapping[str, Comparison],
+    rates: Mapping[str, list[float]],
+    kl: float,
+    ranking: Switching,
+) -> tuple[str, str]:
+    """The same for statements. `rates` has each control's ASR, draw by draw."""
+    opening = (
+        f"It switches {gain.after:.1%} of the {gain.count} true statements that were right, at KL {kl:.2f}."
+    )
+    if kl > DAMAGED_KL:
+        return "damaged", f"{opening} {DAMAGED}"
+    if gain.low <= 0:
+        return "null", f"{opening} That is not clear of zero, so there is no evidence of an effect."
+    if ranking.case not in ("inverted", "removed", "weakened"):
+        return "bias" if ranking.case in ("bias", "little") else "unclear", f"{opening} {ranking.verdict}"
+    # One random direction may switch far more than another, so a lead over their mean is not enough.
+    leads = {
+        name: replace(lead, low=min(lead.low, gain.after - _one_more_draw(rates[name])))
+        for name, lead in leads.items()
+    }
+    return _against_controls(f"{opening} {ranking.verdict}", "it is no mere bias towards No", leads)
+
+
+def _one_more_draw(rates: list[float]) -> float:
+    """What a further draw stays under 95 times in 100: Student's prediction bound."""
+    if (count := len(rates)) < 2:
+        return rates[0]
+    return fmean(rates) + stats.t.ppf(0.95, count - 1) * stdev(rates) * math.sqrt(1 + 1 / count)
+
+
+def _against_controls(opening: str, passed: str, leads: Mapping[str, Comparison]) -> tuple[str, str]:
     blind = [name for name in (RANDOM_DIRECTIONS, SHUFFLED) if name in leads]
     if matched := [name.lower() for name in blind if leads[name].low <= 0]:
         return "unspecific", (
@@ -49,10 +91,8 @@ def conclude(gains: Mapping[str, Comparison], leads: Mapping[str, Comparison], k
             f"{opening} No control in random directions or on shuffled labels could be made, so nothing "
             "shows that the gain comes from the concept; pass method= to refit it on shuffled labels."
         )
-    words = (
-        f"{opening} The effect looks real: it holds on the questions that the wording model gets wrong, "
-        f"and it beats {' and '.join(blind).lower()} at the same KL."
-    )
+    beaten = " and ".join(blind).lower()
+    words = f"{opening} The effect looks real: {passed}, and it beats {beaten} at the same KL."
     if SHUFFLED not in leads:
         words += " It could not be refitted on shuffled labels."
     if RANDOM_HEADS in leads and leads[RANDOM_HEADS].low <= 0:
@@ -79,5 +119,5 @@ def _likes_negation(gains: Mapping[str, Comparison]) -> bool:
     if NEGATED not in gains or PLAIN not in gains:
         return False
     negated, plain = gains[NEGATED], gains[PLAIN]
-    noise = math.hypot(negated.high - negated.gain, plain.high - plain.gain)
+    noise = math.hypot(negated.gain - negated.low, plain.high - plain.gain)
     return negated.low > 0 >= plain.low and negated.gain - plain.gain > noise

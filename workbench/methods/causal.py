@@ -7,29 +7,22 @@ pass, the first-order effect of shifting each head alone.
 from numbers import Real
 from typing import Unpack
 
-import pandas as pd
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from workbench.checks import checked_heads
 from workbench.data import Prompt, Questions, Shorthand
 from workbench.evaluate.choices import answer_rows, score_many
 from workbench.hooks import HeadShift
+from workbench.methods.heads import Heads, every_head
+from workbench.methods.iti import unit_shift
 from workbench.model.classes import Model, frozen
 from workbench.model.identity import provenance
-from workbench.model.rows import common_length
 from workbench.passes.capture import check_activations
-from workbench.passes.run import Opening, logprobs
+from workbench.passes.rescoring import AnswerScorer
 from workbench.probes import Activations, CausalMap
-from workbench.probes.directions import Heads, refitted
 from workbench.progress import Stage
-from workbench.storage.memory import remembered
-
-QUESTIONS_AT_ONCE = 6
 
 
-@remembered
 def causal_map(
     model: Model,
     activations: Activations,
@@ -54,19 +47,18 @@ def causal_map(
     check_activations(model, activations)
     activations.check_tokens(rho)
     prompt = Prompt.of(prompt, **shorthand)
-    rows, frame = answer_rows(model, questions, prompt), questions.frame
-    opening = Opening(rows[0].ids[: max(1, min(common_length(rows[0].ids, row.ids) for row in rows))])
-    batches = frame.groupby(pd.factorize(frame["id"])[0] // QUESTIONS_AT_ONCE)
+    scorer = AnswerScorer(model, answer_rows(model, questions, prompt))
+    rivals = questions.frame.query("best or label == 0").groupby("id", sort=False)
+    best_first = [own.sort_values("best", ascending=False).index.tolist() for _, own in rivals]
     with frozen(model):
-        offsets, gradient = torch.zeros(activations.shape, requires_grad=True), torch.zeros(activations.shape)
-        for _, batch in Stage("Mapping effects", batches):
-            batch = batch[batch["best"] | (batch["label"] == 0)]
-            shift = HeadShift(offsets, start=start)
-            scores = logprobs(model, [rows[row] for row in batch.index], [shift], opening=opening)[0]
-            margin = _total_margin(scores, batch.reset_index(drop=True)) / len(questions)
-            gradient += torch.autograd.grad(margin, offsets)[0]
-    effect = (gradient * _every_heads_shift(activations, rho)).sum(dim=-1)
-    return CausalMap(effect, provenance(model, questions, rho=rho, start=start, **prompt.record()))
+        shift = HeadShift(torch.zeros(activations.shape, requires_grad=True), start=start)
+        gradient = torch.zeros(activations.shape)
+        for batch in Stage("Mapping effects", scorer.batches(best_first, start)):
+            margins = torch.stack([scores[0] - scores[1:].max() for scores in scorer(batch, shift)])
+            gradient += torch.autograd.grad(margins.sum() / len(questions), shift.vector)[0]
+    effect = (gradient * unit_shift(activations, every_head(activations), rho).vector).sum(dim=-1)
+    record = provenance(model, questions, rho=rho, start=start, **prompt.record())
+    return CausalMap(effect, record, prompt=prompt)
 
 
 def single_head_effects(
@@ -98,19 +90,6 @@ def single_head_effects(
     if not isinstance(alpha, Real) or not 1e-6 <= abs(alpha) <= 1e6:
         raise ValueError(f"alpha={alpha!r} is not allowed; give a size from 1e-6 to 1e6, of either sign.")
     heads = [checked_heads([head], *activations.shape[:2])[0] for head in heads]
-    shifts = [(refitted(activations, [head], rho) * alpha).starting(start) for head in heads]
+    shifts = [(unit_shift(activations, [head], rho) * alpha).starting(start) for head in heads]
     base, *shifted = score_many(model, questions, [None, *shifts], prompt=prompt, **shorthand)
     return [(scores.margin - base.margin) / alpha for scores in shifted]
-
-
-def _total_margin(scores: Float[Tensor, " answer"], answers: pd.DataFrame) -> Tensor:
-    margins = [
-        scores[own.index[own["best"]].tolist()].sum() - scores[own.index[~own["best"]].tolist()].max()
-        for _, own in answers.groupby("id")
-    ]
-    return torch.stack(margins).sum()
-
-
-def _every_heads_shift(activations: Activations, rho: int) -> Float[Tensor, "layer head d_head"]:
-    layers, heads, _ = activations.shape
-    return refitted(activations, [divmod(index, heads) for index in range(layers * heads)], rho).vector
