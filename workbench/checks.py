@@ -50,6 +50,16 @@ def checked_heads(
     return chosen
 
 
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    if value not in (known := list(choices)):
+        raise ValueError(f"{name}={value!r} is unknown; use one of {known}.")
+
+
+def check_type(name: str, value: Any, kind: Any, advice: str) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} cannot be a {type(value).__name__}; {advice}.")
+
+
 def check_count(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> None:
     if not isinstance(value, Integral) or value < least:
         raise ValueError(f"{name}={value!r} is not allowed; give a whole number of {least} or more.")

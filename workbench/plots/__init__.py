@@ -1,6 +1,8 @@
 """Arrays and DataFrames in, plotly figures out. Nothing here imports torch or changes plotly's defaults."""
 
 # ruff: noqa: F401
+from plotly.graph_objects import Figure
+
 from workbench.plots.cones import asr_against_size, candidates_by_layer, cosines, kl_against_size, projection
 from workbench.plots.files import export, export_all
 from workbench.plots.grids import tau_rho, transfer
