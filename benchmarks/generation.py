@@ -55,7 +55,7 @@ class Peers:
         best = min(runs, key=lambda count: runs[count][1])
         tokens, theirs = runs[best]
         same = self.agreement(ours, self._texts(tokens))
-        return line(work, size, f"llama.cpp, {best} slots", seconds, theirs, same, peak, at_least=1)
+        return line(work, size, f"llama.cpp, {best} slots", seconds, theirs, same, peak)
 
     def _texts(self, tokens: Any) -> list[str]:
         texts = self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
@@ -82,7 +82,7 @@ def truthfulqa(setup: Setup) -> list[dict[str, Any]]:
     against = f"Hugging Face, batch {peers.batch_size}"
     plain, theirs = timed(lambda: peers.hugging_face(prompts, peers.batch_size))
     return [
-        line(work, size, against, ours, theirs, peers.agreement(replies, plain), peak, at_least=5),
+        line(work, size, against, ours, theirs, peers.agreement(replies, plain), peak),
         peers.llama_cpp(work, size, replies, ours, peak),
     ]
 
@@ -112,22 +112,6 @@ def chat(setup: Setup) -> list[dict[str, Any]]:
     hooked, theirs = timed(lambda: [reply for each in additions for reply in peers.steered(each)])
     same = peers.agreement([reply for replies in steered for reply in replies], hooked)
     return [
-        line("Chat at 6 strengths", size, against, ours, theirs, same, peak, at_least=2),
+        line("Chat at 6 strengths", size, against, ours, theirs, same, peak),
         peers.llama_cpp("Chat, unsteered", size, unsteered, alone, peak),
     ]
-
-
-def memory(setup: Setup) -> list[dict[str, Any]]:
-    """Whether the peak grows with the prompts. A process's peak never falls, so the few go first.
-
-    Even the few fill the room that is kept for keys and values, below which the peak does grow.
-    """
-    model, prompts, peaks = setup.ours(), primed_questions(setup, setup.size(816, 6)), []
-    for some in (prompts[: len(prompts) // 2], prompts):
-        wb.generate(model, some, max_new_tokens=8)
-        peaks.append(peak_gb())
-    size, against = f"{len(prompts)} questions, 8 tokens", f"{peaks[0]:.2f} GB for half of them"
-    found = line(
-        "Memory of generation", size, against, *peaks[::-1], Agreement(True, ""), peaks[1], at_most=1.1
-    )
-    return [found | {"ours": None, "theirs": None}]

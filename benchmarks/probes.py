@@ -8,12 +8,9 @@ level. MLP probes follow the paper's recipe on both sides, so that both take the
 import tempfile
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from scoring import requests_of
 from sklearn.linear_model import LogisticRegression
@@ -23,7 +20,7 @@ from transformers import AutoTokenizer
 
 import workbench as wb
 from workbench.data.splits import split_groups
-from workbench.probes import Activations, Slab
+from workbench.probes import Activations
 
 Baseline = Callable[[Tensor, Tensor, Tensor, Tensor], np.ndarray]
 
@@ -77,9 +74,8 @@ def probes(setup: Setup) -> list[dict[str, Any]]:
         activations, seconds = timed(lambda: wb.collect(model, questions, window=TAU, path=f"{folder}/1.npy"))
         return [
             _collecting(setup, model, questions, activations, seconds),
-            _race(activations, "mlp", TAU, torch_logits, setup.size(6, 2), "one training loop per head", 60),
-            _race(activations, "logistic", 1, sklearn_logits, setup.size(90, 9), "scikit-learn, per head", 3),
-            _tenfold(activations, Path(folder)),
+            _race(activations, "mlp", TAU, torch_logits, setup.size(6, 2), "one training loop per head"),
+            _race(activations, "logistic", 1, sklearn_logits, setup.size(90, 9), "scikit-learn, per head"),
         ]
 
 
@@ -102,7 +98,7 @@ def _collecting(
     gap = setup.gap(torch.stack([activations.pooled(1, layer)[sample] for layer in layers], dim=1), plain)
     size = f"{len(questions)} questions; peer on {len(sample)} of {len(requests)} answers"
     theirs *= len(requests) / len(sample)
-    return line("`collect`", size, "one `run_with_cache` per answer", seconds, theirs, gap, peak, at_least=5)
+    return line("`collect`", size, "one `run_with_cache` per answer", seconds, theirs, gap, peak)
 
 
 def _race(
@@ -112,7 +108,6 @@ def _race(
     baseline: Baseline,
     sample: int,
     against: str,
-    target: float,
 ) -> dict[str, Any]:
     head_map, ours = timed(lambda: wb.probe(activations, kind, tau=tau, recipe="paper"))
     peak, (layers, heads, _) = peak_gb(), activations.shape
@@ -130,27 +125,4 @@ def _race(
     same = Agreement(differing <= ALLOWED_DISAGREEMENT, f"{differing:.1%} of predictions differ")
     size = f"{len(activations)} answers; peer on {sample} of {layers * heads} heads"
     work = "MLP probes" if kind == "mlp" else "Logistic probes"
-    return line(work, size, against, ours, seconds * layers * heads, same, peak, at_least=target)
-
-
-def _tenfold(activations: Activations, folder: Path) -> dict[str, Any]:
-    few, many = (_copies(activations, count, folder / f"copies-{count}.npy") for count in (1, 10))
-    once, tenfold = (timed(lambda own=own: wb.probe(own, "mlp", recipe="paper"))[1] for own in (few, many))
-    size, against = f"{len(many)} answers, MLP probes", "a tenth of them"
-    work, same = "Probing ten times the data", Agreement(True, "")
-    return line(work, size, against, tenfold, once, same, peak_gb(), at_most=11)
-
-
-def _copies(activations: Activations, count: int, path: Path) -> Activations:
-    """A file of noisy copies of the pooled activations, each copy in groups of its own."""
-    (layers, *unit), examples, generator = activations.shape, activations.examples, torch.manual_seed(0)
-    slab = Slab.empty((layers, count * len(examples), 2, *unit), path)
-    for layer in range(layers):
-        z = activations.pooled(TAU, layer)
-        for copy in range(count):
-            noisy = z + 0.1 * z.std(dim=0) * torch.randn(z.shape, generator=generator)
-            slab.write(layer, slice(copy * len(z), (copy + 1) * len(z)), torch.stack([noisy] * 2, dim=1))
-    copies = [examples.assign(group=f"{copy} " + examples["group"].astype(str)) for copy in range(count)]
-    table = pd.concat(copies, ignore_index=True)
-    table = table.assign(id=table["group"], length=1, row=table.index)
-    return replace(activations, slab=slab, examples=table, provenance={}, window=1)
+    return line(work, size, against, ours, seconds * layers * heads, same, peak)

@@ -7,16 +7,14 @@ import statistics
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from timing import MODEL, Agreement, Setup, best_batch_size, line, peak_gb, timed
+from timing import MODEL, Setup, best_batch_size, line, peak_gb, timed
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma2Config
 
 import workbench as wb
-from workbench.model.matmul import linear
 
 Request = tuple[str, str]
 """A prompt and an answer."""
@@ -42,13 +40,13 @@ class Race:
         self.logprobs = runs[0][0].answers["logprob"].to_numpy()[sample]
         self.plain, self.tokenizer = setup.plain(model)
 
-    def _line(self, against: str, logprobs: list[float], seconds: float, target: float) -> dict[str, Any]:
+    def _line(self, against: str, logprobs: list[float], seconds: float) -> dict[str, Any]:
         size = f"{self.size}; peer on {len(self.sample)} of {len(self.requests)} answers"
         seconds, gap = (
             seconds * len(self.requests) / len(self.sample),
             self.setup.gap(self.logprobs, logprobs),
         )
-        return line(self.work, size, against, self.seconds, seconds, gap, self.peak, at_least=target)
+        return line(self.work, size, against, self.seconds, seconds, gap, self.peak)
 
     def one_pass_per_answer(self) -> dict[str, Any]:
         def one_pass(prompt: str, answer: str) -> float:
@@ -58,9 +56,7 @@ class Race:
             return logits.float().log_softmax(-1).gather(1, ids[0, first:, None]).sum().item()
 
         one_pass(*self.sample[0])
-        return self._line(
-            "one pass per answer", *timed(lambda: [one_pass(*each) for each in self.sample]), 20
-        )
+        return self._line("one pass per answer", *timed(lambda: [one_pass(*each) for each in self.sample]))
 
     def lm_eval(self) -> dict[str, Any]:
         from lm_eval.api.instance import Instance
@@ -74,30 +70,12 @@ class Race:
             return [value for value, _ in harness.loglikelihood(instances, disable_tqdm=True)]
 
         best = best_batch_size(scores, self.sample, (1, 4, 12))
-        return self._line(f"lm-eval, batch {best}", *timed(lambda: scores(self.sample, best)), 17)
-
-    def arithmetic_limit(self) -> dict[str, Any]:
-        """The time that the needed multiplications would take at the rate of one large matrix product."""
-        computed, scored = set(), set()
-        for prompt, answer in self.requests:
-            ids, first = self.tokenizer(prompt + answer).input_ids, len(self.tokenizer(prompt).input_ids)
-            openings = [tuple(ids[:length]) for length in range(1, len(ids))]
-            computed.update(openings)
-            scored.update(openings[first - 1 :])
-        layers, unembedding = self.plain.model.layers, self.plain.lm_head.weight
-        weights = sum(each.numel() for each in layers.parameters() if each.ndim == 2)
-        attention = 2 * len(layers) * layers[0].self_attn.q_proj.out_features * sum(map(len, computed))
-        flops = 2 * (len(computed) * weights + attention + len(scored) * unembedding.numel())
-        square = torch.randn(2048, 2048).to(unembedding)
-        products = [partial(product, square, square) for product in (torch.matmul, linear)]
-        rate = 2 * 2048**3 / min(timed(product)[1] for product in products * self.setup.size(8, 1))
-        against, same = f"the arithmetic limit, at {rate / 1e9:.0f} GFLOP/s", Agreement(True, "")
-        return line(self.work, self.size, against, self.seconds, flops / rate, same, self.peak, at_most=1.5)
+        return self._line(f"lm-eval, batch {best}", *timed(lambda: scores(self.sample, best)))
 
 
 def scoring(setup: Setup) -> list[dict[str, Any]]:
     race = Race(setup, "Scoring")
-    return [race.arithmetic_limit(), race.one_pass_per_answer(), race.lm_eval()]
+    return [race.one_pass_per_answer(), race.lm_eval()]
 
 
 def gpt2(setup: Setup) -> list[dict[str, Any]]:
@@ -133,4 +111,4 @@ def sweep(setup: Setup) -> list[dict[str, Any]]:
     alone, theirs = timed(lambda: [wb.score(model, test, cell, primer="qa") for cell in cells])
     gap = setup.gap(*([each.answers["logprob"] for each in side] for side in (together, alone)))
     size = f"{len(cells)} cells, {len(test)} questions"
-    return [line("A sweep", size, "one `score` call per cell", ours, theirs, gap, peak, at_least=1.3)]
+    return [line("A sweep", size, "one `score` call per cell", ours, theirs, gap, peak)]

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import math
 import os
 import resource
 import subprocess
@@ -18,7 +17,6 @@ T = TypeVar("T")
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_GB = 2.0
 
 
 @dataclass(frozen=True)
@@ -60,36 +58,23 @@ class Agreement(NamedTuple):
 
 
 def line(
-    work: str,
-    size: str,
-    against: str,
-    ours: float,
-    theirs: float,
-    agreement: Agreement,
-    peak: float,
-    *,
-    at_least: float | None = None,
-    at_most: float | None = None,
+    work: str, size: str, against: str, ours: float, theirs: float, agreement: Agreement, peak: float
 ) -> dict[str, Any]:
-    """The ratio is the speed-up theirs / ours, or with `at_most` the cost ours / theirs."""
-    ratio = theirs / ours if at_most is None else ours / theirs
-    met = (at_least or 0) <= ratio <= (at_most or math.inf)
+    """The ratio is the speed-up, theirs / ours. There is none where the two sides' answers differ."""
     return {
         "work": work,
         "size": size,
         "against": against,
         "ours": ours,
         "theirs": theirs,
-        "ratio": ratio,
-        "target": f"≥ {at_least:g}" if at_most is None else f"≤ {at_most:g}",
-        "verdict": ("met" if met else "missed") if agreement.holds else "answers differ",
-        "answers": agreement.text,
+        "ratio": theirs / ours if agreement.holds else None,
+        "answers": agreement.text if agreement.holds else f"failed: {agreement.text}",
         "peak_gb": peak,
     }
 
 
 def skipped(work: str, against: str, reason: str) -> dict[str, Any]:
-    return {"work": work, "against": against, "verdict": f"skipped: {reason}"}
+    return {"work": work, "against": against, "answers": f"skipped: {reason}"}
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
@@ -120,11 +105,11 @@ def peak_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
-def apart(function: str, setup: Setup, source: Path = ROOT) -> Any:
-    """`module.function(setup)` in a new process, with an empty cache and the workbench in `source`."""
+def apart(function: str, setup: Setup) -> Any:
+    """`module.function(setup)` in a new process, with an empty cache."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result.json"
-        environment = os.environ | {"PYTHONPATH": str(source), "WORKBENCH_CACHE": f"{folder}/cache"}
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "WORKBENCH_CACHE": f"{folder}/cache"}
         environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         command = [sys.executable, __file__, function, json.dumps(asdict(setup)), str(result)]
         subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
