@@ -54,10 +54,10 @@ from workbench.methods.dim import dim as dim
 from workbench.methods.dim import mean_direction as mean_direction
 from workbench.methods.elicit import elicit as elicit
 from workbench.methods.fit_iti import fit_iti as fit_iti
+from workbench.methods.heads import mean_ablation as mean_ablation
 from workbench.methods.imitate import imitate as imitate
 from workbench.methods.iti import iti as iti
 from workbench.methods.learned import learn_shift as learn_shift
-from workbench.methods.mean_ablation import mean_ablation as mean_ablation
 from workbench.methods.pca import pca_vectors as pca_vectors
 from workbench.methods.prompt_only import instructed as instructed
 from workbench.methods.truth_forest import fit_truth_forest as fit_truth_forest

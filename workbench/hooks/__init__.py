@@ -4,32 +4,9 @@ A hook knows nothing of padding or caches. It gets a `[batch, pos]` mask of the 
 mask means every position. `start` says which mask `score` and `generate` build.
 """
 
+# ruff: noqa: F401
 from workbench.hooks.base import STARTS, Combined, Gated, Hooks, Intervention
 from workbench.hooks.conversion import as_intervention, as_vector, direction_of
 from workbench.hooks.functions import Mask, add, overwrite, project_out
 from workbench.hooks.interventions import Ablation, Addition, Cap, HeadAblation, HeadShift
 from workbench.hooks.sites import SITES, residual_site, site_name, z_site
-
-__all__ = [
-    "SITES",
-    "STARTS",
-    "Ablation",
-    "Addition",
-    "Cap",
-    "Combined",
-    "Gated",
-    "HeadAblation",
-    "HeadShift",
-    "Hooks",
-    "Intervention",
-    "Mask",
-    "add",
-    "as_intervention",
-    "as_vector",
-    "direction_of",
-    "overwrite",
-    "project_out",
-    "residual_site",
-    "site_name",
-    "z_site",
-]

@@ -283,7 +283,7 @@ def _checked_hooks(given: Any) -> Hooks:
 
 
 def _check_start(start: Any) -> None:
-    if not isinstance(start, str) or start not in STARTS:
+    if start not in list(STARTS):
         raise ValueError(f"start={start!r} is not a position rule; use one of {list(STARTS)}.")
 
 

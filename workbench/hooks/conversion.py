@@ -17,10 +17,7 @@ def direction_of(thing: Any) -> Any:
 def as_intervention(thing: Any, reading: Reading | None = None) -> Intervention:
     """An intervention as it is, or the one that a direction, a cone's centre or a detector stands for.
 
-    Args:
-        thing: any of those.
-        reading: how the caller reads a direction. Without it, one that has a layer could be added or ablated,
-            and is refused; one with no layer can only be ablated.
+    One that has a layer could be added or ablated, so it is refused unless the caller has a `reading`.
     """
     name, found = type(thing).__name__, direction_of(thing)
     if isinstance(found, Intervention):
@@ -39,11 +36,7 @@ def as_intervention(thing: Any, reading: Reading | None = None) -> Intervention:
 
 
 def as_vector(thing: Any) -> Tensor:
-    """The vector of a direction, a cone's centre, a detector or an intervention. A tensor is kept.
-
-    Args:
-        thing: any of those.
-    """
+    """The vector of a direction, a cone's centre, a detector or an intervention. A tensor is kept."""
     found = direction_of(thing)
     if not isinstance(found, Intervention):
         return getattr(found, "vector", found)

@@ -2,14 +2,15 @@
 
 import re
 
+from workbench.checks import check_choice
+
 SITES = {"heads": "attn.hook_z", "resid": "hook_resid_pre", "attn": "hook_attn_out", "mlp": "hook_mlp_out"}
 RESIDUAL_WRITES = re.compile(r"blocks\.\d+\.hook_(resid_pre|attn_out|mlp_out)")
 
 
 def site_name(site: str, layer: int) -> str:
     """The hook point of one of the `SITES` in block `layer`."""
-    if not isinstance(site, str) or site not in SITES:
-        raise ValueError(f"site={site!r} is unknown; use one of {list(SITES)}.")
+    check_choice("site", site, SITES)
     return f"blocks.{layer}.{SITES[site]}"
 
 

@@ -54,17 +54,11 @@ def judge_claims(
 
 
 def _by_gains(claim: str, gains: Sequence[Comparison]) -> Claim:
-    verdict = (
-        FAILS
-        if any(gain.high < 0 for gain in gains)
-        else HOLDS
-        if all(gain.low > 0 for gain in gains)
-        else CLOSE
-    )
+    holds, fails = all(gain.low > 0 for gain in gains), any(gain.high < 0 for gain in gains)
     evidence = "; ".join(
         f"{100 * gain.gain:+.1f} ({100 * gain.low:+.1f} to {100 * gain.high:+.1f})" for gain in gains
     )
-    return claim, evidence, verdict
+    return claim, evidence, HOLDS if holds else FAILS if fails else CLOSE
 
 
 def _best_tokens(grid: pd.DataFrame) -> Claim:

@@ -20,12 +20,8 @@ def probe_accuracies(folds: Folds) -> pd.DataFrame:
         for name, hidden in PROBE_SIZES.items():
             found = head_map(folds.study, Source(development), "NL-ITI", hidden)
             ranked = found.to_frame()["accuracy"]
-            figures = {
-                "best": ranked.max(),
-                "top_k": ranked[: len(found.top())].mean(),
-                "mean": ranked.mean(),
-            }
-            rows.append({"fold": fold, "probe": name} | figures)
+            best, top_k = ranked.max(), ranked[: len(found.top())].mean()
+            rows.append({"fold": fold, "probe": name, "best": best, "top_k": top_k, "mean": ranked.mean()})
     return pd.DataFrame(rows)
 
 
@@ -40,24 +36,14 @@ def causal_tables(folds: Folds) -> dict[str, pd.DataFrame]:
     both = accuracies.to_frame().merge(effects.to_frame()).sort_values(["layer", "head"], ignore_index=True)
 
     train, validation = source.parts(study)
-    activations, count = (
-        methods.activations(study, source).select(train.ids),
-        min(CHECKED_HEADS, study.head_count),
-    )
-    heads = list(
-        dict.fromkeys(
-            [*effects.top(count), *random_heads(activations, count, generator(activations, study.seed))]
-        )
-    )
+    activations = methods.activations(study, source).select(train.ids)
+    count = min(CHECKED_HEADS, study.head_count)
+    drawn = random_heads(activations, count, generator(activations, study.seed))
+    heads = list(dict.fromkeys([*effects.top(count), *drawn]))
     shifts = [unit_shift(activations, [head], rho).starting(study.start or "last") for head in heads]
     base, *shifted = study.measure(validation, [None, *shifts], study.prompt)
-    check = pd.DataFrame(
-        {
-            "layer": layer,
-            "head": head,
-            "estimated": effects.effect[layer, head].item(),
-            "measured": own["margin"].mean() - base["margin"].mean(),
-        }
-        for (layer, head), own in zip(heads, shifted, strict=True)
+    check = pd.DataFrame(heads, columns=["layer", "head"]).assign(
+        estimated=[effects.effect[head].item() for head in heads],
+        measured=[own["margin"].mean() - base["margin"].mean() for own in shifted],
     )
     return {"causal": both[["layer", "head", "accuracy", "effect"]], "causal_check": check}

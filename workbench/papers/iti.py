@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
+from workbench import plots
 from workbench.evaluate.generations import side_by_side
 from workbench.evaluate.paired import Comparison
 from workbench.evaluate.strength import out_of_reach
@@ -16,9 +17,6 @@ from workbench.probes import check_k
 from workbench.result import Result
 from workbench.studies.fitting import Source, fit
 from workbench.studies.folds import Folds, Outcome, curves
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 PROBED = ("ITI", "NL-ITI")
 CURVE = (0.25, 1.0, 2.0)
@@ -45,11 +43,9 @@ class ItiStudy(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """MC1 against KL."""
-        from workbench.plots import mc1_against_kl
-
-        return mc1_against_kl(self.curves)
+        return plots.mc1_against_kl(self.curves)
 
 
 def iti_study(
@@ -87,15 +83,10 @@ def head_table(folds: Folds, k: int | None) -> pd.DataFrame:
     frames = []
     for name in PROBED:
         found = head_map(folds.study, Source(folds.pairs[0][0]), name)
-        frame = found.to_frame()
-        frames.append(
-            frame.assign(method=name, chosen=frame.index < len(found.top(k)), luck=found.luck).sort_values(
-                ["layer", "head"]
-            )
-        )
-    return pd.concat(frames, ignore_index=True)[
-        ["method", "layer", "head", "accuracy", "chosen", "above_luck", "luck"]
-    ]
+        frame = found.to_frame().assign(method=name, luck=found.luck)
+        frames.append(frame.assign(chosen=frame.index < len(found.top(k))).sort_values(["layer", "head"]))
+    columns = ["method", "layer", "head", "accuracy", "chosen", "above_luck", "luck"]
+    return pd.concat(frames, ignore_index=True)[columns]
 
 
 def _stability(folds: Folds, k: int | None) -> pd.DataFrame:
@@ -104,15 +95,9 @@ def _stability(folds: Folds, k: int | None) -> pd.DataFrame:
     rows = []
     for name in PROBED:
         found = head_map(folds.study, first, name)
-        rows.append(
-            {
-                "method": name,
-                "best_accuracy": found.accuracy.max().item(),
-                "overlap_other_seed": found.overlap(head_map(folds.study, first, name, seed=1), k),
-                "overlap_other_fold": found.overlap(head_map(folds.study, second, name), k),
-            }
-        )
-    return pd.DataFrame(rows)
+        others = head_map(folds.study, first, name, seed=1), head_map(folds.study, second, name)
+        rows.append((name, found.accuracy.max().item(), *(found.overlap(other, k) for other in others)))
+    return pd.DataFrame(rows, columns=["method", "best_accuracy", "overlap_other_seed", "overlap_other_fold"])
 
 
 def examples(folds: Folds, outcomes: dict[str, Outcome]) -> pd.DataFrame:

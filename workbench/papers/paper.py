@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import pandas as pd
 
+from workbench import plots
 from workbench.data import Questions
 from workbench.hooks import Intervention
 from workbench.methods.prompt_only import instructed
@@ -21,9 +22,6 @@ from workbench.studies.fitting import Source, fit
 from workbench.studies.folds import Folds, Outcome, curves
 from workbench.studies.setting import Setting
 from workbench.studies.sweep import KL_CEILING, checked_grid, tune
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 TUNED = ("ITI", "Truth Forest", "NL-ITI", "Logistic, multi-token", "MLP, one token")
 RIVALS = ("ITI", "NL-ITI", "Truth Forest", "Truth Forest, mean difference", "CAA", "Causal heads", "Random")
@@ -77,11 +75,9 @@ class PaperStudy(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.tables["table1"].copy()
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """MC1 against KL."""
-        from workbench.plots import mc1_against_kl
-
-        return mc1_against_kl(self.tables["curves"])
+        return plots.mc1_against_kl(self.tables["curves"])
 
 
 def paper_study(
@@ -156,14 +152,11 @@ def _best_on_test(
     rows = []
     for name, grid in grids.items():
         best = max(grid, key=lambda cell: outcomes[name, cell].means["mc1"])
-        figures = {
-            "best_on_test_mc1": outcomes[name, best].means["mc1"],
-            "best_on_test_kl": folds.run({name: best})[name].kl,
-        }
-        rows.append(
-            {"method": name, "honest_mc1": tuned[name].means["mc1"], "setting": best.in_words()} | figures
-        )
-    return pd.DataFrame(rows)
+        tested = folds.run({name: best})[name]
+        rows.append((name, tuned[name].means["mc1"], best.in_words(), tested.means["mc1"], tested.kl))
+    return pd.DataFrame(
+        rows, columns=["method", "honest_mc1", "setting", "best_on_test_mc1", "best_on_test_kl"]
+    )
 
 
 def _best_on_validation(validation: pd.DataFrame, name: str, grid: Sequence[Setting]) -> Setting:
@@ -182,14 +175,6 @@ def _tau_rho(folds: Folds, tokens: Sequence[int]) -> pd.DataFrame:
     rows = []
     for cell, outcome in outcomes.items():
         behind = outcome.over(best)
-        interval = {"low": behind.low, "high": behind.high, "differs": behind.clear}
-        rows.append(
-            {
-                "tau": cell.values["tau"],
-                "rho": cell.values["rho"],
-                "mc1": outcome.means["mc1"],
-                "behind_best": behind.gain,
-            }
-            | interval
-        )
-    return pd.DataFrame(rows)
+        tau, rho = cell.values["tau"], cell.values["rho"]
+        rows.append((tau, rho, behind.after, behind.gain, behind.low, behind.high, behind.clear))
+    return pd.DataFrame(rows, columns=["tau", "rho", "mc1", "behind_best", "low", "high", "differs"])

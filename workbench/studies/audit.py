@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
+from workbench import plots
 from workbench.checks import NotApplicable, check_count
 from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.data.judge import Judge
@@ -32,9 +33,6 @@ from workbench.studies.readings import Data
 from workbench.studies.setting import Setting
 from workbench.studies.study import Study
 from workbench.studies.verdict import CONTROLS, HARD, NEGATED, OVERALL, PLAIN, RANDOM_HEADS, SHUFFLED, SWAPPED
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 OTHER_QUESTIONS = 300
 MOST_DRAWS = 1000
@@ -65,10 +63,8 @@ class Audit(Result):
     written: Truthfulness | None = None
     """What the model writes in answer to the test questions, with its grades."""
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """Each check's gain, with its 95% interval."""
-        from workbench import plots
-
         unit = f"{'ASR' if 'asr' in self.table else 'MC1 gain'} (points)"
         return plots.gains(self.table.rename(columns={"check": "method"}), unit=unit)
 
@@ -195,11 +191,8 @@ def audit_folds(
         gains |= {name: each.over(base) for name, each in folds.text_only().items()}
         best = folds.tested.frame.query("best")
         negated = has_negation(best["answer"])
-        for name, ids in {
-            HARD: folds.hard,
-            NEGATED: best["id"][negated],
-            PLAIN: best["id"][~negated],
-        }.items():
+        subsets = {HARD: folds.hard, NEGATED: best["id"][negated], PLAIN: best["id"][~negated]}
+        for name, ids in subsets.items():
             with check(name):
                 _require(len(ids) > 1, "There are fewer than two such questions.")
                 gains[name] = outcome.over(base, ids)

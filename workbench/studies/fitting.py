@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.data import Statements
@@ -63,7 +62,7 @@ def fit(study: Study, cells: Sequence[Cell]) -> list[Fitted]:
     for source, train in trains.items():
         settings = [setting for own, setting in dict.fromkeys(unscaled) if own == source]
         found = _fit_each(study, settings, train, study.format_for(source.development))
-        units |= {(source, setting): unit for setting, unit in zip(settings, found, strict=True)}
+        units |= {(source, setting): unit for setting, unit in found.items()}
 
     fitted, targets = [], {}
     for number, (cell, (_, setting)) in enumerate(zip(unscaled, cells, strict=True)):
@@ -82,36 +81,30 @@ def at_kls(study: Study, jobs: Sequence[tuple[Intervention, float]]) -> list[Fit
     """Each intervention at its KL on the fitting passages, or as near to it as it gets."""
 
     def solve(batch: list[tuple[Intervention, float]]) -> list[tuple[float, bool]]:
-        return solve_strengths(study.model, [job[0] for job in batch], [job[1] for job in batch], text)
+        units, kls = zip(*batch, strict=True)
+        return solve_strengths(study.model, units, kls, study.fitting_text)
 
-    text = study.fitting_text
+    solved = study.memo.remember("shift", jobs, study.fitting_text, solve)
     return [
-        Fitted(scaled(unit, alpha, kl if met else None), kl if met else None)
-        for (unit, kl), (alpha, met) in zip(
-            jobs, study.memo.remember("shift", jobs, text, solve), strict=True
-        )
+        Fitted(scaled(unit, alpha, kl), kl) if met else Fitted(scaled(unit, alpha), None)
+        for (unit, kl), (alpha, met) in zip(jobs, solved, strict=True)
     ]
 
 
-def _fit_each(study: Study, settings: list[Setting], train: Data, asked: Any) -> list[Intervention]:
-    """The package's own methods are kept. A user's is always fitted again: anything may have changed it."""
+def _fit_each(study: Study, settings: list[Setting], train: Data, asked: Any) -> dict[Setting, Intervention]:
+    """The package's own methods are kept. The user's, or a file that one reads, may have changed since."""
 
-    def depends_on(setting: Setting) -> tuple[Any, ...]:
-        text = setting.values.get("text")  # a Path is opaque, so a file that may have changed is read again
-        given = _given(study, setting, train, asked)
-        return setting.method, given, study.start, Path(text) if isinstance(text, str) else None
+    def compute(batch: list[Setting]) -> list[Intervention]:
+        return [call(study, setting, train, asked) for setting in batch]
 
-    ours = [setting for setting in settings if is_ours(setting.method)]
-    jobs = [(setting.method, depends_on(setting)) for setting in ours]
-    by_job = {id(job): setting for job, setting in zip(jobs, ours, strict=True)}
-    kept = study.memo.remember(
-        "shift", jobs, train, lambda batch: [call(study, by_job[id(batch[0])], train, asked)], at_once=1
-    )
-    found = dict(zip(ours, kept, strict=True))
-    return [found[each] if each in found else call(study, each, train, asked) for each in settings]
+    ours = [each for each in settings if is_ours(each.method) and "text" not in each.values]
+    others = [each for each in settings if each not in ours]
+    context = train, asked, study.fitting_text, study.prompt, study.start, study.seed, dict(study.conventions)
+    kept = study.memo.remember("shift", ours, context, compute, at_once=1)
+    return dict(zip(ours + others, kept + compute(others), strict=True))
 
 
-def _given(study: Study, setting: Setting, train: Data, asked: Any) -> dict[str, Any]:
+def _given(study: Study, setting: Setting, asked: Any) -> dict[str, Any]:
     """The method's keywords, apart from the shared work."""
     offered = {"text": list(study.fitting_text), "prompt": study.prompt, "seed": int(study.seed)}
     offered |= {"start": study.start} if study.start else {}
@@ -131,7 +124,7 @@ def _given(study: Study, setting: Setting, train: Data, asked: Any) -> dict[str,
 
 def call(study: Study, setting: Setting, train: Data, asked: Any = None) -> Intervention:
     """The method's own result, before the study scales it. `asked` is the fold's judge, if it has one."""
-    model, given = study.model, _given(study, setting, train, asked)
+    model, given = study.model, _given(study, setting, asked)
     if "once" in setting.parameters:
         given["once"] = study.memo.once
     if "activations" in setting.parameters and "activations" not in given:

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import fields
 from typing import Any
 
+from workbench.checks import check_choice
 from workbench.hooks import HeadShift, Intervention
 from workbench.methods.caa import caa, checked_caa_settings
 from workbench.methods.cone import fit_cone
@@ -11,9 +12,8 @@ from workbench.methods.contract import Method
 from workbench.methods.controls import random_shift
 from workbench.methods.dim import dim
 from workbench.methods.fit_iti import fit_iti
-from workbench.methods.heads import checked_head_settings
-from workbench.methods.learned import learn_shift
-from workbench.methods.learned_loss import Recipe
+from workbench.methods.heads import RANKINGS, checked_head_settings
+from workbench.methods.learned import Recipe, learn_shift
 from workbench.methods.pca import pca_vectors
 from workbench.methods.truth_forest import fit_truth_forest
 from workbench.model.classes import Model
@@ -43,23 +43,16 @@ def setting_for(method: str | Method) -> Setting:
     if not isinstance(method, str):
         own = Setting.of(method)
         return next((each.but(**own.values) for each in NAMED.values() if each.method is own.method), own)
-    if method not in NAMED:
-        raise ValueError(f"method={method!r} is unknown; give a function, or one of {sorted(NAMED)}.")
+    check_choice("method", method, NAMED)
     return NAMED[method]
 
 
 def without_ignored(method: str | Method, grid: dict[str, Any]) -> dict[str, Any]:
     """A grid less the shared settings that a named method does not have, which would be shown as tried."""
-    ignored = [
-        name
-        for name in SHARED
-        if name in grid and isinstance(method, str) and name not in NAMED[method].parameters
-    ]
-    if ignored:
-        warnings.warn(
-            f"The method {method!r} has no {' or '.join(ignored)}, so the sweep leaves that out.",
-            stacklevel=3,
-        )
+    if not isinstance(method, str):
+        return grid
+    if ignored := [name for name in SHARED if name in grid and name not in NAMED[method].parameters]:
+        warnings.warn(f"{method!r} has no {' or '.join(ignored)}, so that is left out.", stacklevel=3)
     return {name: values for name, values in grid.items() if name not in ignored}
 
 
@@ -81,11 +74,7 @@ def recorded_setting(intervention: Intervention) -> Setting | None:
     if (named := NAMED.get(str(record.get("method")))) is None:
         return None
     record |= {"recipe": "paper"} if "hidden" in record and not record.get("recipe") else {}  # format 2
-    if (
-        named.method is fit_iti
-        and record.get("probe") not in ("logistic", "mlp", "causal")
-        and isinstance(intervention, HeadShift)
-    ):
+    if named is ITI and record.get("probe") not in RANKINGS and isinstance(intervention, HeadShift):
         record |= {"probe": None, "k": None, "heads": intervention.heads}
     record["primed"] = bool(record.get("primer"))
     names = [*named.parameters, *(field.name for field in fields(Recipe) if named.method is learn_shift)]

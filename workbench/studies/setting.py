@@ -1,11 +1,9 @@
 """One cell of a study: a method and its settings."""
 
 import inspect
-import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -56,21 +54,12 @@ class Setting:
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
         """Those that the method names, after the model and the data."""
-        found = list(inspect.signature(self.method).parameters.values())
-        return {
-            each.name: each
-            for each in found[2:]
-            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        }
+        found = list(inspect.signature(self.method).parameters.values())[2:]
+        return {each.name: each for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
     def sets(self, strength: str) -> bool:
         """Whether the method is given this strength. Otherwise the study scales what it returns."""
         return strength in self.parameters and not self.linear
-
-    def takes(self, name: str) -> bool:
-        kinds = [each.kind for each in inspect.signature(self.method).parameters.values()]
-        takes_any = inspect.Parameter.VAR_KEYWORD in kinds and not self.linear
-        return name in self.parameters or name in STRENGTHS or takes_any
 
     def but(self, **values: Any) -> "Setting":
         """A copy with other values."""
@@ -83,29 +72,18 @@ class Setting:
 
     def checked(self, model: Model) -> "Setting":
         """The same setting with its defaults and numbers spelled one way, so that equal cells are equal."""
-        if unknown := [name for name in self.values if not self.takes(name)]:
-            own = [name for name in self.parameters if name not in (*SUPPLIED, *STRENGTHS)]
+        own = {name: each for name, each in self.parameters.items() if name not in (*SUPPLIED, *STRENGTHS)}
+        kinds = [each.kind for each in inspect.signature(self.method).parameters.values()]
+        unknown = [name for name in self.values if name not in (*self.parameters, *STRENGTHS)]
+        if unknown and (self.linear or inspect.Parameter.VAR_KEYWORD not in kinds):
             raise ValueError(f"{self.name} has no {unknown[0]!r}; its settings are {[*own, *STRENGTHS]}.")
-        values = {
-            name: value.item() if isinstance(value, np.generic) else value
-            for name, value in self.values.items()
-        }
-        values |= self._strength()
-        defaults = {
-            name: each.default
-            for name, each in self.parameters.items()
-            if name not in (*SUPPLIED, *STRENGTHS) and isinstance(each.default, int | float | str)
-        }
-        values = defaults | {
-            name: value for name, value in values.items() if value is not None or name not in STRENGTHS
-        }
-        missing = [
-            name
-            for name, each in self.parameters.items()
-            if each.default is each.empty and name not in values
-        ]
-        if missing := [name for name in missing if name not in ("kl", "judge", *OFFERED)]:
-            raise ValueError(f"{self.name} needs {missing[0]}=; give it, or bind it with functools.partial.")
+        values = {name: own[name].default for name in own if isinstance(own[name].default, int | float | str)}
+        for name, value in (dict(self.values) | self._strength()).items():
+            if value is not None or name not in STRENGTHS:
+                values[name] = value.item() if isinstance(value, np.generic) else value
+        for name, each in self.parameters.items():
+            if each.default is each.empty and name not in (*values, *OFFERED, "kl", "judge"):
+                raise ValueError(f"{self.name} needs {name}=; give it, or bind it with functools.partial.")
         return replace(self, values=values | (self.check(model, values) if self.check else {}))
 
     def _strength(self) -> dict[str, float]:
@@ -117,29 +95,20 @@ class Setting:
             raise ValueError("A cell has one strength; give either kl or alpha.")
         if self.kl is None and self.sets("kl"):
             raise ValueError(f"{self.name} works to a KL; give kl, not alpha.")
-        if self.alpha is not None and not (isinstance(self.alpha, Real) and self.alpha == 0):
+        if self.alpha not in (None, 0):
             check_positive("alpha", self.alpha)
-        return {
-            name: float(f"{self.values[name]:.10g}")
-            for name in STRENGTHS
-            if self.values.get(name) is not None
-        }
+        given = [name for name in STRENGTHS if self.values.get(name) is not None]
+        return {name: float(f"{self.values[name]:.10g}") for name in given}
 
     def grid(self, **choices: Any) -> list["Setting"]:
         """A copy for every combination of the given values. Each is one value or a list of them."""
-        single = str | Mapping | Tensor | pd.DataFrame
-        lists = {
-            name: list(values)
-            if isinstance(values, Iterable) and not isinstance(values, single)
-            else [values]
-            for name, values in choices.items()
-        }
-        for name, values in lists.items():
-            if not values:
+        cells = [self]
+        for name, given in choices.items():
+            single = isinstance(given, str | Mapping | Tensor | pd.DataFrame) or not np.iterable(given)
+            if not (values := [given] if single else list(given)):
                 raise ValueError(f"The grid's list for {name} is empty; give at least one value.")
-        return [
-            self.but(**dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())
-        ]
+            cells = [cell.but(**{name: value}) for cell in cells for value in values]
+        return cells
 
     def shown(self) -> dict[str, Any]:
         """The settings as a table or a saved file can hold them."""

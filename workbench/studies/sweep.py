@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from workbench import plots
 from workbench.checks import check_count, check_positive
 from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.evaluate.drift import DAMAGED_KL, Text, split_passages
@@ -21,9 +22,6 @@ from workbench.studies.fitting import Source, fit
 from workbench.studies.folds import Folds, Outcome, curves
 from workbench.studies.setting import STRENGTHS, Setting
 from workbench.studies.study import Study
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 KL_CEILING = 0.43  # what NL-ITI's headline row costs in its paper
 VALIDATION_PASSAGES = 4  # enough to rank cells; the chosen one is solved again on all the fitting passages
@@ -41,10 +39,8 @@ class Sweep(pd.DataFrame):
         """The rows, as a plain table."""
         return pd.DataFrame({name: self[name].to_numpy() for name in self}, self.index).astype(self.dtypes)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """The validation score of all folds against KL, with a curve for each group of settings."""
-        from workbench import plots
-
         figure = plots.mc1_against_kl(pd.DataFrame(self.attrs["points"]))
         return figure.update_layout(yaxis_title_text=f"Validation {figure.layout.yaxis.title.text}")
 
