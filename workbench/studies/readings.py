@@ -7,8 +7,8 @@ import pandas as pd
 
 from workbench.data import Prompt, Questions, Statements
 from workbench.passes.capture import collect_into, dtype_of
-from workbench.probes import Activations, Slab
-from workbench.probes.slab import FileSlab
+from workbench.probes import Activations
+from workbench.probes.slab import FileSlab, JoinedSlab
 from workbench.record import Record
 from workbench.studies.memo import Memo
 
@@ -45,7 +45,7 @@ class Readings:
             row=rows, **{name: data.frame[name].to_numpy() for name in ("group", "label")}
         )
         record = Record.of(read[0].provenance | {"data": data.name, "data_fingerprint": data.fingerprint})
-        slab = Slab.joined([each.slab for each in read])
+        slab = read[0].slab if len(read) == 1 else JoinedSlab([each.slab for each in read])
         return replace(read[0], slab=slab, examples=examples, provenance=record)
 
     def _part(self, part: Data, site: str, window: int, prompt: Prompt) -> Activations:
@@ -62,7 +62,7 @@ class Readings:
         if cache.folder is None or (entry := cache.get(key)) is None:
             return None
         try:
-            slab, values = Slab.open(cache.folder / f"{key}.npy"), entry[0]
+            slab, values = FileSlab(cache.folder / f"{key}.npy"), entry[0]
         except (OSError, ValueError):  # a damaged file counts as missing
             return None
         if slab.checksum() != values["file"]:
