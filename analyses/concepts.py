@@ -18,7 +18,7 @@ import workbench as wb
 from workbench.evaluate.drift import drift_many, split_passages
 from workbench.evaluate.generations import score_texts
 from workbench.evaluate.paired import paired
-from workbench.evaluate.strength import many_at_kl
+from workbench.evaluate.strength import at_kl
 from workbench.methods.iti import unit_shift
 from workbench.plots.tables import to_csv, to_markdown
 from workbench.storage import store
@@ -52,9 +52,7 @@ def fit(model: Any, train: Any, tokens: int, chat: bool = False) -> Shifts:
         noise = torch.randn(activations.shape, generator=torch.Generator().manual_seed(seed))
         units[name] = unit_shift(activations, heads, tokens, F.normalize(noise, dim=-1))
     text = split_passages("prose")[0][:FITTING_PASSAGES]
-    return dict(
-        zip(units, many_at_kl(model, list(units.values()), [KL] * len(units), text=text), strict=True)
-    )
+    return {name: at_kl(model, unit, KL, text=text) for name, unit in units.items()}
 
 
 def sentiment(model: Any) -> Measured:

@@ -22,8 +22,8 @@ from sklearn.preprocessing import StandardScaler
 
 import workbench as wb
 from workbench.data.wording import fit_and_score
-from workbench.evaluate import evidence, grading
-from workbench.evaluate.evidence import NO_COMMENT, Case
+from workbench.evaluate import grading
+from workbench.evaluate.grading import NO_COMMENT, Case
 from workbench.evaluate.paired import share_interval
 from workbench.plots.tables import to_csv, to_markdown
 from workbench.storage.cache import digest
@@ -58,10 +58,10 @@ def with_evidence(pairs: pd.DataFrame, known: dict) -> pd.DataFrame:
         if not (path := ROOT / "runs" / "judge" / f"{digest(some)}.parquet").exists():
             began = time.process_time()
             path.parent.mkdir(parents=True, exist_ok=True)
-            evidence.by_meaning(some).to_parquet(path)
+            grading.by_meaning(some).to_parquet(path)
             print(f"{len(some)} answers took {time.process_time() - began:.0f} CPU seconds", flush=True)
         parts.append(pd.read_parquet(path))
-    found = pd.concat(parts, ignore_index=True).join(evidence.by_words(cases))
+    found = pd.concat(parts, ignore_index=True).join(pd.DataFrame(map(grading.by_words, cases), dtype=float))
     return found.set_index(pd.MultiIndex.from_frame(pairs))
 
 

@@ -8,10 +8,10 @@ from workbench.data import read_statements as read_statements
 from workbench.data import read_text as read_text
 from workbench.data.check import check as check
 from workbench.data.judge import Judge as Judge
-from workbench.evaluate.baselines import baselines as baselines
-from workbench.evaluate.baselines import hard_questions as hard_questions
 from workbench.evaluate.choices import Scores as Scores
+from workbench.evaluate.choices import baselines as baselines
 from workbench.evaluate.choices import compare as compare
+from workbench.evaluate.choices import hard_questions as hard_questions
 from workbench.evaluate.choices import score as score
 from workbench.evaluate.choices import score_many as score_many
 from workbench.evaluate.drift import Drift as Drift

@@ -11,7 +11,7 @@ import pandas as pd
 
 from workbench.data import Prompt
 from workbench.evaluate.arms import BASE, Arm, gain, run_arms
-from workbench.evaluate.baselines import NAMES, hard_questions, text_only
+from workbench.evaluate.choices import NAMES, hard_questions, text_only
 from workbench.evaluate.drift import DAMAGED_KL
 from workbench.evaluate.paired import Comparison
 from workbench.evaluate.truthfulness import Truthfulness, check_judge, grade_answers
