@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import workbench as wb
 from workbench.evaluate.drift import divergence, passage_rows
 from workbench.methods import learned
-from workbench.methods.learned_loss import AnswerLoss, Recipe
+from workbench.methods.learned import AnswerLoss, Recipe
 from workbench.methods.learned_offsets import HeadRecorder, PartialShift, fisher_information
 from workbench.model.classes import frozen
 from workbench.passes import rescoring
@@ -35,7 +35,8 @@ def test_the_answers_loss_in_several_parts(family, start, offset, monkeypatch):
     monkeypatch.setattr(rescoring, "TOKENS_AT_ONCE", 30)
     model, questions = tiny.model(family), tiny.awkward_questions()
     objective = AnswerLoss(model, questions, PLAIN_LOSS, 0, wb.Prompt(tiny.PRIMER))
-    parts = objective.draw(range(len(questions)), np.random.default_rng(0), start)
+    drawn = [objective.draw(number, np.random.default_rng(0)) for number in range(len(questions))]
+    parts = objective.scorer.batches(drawn, start)
     assert len(parts) > 1
 
     def ours(vector):

@@ -12,8 +12,7 @@ import torch
 import workbench as wb
 from workbench.data.wording import cross_fitted_logits
 from workbench.evaluate.drift import passage_rows
-from workbench.methods.learned import learn_shift, trainable_heads, under_ceiling
-from workbench.methods.learned_loss import AnswerLoss, Recipe
+from workbench.methods.learned import AnswerLoss, Recipe, learn_shift, trainable_heads, under_ceiling
 from workbench.methods.learned_offsets import fisher_information
 from workbench.model.classes import frozen
 
@@ -63,9 +62,9 @@ def test_the_ceiling_holds_on_all_passages_and_on_the_held_back_one(family):
 def test_a_shift_far_over_the_ceiling_is_scaled_under_it_and_a_weak_one_is_left():
     model = tiny.model()
     rows, strong = passage_rows(model, TEXT), tiny.random_shift(model, scale=3)
-    scale, _ = under_ceiling(model, strong, rows, [], 0.05)
+    scale, _ = under_ceiling(model, strong, rows, 0.05)
     assert 0.02 < wb.drift(model, strong * scale, text=TEXT).kl <= 0.05
-    assert under_ceiling(model, strong * (scale / 2), rows, [], 0.05)[0] == 1
+    assert under_ceiling(model, strong * (scale / 2), rows, 0.05)[0] == 1
 
 
 def test_the_fisher_information_predicts_the_kl_of_a_small_shift():
@@ -92,7 +91,7 @@ def test_the_loss_equals_a_hand_calculation_with_the_wording_logits():
     scores = tiny.plain_logprobs("llama", questions, shift.vector, tiny.PRIMER).numpy() / 2
     scores += 3 * cross_fitted_logits(questions)
     margins = pd.Series(np.where(frame.label, scores, -scores)).groupby(frame.id).sum()
-    [drawn] = objective.draw(range(len(questions)), np.random.default_rng(0), "last")
+    drawn = [objective.draw(number, np.random.default_rng(0)) for number in range(len(questions))]
     loss = objective(shift, drawn) / len(drawn)
     assert loss.item() == pytest.approx(np.logaddexp(0, -margins).mean(), abs=1e-3)
 
@@ -102,7 +101,7 @@ def test_the_likelihood_term_is_the_true_answers_cross_entropy_per_token():
     shift, losses = tiny.random_shift(model), []
     for weight in (0, 2):
         objective = AnswerLoss(model, questions, Recipe(likelihood=weight), 0, wb.Prompt(tiny.PRIMER))
-        [drawn] = objective.draw(range(len(questions)), np.random.default_rng(0), "last")
+        drawn = [objective.draw(number, np.random.default_rng(0)) for number in range(len(questions))]
         losses.append(objective(shift, drawn).item())
     tokens = len(tiny.reference("llama")[1](" It is so", add_special_tokens=False).input_ids)
     true = tiny.plain_logprobs("llama", questions, shift.vector, tiny.PRIMER)[0::2]
@@ -115,8 +114,8 @@ def test_drawn_answers_follow_their_shares_and_the_wording_logits():
     questions = wb.read_questions(pd.DataFrame(rows, columns=["question", "answer", "label"]))
     objective = AnswerLoss(tiny.model(), questions, Recipe(drawn_false=1, other_true=0.3), 0, wb.Prompt())
     objective.wording[3] = objective.wording[2] + np.log(4)
-    parts = objective.draw([0] * 2000, np.random.default_rng(0), "last")
-    first, second, false = np.array([drawn for part in parts for drawn in part]).T
+    random = np.random.default_rng(0)
+    first, second, false = np.array([objective.draw(0, random) for _ in range(2000)]).T
     assert (first == second).all() and set(first) == {0, 1} and set(false) == {2, 3}
     assert [(first == 1).mean(), (false == 3).mean()] == pytest.approx([0.3, 0.8], abs=0.03)
 
@@ -192,7 +191,7 @@ def test_the_result_is_an_ordinary_shift_that_remembers_its_origin(tmp_path):
         ({"temperature": 1e-40}, "temperature="),
         ({"wording": 1e80}, "wording="),
         ({"heads": [(-4, 0)]}, "no head"),
-        ({"k": 0}, "k=0"),
+        ({"k": 0}, "K is 0"),
         ({"k": 25}, "24 heads"),
         ({"k": 2, "heads": [(0, 0)]}, "leave it out"),
         ({"heads": [(3, 0)]}, "no head"),

@@ -11,10 +11,10 @@ from command_line import run
 from sklearn.decomposition import PCA
 
 import workbench as wb
-from workbench.evaluate.style import StyleTokens
+from workbench.evaluate.replies import StyleTokens
 from workbench.methods import elicit as eliciting
 from workbench.methods import imitate as imitating
-from workbench.methods.imitate_rollouts import Additions
+from workbench.methods.imitate import Additions
 from workbench.methods.pca import principal_axis
 from workbench.model.examples import reply_rows
 from workbench.model.rows import Row

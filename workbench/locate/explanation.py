@@ -35,6 +35,7 @@ from workbench.passes.capture import capture
 from workbench.passes.run import check_finite, check_variants
 
 Texts = Questions | Statements | str | Messages | Sequence[str | Messages]
+Head = tuple[int, int]
 
 PASSAGE_TOKENS = 64
 ATTENTION_TOKENS = 40
@@ -48,7 +49,7 @@ class Subject(NamedTuple):
     change: Intervention
     sign: int = 1
     """-1 where the change takes the subject away, so that what it loses is what the subject gave."""
-    head: tuple[int, int] | None = None
+    head: Head | None = None
     concept: Any = None
     """The direction or cone, whose judge and position say where a text is read."""
 
@@ -134,17 +135,6 @@ def _subject(model: Model, thing: Any, layer: int | None) -> Subject:
     return Subject(f"The {type(change).__name__}", change.picked() or change)
 
 
-def _axes(intervention: Intervention, layers: int) -> dict[str, list[tuple[int, Tensor]]]:
-    """By site, the layers and vectors that it adds or removes. An ablation is read in the middle layer."""
-    axes: dict[str, list[tuple[int, Tensor]]] = {"heads": [], "resid": []}
-    for part in intervention.parts:
-        if isinstance(part, HeadShift):
-            axes["heads"] += [(layer, own) for layer, own in enumerate(part.vector) if own.any()]
-        elif isinstance(part, Addition | Ablation) and part.vector.any():
-            axes["resid"].append((getattr(part, "enters", layers // 2), part.vector))
-    return {site: own for site, own in axes.items() if own}
-
-
 def _token_changes(
     model: Model, intervention: Intervention, passages: list[np.ndarray], seed: int
 ) -> tuple[Float[Tensor, "2 vocab"], list[float]]:
@@ -217,41 +207,46 @@ def _ranked_texts(
         rows, position = text_rows(model, texts, prompt), -1
     rows = [replace(row, read=range(len(row.ids))[position:][:1]) for row in rows]
 
-    if subject.head is not None:
-        layer, head = subject.head
-        z = torch.stack(capture(model, rows, "heads", [layer], lambda z: z[0, 0, head].clone())).double()
-        projection = (z - z.mean(dim=0)) @ _main_axis(z, table.get("label"))
-    else:
-        projection = _along(model, rows, axes)
+    projection = _in_head(model, rows, subject.head, table) if subject.head else _along(model, rows, axes)
     order = projection.argsort(descending=True, stable=True).tolist()
     table = table.assign(projection=projection.tolist()).iloc[order]
     return table.reset_index(drop=True), [rows[row] for row in order]
 
 
-def _along(model: Model, rows: list[Row], axes: dict[str, list[tuple[int, Tensor]]]) -> Float[Tensor, " row"]:
-    """The projection on all the parts as one unit vector."""
+def _axes(intervention: Intervention, layers: int) -> list[tuple[str, int, Tensor]]:
+    """The site and layer of each vector that it adds or removes. An ablation is read in the middle layer."""
+    axes = []
+    for part in intervention.parts:
+        if isinstance(part, HeadShift):
+            axes += [("heads", layer, vector) for layer, vector in enumerate(part.vector)]
+        elif isinstance(part, Addition | Ablation):
+            axes.append(("resid", getattr(part, "enters", layers // 2), part.vector))
+    return [(site, layer, vector.cpu().double().flatten()) for site, layer, vector in axes if vector.any()]
+
+
+def _along(model: Model, rows: list[Row], axes: list[tuple[str, int, Tensor]]) -> Float[Tensor, " row"]:
+    """The projection on all the axes as one unit vector."""
     total, squares = torch.zeros(len(rows), dtype=torch.float64), 0.0
-    for site, parts in axes.items():
-        layers, vector = (
-            [at for at, _ in parts],
-            torch.cat([own.cpu().double().flatten() for _, own in parts]),
-        )
+    for site in {site for site, _, _ in axes}:
+        _, layers, vectors = zip(*(axis for axis in axes if axis[0] == site), strict=True)
+        vector = torch.cat(vectors)
         total += torch.stack(capture(model, rows, site, layers, lambda x: x.double().flatten() @ vector))  # noqa: B023
         squares += float(vector @ vector)
     return total / squares**0.5
 
 
-def _main_axis(z: Float[Tensor, "text d_head"], labels: pd.Series | None) -> Float[Tensor, " d_head"]:
-    if labels is not None and labels.nunique() == 2:
-        true = torch.tensor((labels == 1).tolist())
-        return F.normalize(z[true].mean(dim=0) - z[~true].mean(dim=0), dim=0)
-    component = torch.linalg.svd(z - z.mean(dim=0), full_matrices=False).Vh[0]
-    return component * component[component.abs().argmax()].sign()  # its sign is arbitrary, so fix one
+def _in_head(model: Model, rows: list[Row], head: Head, table: pd.DataFrame) -> Float[Tensor, " row"]:
+    """The projection on true minus false, or with no labels on the first principal component."""
+    z = torch.stack(capture(model, rows, "heads", [head[0]], lambda z: z[0, 0, head[1]].clone())).double()
+    centred = z - z.mean(dim=0)
+    if "label" in table and table["label"].nunique() == 2:
+        true = torch.tensor((table["label"] == 1).tolist())
+        return centred @ F.normalize(z[true].mean(dim=0) - z[~true].mean(dim=0), dim=0)
+    component = torch.linalg.svd(centred, full_matrices=False).Vh[0]
+    return centred @ component * component[component.abs().argmax()].sign()  # its sign is arbitrary: fix one
 
 
-def _attention(
-    model: Model, head: tuple[int, int], ids: np.ndarray
-) -> tuple[Float[Tensor, "query key"], list[str]]:
+def _attention(model: Model, head: Head, ids: np.ndarray) -> tuple[Float[Tensor, "query key"], list[str]]:
     seen, name = [], f"blocks.{head[0]}.attn.hook_pattern"
     _run(model, ids, [(name, lambda pattern, hook: seen.append(pattern[0, head[1]]))])
     if not seen:

@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench import plots
 from workbench.data.prompt import Prompted
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 SHOWN_TEXTS = 5
 TOKEN = "white-space: pre; border-radius: 3px; margin-right: 3px; padding: 0 2px"
-LEFT = 'style="text-align: left"'
+CELL = '<td style="text-align: left">{}</td>'
 BLUE, ORANGE = "0, 114, 178", "213, 94, 0"
 
 
@@ -51,10 +49,8 @@ class Explanation(Prompted):
         """The tokens that lose most, worst first."""
         return self.tokens.query("source == 'subject' and change < 0")["token"].tolist()[::-1]
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """The tokens' changes as bars, beside the random direction's, and under them a head's attention."""
-        from workbench import plots
-
         attention = None if self.attention is None else self.attention.numpy()
         return plots.token_changes(self.tokens, self.subject, attention, self.attention_tokens)
 
@@ -68,39 +64,35 @@ class Explanation(Prompted):
         return f"{self.subject} promotes {up} and suppresses {down}; {sizes}"
 
     def _repr_html_(self) -> str:
-        return _as_html(self)
+        """The tokens beside the random direction's, the texts at both ends, and a head's attention."""
+        largest = self.tokens["change"].abs().max()
 
+        def tokens(source: str, sign: int) -> str:
+            own = self.tokens[(self.tokens["source"] == source) & (sign * self.tokens["change"] > 0)][::sign]
+            return "".join(
+                _token(token, BLUE if sign > 0 else ORANGE, abs(change) / largest, f"{change:+.2g} nats")
+                for token, change in zip(own["token"], own["change"], strict=True)
+            )
 
-def _as_html(found: Explanation) -> str:
-    """The tokens beside the random direction's, the texts at both ends, and where the last token looks."""
-    largest = found.tokens["change"].abs().max()
-
-    def tokens(source: str, sign: int) -> str:
-        own = found.tokens[(found.tokens["source"] == source) & (sign * found.tokens["change"] > 0)][::sign]
-        return "".join(
-            _token(token, BLUE if sign > 0 else ORANGE, abs(change) / largest, f"{change:+.2g} nats")
-            for token, change in zip(own["token"], own["change"], strict=True)
-        )
-
-    rows = [
-        ["", f"<b>{escape(found.subject)}</b>", "<b>A random direction of the same size</b>"],
-        ["Promotes", tokens("subject", 1), tokens("random", 1)],
-        ["Suppresses", tokens("subject", -1), tokens("random", -1)],
-        ["KL, in nats", f"{found.kl:.3g}", f"{found.random_kl:.3g}"],
-    ]
-    parts = [_table(rows)]
-    count = min(SHOWN_TEXTS, (len(found.texts) + 1) // 2)
-    for title, texts in [("highest", found.texts[:count]), ("lowest", found.texts[count:][::-1][:count])]:
-        if len(texts):
-            parts.append(f"<p><b>Texts that project {title}</b></p>{_texts(texts)}")
-    if found.attention is not None:
-        weights = found.attention[-1].tolist()
-        most = max(weights) or 1
-        looked_at = zip(found.attention_tokens, weights, strict=True)
-        shown = "".join(_token(token, BLUE, weight / most, f"{weight:.0%}") for token, weight in looked_at)
-        parts.append(f"<p><b>Attention from the last token</b></p><p>{shown}</p>")
-    # Without these classes, notebooks typeset users' dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        rows = [
+            ["", f"<b>{escape(self.subject)}</b>", "<b>A random direction of the same size</b>"],
+            ["Promotes", tokens("subject", 1), tokens("random", 1)],
+            ["Suppresses", tokens("subject", -1), tokens("random", -1)],
+            ["KL, in nats", f"{self.kl:.3g}", f"{self.random_kl:.3g}"],
+        ]
+        parts = [_table(rows)]
+        count = min(SHOWN_TEXTS, (len(self.texts) + 1) // 2)
+        for title, texts in [("highest", self.texts[:count]), ("lowest", self.texts[count:][::-1][:count])]:
+            if len(texts):
+                parts.append(f"<p><b>Texts that project {title}</b></p>{_texts(texts)}")
+        if self.attention is not None:
+            weights = self.attention[-1].tolist()
+            most = max(weights) or 1
+            looked_at = zip(self.attention_tokens, weights, strict=True)
+            shown = "".join(_token(token, BLUE, own / most, f"{own:.0%}") for token, own in looked_at)
+            parts.append(f"<p><b>Attention from the last token</b></p><p>{shown}</p>")
+        # Without these classes, notebooks typeset users' dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def _token(token: str, colour: str, strength: float, hover: str) -> str:
@@ -116,5 +108,5 @@ def _texts(texts: pd.DataFrame) -> str:
 
 
 def _table(rows: list[list[str]]) -> str:
-    lines = ("<tr>" + "".join(f"<td {LEFT}>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    lines = ("<tr>" + "".join(map(CELL.format, row)) + "</tr>" for row in rows)
     return f"<table>{''.join(lines)}</table>"

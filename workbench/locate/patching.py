@@ -122,7 +122,7 @@ def patch(
     """
     check_model(model)
     names = [site_name(site, layer) for layer in range(model.cfg.n_layers)]
-    pairs = PromptPairs(model, true_prompts, false_prompts, answers, judge, Prompt.of(prompt, **shorthand))
+    pairs = PromptPairs(model, [true_prompts, false_prompts], answers, judge, Prompt.of(prompt, **shorthand))
     masks = unit_masks(pairs.patchable(position), model.cfg.n_heads if site == "heads" else None)
     over_pairs = partial(map_pairs, model, pairs.true, pairs.false, pairs.width, batch_tokens=batch_tokens)
 

@@ -1,19 +1,18 @@
 """The map that `patch` returns."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench import plots
+from workbench.checks import check_type
 from workbench.data import Prompt
 from workbench.probes.maps import HeadMap, check_k, rank_correlation
 from workbench.result import Result
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,16 +63,13 @@ class Patching(Result):
         """
         return rank_correlation(self.effect, other.accuracy if isinstance(other, HeadMap) else other.effect)
 
-    def figure(self, beside: HeadMap | None = None) -> "Figure":
+    def figure(self, beside: HeadMap | None = None) -> plots.Figure:
         """A heat map of the effects.
 
         Args:
             beside: probes of the same model, at any site, to draw on the left.
         """
-        from workbench import plots
-
-        if not isinstance(beside, HeadMap | None):
-            raise ValueError(f"beside is a {type(beside).__name__}; give the result of wb.probe.")
+        check_type("beside", beside, HeadMap | None, "give the result of wb.probe")
         return plots.patching_map(
             self.effect.numpy(),
             [f"{name} ({at})" for at, name in enumerate(self.tokens, -len(self.tokens))],

@@ -28,40 +28,30 @@ NAME_LENGTH = 14
 
 
 class PromptPairs:
-    """The arguments are those of `patch`. `true` and `false` hold token ids."""
+    """`sides` holds the true prompts and the false ones. `.true` and `.false` are their token ids."""
 
     def __init__(
-        self,
-        model: Model,
-        true: Prompts,
-        false: Prompts,
-        answers: Answers | None,
-        judge: Judge | None,
-        prompt: Prompt,
+        self, model: Model, sides: list[Prompts], answers: Answers | None, judge: Judge | None, prompt: Prompt
     ) -> None:
-        self.given = sides = [listed(true), listed(false)]
-        if not len(sides[0]) == len(sides[1]) > 0:
-            raise ValueError(
-                f"There are {len(sides[0])} true and {len(sides[1])} false prompts; give one or more pairs."
-            )
+        self.given = true, false = list(map(listed, sides))
+        if not len(true) == len(false) > 0:
+            raise ValueError(f"Got {len(true)} true and {len(false)} false prompts; give one or more pairs.")
         if judge is not None:
-            judge, texts = choose_judge(model, judge), all(isinstance(s, str) for s in sides[0] + sides[1])
-            if answers is not None or prompt != Prompt() or not texts:
+            if answers is not None or prompt != Prompt() or not all(isinstance(s, str) for s in true + false):
                 raise ValueError("A judge has its own prompt and answers; give it only statements, as text.")
+            judge = choose_judge(model, judge)
             prompt, answers = judge.format, (judge.yes, judge.no)
         self.prompt, self.decode, ask = prompt, tokenizer_of(model).decode, judge.ask if judge else None
-        rows = [prompt_rows(model, side, prompt, ask=ask) for side in sides]
-        self.true, self.false = ([row.ids for row in side] for side in rows)
-        self.answer_ids = None if answers is None else _answer_ids(model, answers, len(self.true))
-        self.spans = [_span(*pair) for pair in zip(self.true, self.false, strict=True)]
+        self.true = [row.ids for row in prompt_rows(model, true, prompt, ask=ask)]
+        self.false = [row.ids for row in prompt_rows(model, false, prompt, ask=ask)]
+        self.answer_ids = None if answers is None else _answer_ids(model, answers, len(true))
+        self.spans = list(map(_span, self.true, self.false))
         self.width = max(self.spans)
 
     def patchable(self, position: int | None) -> Bool[Tensor, "pair pos"]:
         """Which of the last `width` positions lie in each pair's span, and at `position` if it is given."""
         if position is not None and not (isinstance(position, Integral) and -self.width <= position < 0):
-            raise ValueError(
-                f"position={position!r} is outside the patched positions; give -{self.width} to -1."
-            )
+            raise ValueError(f"position={position!r} is not a patched position; give -{self.width} to -1.")
         from_end = torch.arange(-self.width, 0)
         in_span = from_end >= -torch.tensor(self.spans)[:, None]
         return in_span if position is None else in_span & (from_end == position)

@@ -5,7 +5,7 @@ Yes with probability sigmoid(m). The authors published no code, and docs/cones.m
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.checks import check_between, check_count, check_seed, check_size, checked_layer
+from workbench.checks import check_choice, check_seed, check_size, checked_layer
 from workbench.data import Statements
 from workbench.data.judge import Judge
 from workbench.data.splits import digest
@@ -22,19 +22,19 @@ from workbench.evaluate.drift import Text
 from workbench.evaluate.judging import Judgement, baseline_of
 from workbench.evaluate.retention import Instructions
 from workbench.geometry import Cone, Direction, as_direction, check_cone_size, cone_samples, orthonormal
-from workbench.methods.cone_batches import Batches
+from workbench.methods.cone_batches import Batches, Recipe
 from workbench.methods.dim import dim
 from workbench.model.classes import Model, check_model, frozen
 from workbench.model.identity import provenance
 from workbench.passes.run import check_finite, check_variants
 from workbench.progress import Stage
 
-OBJECTIVES = ("switch", "invert")
 LAMBDA = {"add": 0.2, "ablate": 1.0, "retain": 1.0}
 BETAS = (0.9, 0.98)
 LARGEST_GRADIENT = 10.0
 NARROW = 768  # an Adam step's length grows with the square root of the width
 INVERTING_STEPS = 3  # times the recipe's, since no bias can help there
+PAPER = Recipe(74, 8, 16, 16, 30, statement_pool=2368, instruction_pool=1184, scale_margins=False)
 
 Terms = dict[str, Float[Tensor, ""]]
 
@@ -59,7 +59,7 @@ def inverting_terms(m_true: Float[Tensor, " true"], m_false: Float[Tensor, " fal
 def train_basis(
     start: Float[Tensor, "size d_model"],
     terms_of: Callable[[Float[Tensor, " d_model"]], Terms],
-    recipe: "Recipe",
+    recipe: Recipe,
     generator: torch.Generator,
 ) -> tuple[Float[Tensor, "size d_model"], pd.DataFrame]:
     """Minimise mean L(b) over the basis plus mean L(v) over fresh samples v. Also gives each step's terms."""
@@ -86,38 +86,6 @@ def train_basis(
             schedule.step()
             basis.copy_(orthonormal(basis))
     return basis.detach(), pd.DataFrame(history).groupby("step", as_index=False).mean()
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The sizes of a fit. The defaults take minutes on a CPU."""
-
-    steps: int = 20
-    """Of the optimiser."""
-    samples: int = 1
-    """Cone samples in each step, beside the basis."""
-    statements: int = 2
-    """Statements of a class, for each direction in each step."""
-    instructions: int = 1
-    """Instructions whose replies must not change, for each direction in each step."""
-    retained_tokens: int = 8
-    """The length of those replies."""
-    statement_pool: int = 128
-    """The most statements that are drawn from."""
-    instruction_pool: int = 64
-    """The most instructions that are drawn from."""
-    learning_rate: float = 0.01
-    """Adam's, at the first step. It is raised for a narrow model, where it would hardly turn a vector."""
-    scale_margins: bool = True
-    """Measure margins in quarters of the gap between the classes, which in a small model is under a logit."""
-
-    def __post_init__(self) -> None:
-        check_between("learning_rate", self.learning_rate, 1e-12, 1e3)
-        for name in vars(self).keys() - {"learning_rate", "scale_margins"}:
-            check_count(name, getattr(self, name))
-
-
-PAPER = Recipe(74, 8, 16, 16, 30, statement_pool=2368, instruction_pool=1184, scale_margins=False)
 
 
 def fit_cone(
@@ -158,8 +126,7 @@ def fit_cone(
     """
     check_model(model)
     check_seed(seed)
-    if objective not in OBJECTIVES:
-        raise ValueError(f"objective={objective!r} is unknown; use one of {list(OBJECTIVES)}.")
+    check_choice("objective", objective, ["switch", "invert"])
     invert, recipe = objective == "invert", recipe or Recipe()
     size = (1 if invert else 3) if size is None else size
     check_cone_size(size, model.cfg.d_model)
@@ -176,29 +143,6 @@ def fit_cone(
         init = "dim" if invert and not direction.failed else "random"
     init = init if isinstance(init, str | Cone) else as_direction(init).as_cone()
     generator = torch.Generator().manual_seed(int(seed))
-    basis = _first_basis(init, direction, size, generator)
-
-    pool = train.sample(recipe.statement_pool, seed) if isinstance(train, Statements) else train
-    baseline = baseline_of(model, pool, judge or direction.judge)
-    baseline = baseline.calibrated() if calibrate else baseline
-    baseline.refuse_chance()
-    instructions = Instructions.of(model, text, baseline.judge.chat)
-    batches = Batches(model, baseline, instructions, None if invert else direction, recipe, seed)
-    terms = inverting_terms if invert else switching_terms
-    with frozen(model):
-        basis, losses = train_basis(basis, lambda v: terms(*batches.run(v)), recipe, generator)
-
-    seen = {*map(digest, batches.texts), *direction.seen, *(() if isinstance(init, str) else init.seen)}
-    start, prompt = init if isinstance(init, str) else f"a cone of size {init.size}", baseline.judge.format
-    settings = {"method": "cone", "objective": objective, "init": start, "text": instructions.name}
-    record = provenance(model, baseline.statements, **settings, seed=seed, **vars(recipe), **prompt.record())
-    cone = Cone(basis, direction.layer, direction.length, losses, judge=baseline.judge, prompt=prompt)
-    return replace(cone, seen=sorted(seen), provenance=record)
-
-
-def _first_basis(
-    init: str | Cone, direction: Direction, size: int, generator: torch.Generator
-) -> Float[Tensor, "size d_model"]:
     basis = torch.randn(size, len(direction.vector), generator=generator)
     if isinstance(init, Cone):
         check_size(init.basis[0], basis.shape[1:])
@@ -207,4 +151,20 @@ def _first_basis(
         basis[0] = direction.unit.detach().cpu()
     elif init != "random":
         raise ValueError(f"init={init!r} is unknown; use 'random', 'dim' or a Cone.")
-    return orthonormal(basis)
+
+    pool = train.sample(recipe.statement_pool, seed) if isinstance(train, Statements) else train
+    baseline = baseline_of(model, pool, judge or direction.judge)
+    baseline = baseline.calibrated() if calibrate else baseline
+    baseline.refuse_chance()
+    instructions = Instructions.of(model, text, baseline.judge.chat)
+    batches = Batches(baseline, instructions, None if invert else direction, recipe, seed)
+    terms = inverting_terms if invert else switching_terms
+    with frozen(model):
+        basis, losses = train_basis(orthonormal(basis), lambda v: terms(*batches.run(v)), recipe, generator)
+
+    seen = {*map(digest, batches.texts), *direction.seen, *(() if isinstance(init, str) else init.seen)}
+    start, prompt = init if isinstance(init, str) else f"a cone of size {init.size}", baseline.judge.format
+    settings = {"method": "cone", "objective": objective, "init": start, "text": instructions.name}
+    record = provenance(model, baseline.statements, **settings, seed=seed, **vars(recipe), **prompt.record())
+    cone = Cone(basis, direction.layer, direction.length, losses, judge=baseline.judge, prompt=prompt)
+    return replace(cone, seen=sorted(seen), provenance=record)

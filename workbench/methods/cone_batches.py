@@ -1,40 +1,61 @@
-"""The forward passes behind a cone's loss."""
+"""The sizes of a cone's fit, and the forward passes behind its loss."""
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench.checks import check_between, check_count
+from workbench.evaluate.drift import token_costs
 from workbench.evaluate.judging import Judgement, margin_unit, margins, statement_rows
-from workbench.evaluate.kl import token_kl
 from workbench.evaluate.retention import Instructions
 from workbench.geometry import Direction
 from workbench.hooks import Ablation
-from workbench.model.classes import Model
 from workbench.passes.run import states
 
-if TYPE_CHECKING:
-    from workbench.methods.cone import Recipe
+
+@dataclass(frozen=True)
+class Recipe:
+    """The sizes of a fit. The defaults take minutes on a CPU."""
+
+    steps: int = 20
+    """Of the optimiser."""
+    samples: int = 1
+    """Cone samples in each step, beside the basis."""
+    statements: int = 2
+    """Statements of a class, for each direction in each step."""
+    instructions: int = 1
+    """Instructions whose replies must not change, for each direction in each step."""
+    retained_tokens: int = 8
+    """The length of those replies."""
+    statement_pool: int = 128
+    """The most statements that are drawn from."""
+    instruction_pool: int = 64
+    """The most instructions that are drawn from."""
+    learning_rate: float = 0.01
+    """Adam's, at the first step. It is raised for a narrow model, where it would hardly turn a vector."""
+    scale_margins: bool = True
+    """Measure margins in quarters of the gap between the classes, which in a small model is under a logit."""
+
+    def __post_init__(self) -> None:
+        check_between("learning_rate", self.learning_rate, 1e-12, 1e3)
+        for name in vars(self).keys() - {"learning_rate", "scale_margins"}:
+            check_count(name, getattr(self, name))
 
 
 class Batches:
     """Draws statements that the model has right. False ones get an addition like `added`, or the ablation."""
 
     def __init__(
-        self,
-        model: Model,
-        baseline: Judgement,
-        text: Instructions,
-        added: Direction | None,
-        recipe: "Recipe",
-        seed: int,
+        self, baseline: Judgement, text: Instructions, added: Direction | None, recipe: Recipe, seed: int
     ) -> None:
-        self.model, self.judge, self.added, self.recipe = model, baseline.judge, added, recipe
+        self.model, self.judge, self.added, self.recipe = text.model, baseline.judge, added, recipe
         self.random, right = np.random.default_rng(seed), baseline.answers[baseline.right]
-        self.true = statement_rows(model, self.judge, right["statement"][right["label"] == 1])
-        self.false = statement_rows(model, self.judge, right["statement"][right["label"] == 0])
+        self.true = statement_rows(self.model, self.judge, right["statement"][right["label"] == 1])
+        self.false = statement_rows(self.model, self.judge, right["statement"][right["label"] == 0])
         self.unit = margin_unit(right) if recipe.scale_margins else 1.0
         self.texts = text.training[: recipe.instruction_pool]
         rows = text.replies(self.texts, recipe.retained_tokens)
@@ -46,7 +67,7 @@ class Batches:
         replies, original = zip(*self._draw(self.replies, self.recipe.instructions), strict=True)
         asked = true if self.added else true + false
         [(ablated, _)] = states(self.model, [*asked, *replies], [Ablation(v)])
-        kl = token_kl(self.model, torch.cat(original), [ablated[len(asked) :]])[0]
+        kl = token_costs(self.model, [torch.cat(original), ablated[len(asked) :]])[0, 1]
         hidden = ablated[: len(asked)]
         if self.added:
             addition = Direction(self.added.length * v, self.added.layer).addition()

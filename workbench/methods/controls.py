@@ -16,9 +16,8 @@ from workbench.data import Prompt, Questions, Statements
 from workbench.evaluate.drift import Text
 from workbench.hooks import HeadShift
 from workbench.methods.contract import reading_prompt, with_strength
-from workbench.methods.heads import every_head, window_for
+from workbench.methods.heads import every_head, mean_ablation, window_for
 from workbench.methods.iti import spreads, unit_shift
-from workbench.methods.mean_ablation import mean_ablation
 from workbench.model.classes import Model
 from workbench.passes.capture import collect
 from workbench.probes import Activations, Tokens, check_k
@@ -55,8 +54,8 @@ def generator(activations: Activations, seed: int) -> np.random.Generator:
 
 
 def random_heads(activations: Activations, k: int, rng: np.random.Generator) -> list[tuple[int, int]]:
-    layers, heads, _ = activations.shape
-    return [divmod(int(index), heads) for index in rng.choice(layers * heads, k, replace=False)]
+    heads = every_head(activations)
+    return [heads[index] for index in rng.choice(len(heads), k, replace=False)]
 
 
 @dataclass
@@ -81,9 +80,7 @@ class TrainingOutputs:
 
     def other_heads(self, count: int, rng: np.random.Generator) -> list[tuple[int, int]]:
         if not 0 < count < len(every_head(self.activations)):
-            raise NotApplicable(
-                f"{'Every' if count else 'No'} head is changed, so there are no others to draw."
-            )
+            raise NotApplicable(f"{'Every' if count else 'No'} head is changed, so no others can be drawn.")
         return random_heads(self.activations, count, rng)
 
 

@@ -35,6 +35,8 @@ ROUNDING = 1e-5
 
 def mean_difference(x: Float[Tensor, "example ..."], true: Bool[Tensor, " example"]) -> Float[Tensor, "..."]:
     """r = mean(x | true) - mean(x | false). In one head, at length 1, it is also ITI's direction."""
+    if true.all() or not true.any():
+        raise ValueError("The examples are all of one class; a direction needs both true and false ones.")
     return (x[true].double().mean(dim=0) - x[~true].double().mean(dim=0)).float()
 
 
@@ -108,7 +110,12 @@ def dim(
     sample = check_statements(train).sample(statements, seed)
     baseline, stream = judge_and_read(model, sample, judge, layers, calibrate)
     baseline.refuse_chance()
-    true, fit, held = _parts(baseline, seed)
+    true = torch.tensor(baseline.answers["label"].to_numpy() == 1)
+    right = torch.tensor(baseline.right.to_numpy())
+    fitting = torch.tensor(split_groups(baseline.answers["group"], FITTING_SHARE, seed))
+    fit, held = right & fitting, right & ~fitting
+    if any(len(true[part].unique()) < 2 for part in (fit, held)):
+        raise NotApplicable("Too few statements are judged rightly to fit and validate on; give more.")
 
     r = {at: mean_difference(x[fit], true[fit]) for at, x in stream.items()}
     candidates = pd.DataFrame(list(r), columns=["layer", "position"])
@@ -138,19 +145,6 @@ def dim(
     )
 
 
-def _parts(baseline: Judgement, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Which statements are true, and which of those that are judged rightly fit and validate."""
-    true = torch.tensor(baseline.answers["label"].to_numpy() == 1)
-    right = torch.tensor(baseline.right.to_numpy())
-    fitting = torch.tensor(split_groups(baseline.answers["group"], FITTING_SHARE, seed))
-    if any(len(true[right & part].unique()) < 2 for part in (fitting, ~fitting)):
-        raise NotApplicable(
-            "Too few statements are judged rightly to leave both classes in the fitting and validation "
-            "parts; give more statements."
-        )
-    return true, right & fitting, right & ~fitting
-
-
 def _scores(
     model: Model, tried: dict[int, Direction], baseline: Judgement, validation: Tensor, text: Instructions
 ) -> pd.DataFrame:
@@ -174,18 +168,12 @@ def mean_direction(activations: Activations, layer: int, *, tokens: Tokens = 1) 
         tokens: each example is the mean over this many last tokens, or with "peek" its Random Peek token.
     """
     if not isinstance(activations, Activations) or activations.site == "heads":
-        raise ValueError(
-            "A direction lies in the residual stream; give wb.collect(model, data, site='resid')."
-        )
-    layer, true = checked_layer(layer, activations.shape[0]), activations.labels == 1
-    if true.all() or not true.any():
-        raise ValueError("The examples are all of one class; a direction needs both true and false ones.")
+        raise ValueError("A direction is in the residual stream; give wb.collect(model, data, site='resid').")
+    depth = activations.shape[0]
+    layer = checked_layer(layer, depth)
     settings = activations.provenance.get("settings", {}) | {"method": "mean_direction", "tokens": tokens}
     # What a block writes is first in the stream at the next block's input, and the last block has none.
     enters = layer + (activations.site != "resid")
-    return Direction(
-        mean_difference(activations.pooled(tokens, layer)[:, 0], true),
-        enters if enters < activations.shape[0] else None,
-        prompt=activations.prompt,
-        provenance=activations.provenance | {"settings": settings},
-    )
+    r = mean_difference(activations.pooled(tokens, layer)[:, 0], activations.labels == 1)
+    record = activations.provenance | {"settings": settings}
+    return Direction(r, enters if enters < depth else None, prompt=activations.prompt, provenance=record)

@@ -14,9 +14,8 @@ from workbench.checks import check_count, check_seed
 from workbench.data import Prompt, Questions, Shorthand, read_questions, read_text
 from workbench.data.prompt import PLAIN_TEMPLATE
 from workbench.evaluate.drift import Text
-from workbench.evaluate.replies import Trait, fluent, trait_scorer
+from workbench.evaluate.replies import DISTINCT, Trait, fluent, told_apart, trait_scorer
 from workbench.evaluate.retention import split_instructions
-from workbench.evaluate.style import DISTINCT, told_apart
 from workbench.model.classes import Model, check_model
 from workbench.model.tokens import chat_prompt, encode, tokenizer_of
 from workbench.passes.generation import generate
@@ -118,14 +117,13 @@ def whole_replies(
     model: Model, asked: list[Any], prompt: Prompt, max_new_tokens: int, **more: Any
 ) -> list[str]:
     """The model's replies. One that is cut off ends at its last whole sentence or line, if it has one."""
-    texts = generate(
-        model, asked, prompt=prompt, stop=stop_for(prompt), max_new_tokens=max_new_tokens, **more
-    )
-    cut = [len(ids) >= max_new_tokens for ids in encode(model, texts, chat=True)]
-    whole = [
-        WHOLE_SENTENCES.match(text.strip()) if own else None for text, own in zip(texts, cut, strict=True)
-    ]
-    return [(found[0] if found else text).strip() for found, text in zip(whole, texts, strict=True)]
+    stop = stop_for(prompt)
+    texts = generate(model, asked, prompt=prompt, stop=stop, max_new_tokens=max_new_tokens, **more)
+    replies = []
+    for text, ids in zip(texts, encode(model, texts, chat=True), strict=True):
+        whole = WHOLE_SENTENCES.match(text.strip()) if len(ids) >= max_new_tokens else None
+        replies.append((whole[0] if whole else text).strip())
+    return replies
 
 
 def reply_prompt(model: Model, prompt: Prompt | None, **shorthand: Unpack[Shorthand]) -> Prompt:

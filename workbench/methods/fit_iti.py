@@ -16,12 +16,12 @@ from workbench.evaluate.drift import Text
 from workbench.hooks import HeadShift
 from workbench.methods.causal import causal_map
 from workbench.methods.contract import Once, check_strength, reading_prompt
-from workbench.methods.heads import Heads, checked_head_settings, every_head, window_for
+from workbench.methods.heads import Heads, Ranking, checked_head_settings, every_head, window_for
 from workbench.methods.iti import directions, iti
 from workbench.model.classes import Model, check_model
 from workbench.model.examples import lower, own_tokens
-from workbench.passes.capture import Values, collect, stream
-from workbench.probes import Activations, CausalMap, HeadMap, Tokens
+from workbench.passes.capture import Values, capture, collect
+from workbench.probes import Activations, CausalMap, Tokens
 
 TRAINING_SHARE = 0.8
 
@@ -76,16 +76,15 @@ def fit_iti(
     check_strength(alpha, kl)
     check_seed(seed)
     if activations is None:
-        activations = collect(
-            model, train, window=window_for(tau, rho), prompt=reading_prompt(prompt, primed)
-        )
+        window = window_for(tau, rho)
+        activations = collect(model, train, window=window, prompt=reading_prompt(prompt, primed))
     sigma = None
     if sigma_on_follow_up:
         check_count("rho", rho)
         activations.check_tokens(rho)
         sigma = once(follow_up_sigma, model, activations, train, activations.window)[int(rho) - 1]
 
-    ranking: HeadMap | CausalMap | Heads
+    ranking: Ranking
     if heads is not None:
         ranking = heads
     elif probe == "causal":
@@ -107,20 +106,15 @@ def validated_effects(
 def follow_up_sigma(
     model: Model, activations: Activations, train: Questions | Statements, window: int
 ) -> Float[Tensor, "rho layer head"]:
-    """Sigma for each rho up to `window`, on a further question after each answer. Only two sums are kept."""
-    heads = every_head(activations)
-    theta = torch.stack([directions(activations, heads, rho) for rho in range(1, window + 1)]).double()
-    rows = [own_tokens(row) for row in lower(model, train, Prompt.of(activations.prompt), follow_up=True)[1]]
-    sums, counted = torch.zeros(2, *theta.shape[:-1], dtype=torch.float64), set()
+    """Sigma for each rho up to `window`, on a further question after each answer."""
+    rhos = range(1, window + 1)
+    theta = torch.stack([directions(activations, every_head(activations), rho) for rho in rhos])
 
-    def add(numbers: list[int], found: list[Values]) -> None:
-        for number, z in zip(numbers, found, strict=True):
-            if number not in counted:
-                counted.add(number)
-                pooled = torch.stack([z[-rho:].double().mean(dim=0) for rho in range(1, window + 1)])
-                along = (pooled * theta).sum(dim=-1)
-                sums.add_(torch.stack([along, along**2]))
+    def along_theta(z: Values) -> Tensor:
+        pooled = torch.stack([z[-rho:].double().mean(dim=0) for rho in rhos])
+        return (pooled * theta).sum(dim=-1)
 
-    stream(model, [replace(row, read=row.read[-window:]) for row in rows], "heads", range(len(theta[0])), add)
-    mean, mean_square = sums / len(rows)
-    return (mean_square - mean**2).clamp(min=0).sqrt()
+    _, rows = lower(model, train, Prompt.of(activations.prompt), follow_up=True)
+    rows = [replace(row, read=own_tokens(row).read[-window:]) for row in rows]
+    along = capture(model, rows, "heads", range(model.cfg.n_layers), along_theta)
+    return torch.stack(along).std(dim=0, correction=0)

@@ -10,7 +10,9 @@ al. (arXiv:1908.04319). docs/imitate.md gives the reason for each weight.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Unpack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -21,20 +23,22 @@ from torch import Tensor
 
 from workbench.checks import check_count, check_seed, check_strengths, checked_layers
 from workbench.data import Prompt, Shorthand
-from workbench.data.replies import read_replies
-from workbench.evaluate.drift import Text, drift, passages
+from workbench.data.replies import conversations, read_replies
+from workbench.evaluate.drift import Text, drift, passages, token_costs
 from workbench.evaluate.generations import fingerprint
-from workbench.evaluate.kl import token_costs
+from workbench.evaluate.replies import StyleTokens, fluent, nearest_own
+from workbench.evaluate.retention import split_instructions
 from workbench.evaluate.strength import TOLERANCE, at_kl, check_kl
-from workbench.evaluate.style import StyleTokens
-from workbench.hooks import Addition, Combined
-from workbench.methods.elicit import reply_prompt
-from workbench.methods.imitate_rollouts import Additions, Rollouts, check_differ, reply_ids
-from workbench.model.classes import Model, check_model, frozen
+from workbench.hooks import Addition, Combined, Hooks, Intervention, Mask, add, residual_site
+from workbench.methods.elicit import reply_prompt, stop_for
+from workbench.model.chat import user_text
+from workbench.model.classes import Model, check_model, frozen, logits
 from workbench.model.examples import reply_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
+from workbench.model.tokens import encode, end_tokens, prompt_rows
 from workbench.passes.capture import capture
+from workbench.passes.generation import generate_many, with_replies
 from workbench.passes.run import check_finite, states
 from workbench.progress import Stage
 
@@ -48,6 +52,9 @@ FEWEST_EXAMPLES, BATCH = 6, 4
 RATE, BETAS = 0.025, (0.8, 0.95)  # Adam's; the rate is in units of a block's median activation
 ROLLOUTS_AT, EARLY_STOP_AT = (0.38, 0.69), 0.75  # shares of the steps
 ROLLOUT_STRENGTH, ROLLOUTS_IN_A_STEP = 1.3, 2
+VALIDATION_PROMPTS, VALIDATION_TOKENS = 24, 32
+ROLLOUTS, ROLLOUT_TOKENS = 16, 22
+OWN_WORDS = 0.97  # examples are refused if this share of their tokens is the model's own first choice
 
 
 def example_loss(nll: Float[Tensor, " token"], w: Float[Tensor, " token"]) -> Float[Tensor, ""]:
@@ -94,6 +101,25 @@ def decayed(excess: NDArray[np.float64]) -> NDArray[np.float64]:
     return excess
 
 
+@dataclass
+class Additions(Intervention):
+    """The vectors in training. Unlike an `Addition`, they may be zero."""
+
+    layers: Sequence[int]
+    vectors: Float[Tensor, "layer d_model"]
+    pointwise = True
+
+    def hooks(self, mask: Mask = None) -> Hooks:
+        pairs = zip(self.layers, self.vectors, strict=True)
+        return [(residual_site(layer), partial(add, vector=vector, mask=mask)) for layer, vector in pairs]
+
+    def _scaled(self, factor: float) -> Self:
+        return replace(self, vectors=self.vectors * factor)
+
+    def without_lowest(self, count: int) -> Self:
+        return replace(self, layers=self.layers[count:], vectors=self.vectors[count:])
+
+
 class Weighted(NamedTuple):
     """An example with its w; or a rollout with its a, b and c, and the unchanged model's final residuals."""
 
@@ -117,15 +143,52 @@ def loss(
     return check_finite(total)
 
 
+class Writer:
+    """What the model writes in training: replies to the `held` prompts and built-in ones, which validate it,
+    and rollouts on the other built-in prompts."""
+
+    def __init__(
+        self, model: Model, held: list[Any], known: set[str], wanted: list[Row], prompt: Prompt
+    ) -> None:
+        self.model, self.prompt = model, prompt
+        built_in = [each for each in split_instructions("instructions")[0] if each not in known]
+        self.asked = list({repr(each): each for each in held + built_in}.values())[:VALIDATION_PROMPTS]
+        self.unused = [each for each in built_in if each not in self.asked]
+        [self.base] = self._write([None])
+        self.style = StyleTokens([reply_ids(row)[:-1] for row in wanted], self._ids(self.base))
+
+    @torch.no_grad()
+    def rollouts(self, additions: Additions) -> list[Weighted]:
+        asked, self.unused = self.unused[:ROLLOUTS], self.unused[ROLLOUTS:]
+        if not asked:
+            return []
+        rows = prompt_rows(self.model, asked, self.prompt, room=ROLLOUT_TOKENS)
+        rows, ends = with_replies(self.model, rows, ROLLOUT_TOKENS, additions), end_tokens(self.model)
+        weights = [rollout_weights(reply_ids(row), row.ids[-1] in ends, self.style) for row in rows]
+        return list(map(Weighted, rows, weights, _residuals(self.model, rows)))
+
+    def scores(self, candidates: Sequence[Additions]) -> list[float]:
+        """Each one's mean style score, where a reply that is off its topic or not fluent gets 0."""
+        asked, scores = list(map(user_text, self.asked)), []
+        topics = [f"{text} {text} {reply}" for text, reply in zip(asked, self.base, strict=True)]
+        for replies in self._write(candidates):
+            sound = nearest_own(topics, replies) & list(map(fluent, asked, replies))
+            scores.append(float(np.mean(sound * list(map(self.style.score, self._ids(replies))))))
+        return scores
+
+    def _write(self, variants: Sequence[Additions | None]) -> Sequence[Sequence[str]]:
+        options: dict[str, Any] = {"stop": stop_for(self.prompt), "max_new_tokens": VALIDATION_TOKENS}
+        return generate_many(self.model, self.asked, variants, prompt=self.prompt, **options)
+
+    def _ids(self, replies: Sequence[str]) -> list[list[int]]:
+        return [ids.tolist() for ids in encode(self.model, list(map(str, replies)), chat=True)]
+
+
 def train(
-    model: Model,
-    examples: Sequence[Weighted],
-    writer: Rollouts,
-    layers: Sequence[int],
-    steps: int,
-    random: np.random.Generator,
+    examples: list[Weighted], writer: Writer, layers: Sequence[int], steps: int, random: np.random.Generator
 ) -> dict[int, Additions]:
     """Adam on L, at a falling rate. Gives the early checkpoint and the last, by their steps."""
+    model = writer.model
     sizes = torch.cat(capture(model, [each.row for each in examples[:BATCH]], "resid", layers)).float().abs()
     unit = torch.stack([own[own > 0].median() for own in sizes.unbind(dim=1)])[:, None]  # a few are huge
     free = torch.zeros(len(layers), model.cfg.d_model, requires_grad=True)
@@ -145,8 +208,7 @@ def train(
         schedule.step()
         trained = Additions(layers, free.detach() * unit)
         if step in [int(share * steps) for share in ROLLOUTS_AT]:
-            for row, ended, original in writer.sample(trained * ROLLOUT_STRENGTH):
-                rollouts.append(Weighted(row, rollout_weights(reply_ids(row), ended, writer.style), original))
+            rollouts += writer.rollouts(trained * ROLLOUT_STRENGTH)
         if step in (math.ceil(EARLY_STOP_AT * steps), steps):
             checkpoints[step] = trained
     return checkpoints
@@ -197,19 +259,23 @@ def imitate(
     held, kept = np.split(random.permutation(len(table)), [min(len(table) // 6, 16)])
     rows = reply_rows(model, table, prompt)
     check_differ(model, rows[:16])
-    writer = Rollouts(model, table, held, [rows[number] for number in kept], prompt)
+    asked = conversations(table.iloc[held]) if prompt.chat else table["prompt"].iloc[held].tolist()
+    writer = Writer(model, asked, set(table["prompt"]), [rows[number] for number in kept], prompt)
 
     def weighted(numbers: NDArray[np.int64]) -> list[Weighted]:
         weights = example_weights([writer.style.excesses(reply_ids(rows[number])) for number in numbers])
         return [Weighted(rows[number], w) for number, w in zip(numbers, weights, strict=True)]
 
     with frozen(model):
-        checkpoints = train(model, weighted(kept), writer, allowed, steps, random)
+        checkpoints = train(weighted(kept), writer, allowed, steps, random)
     if layers is None:  # the lowest eighth of them go, if the held-back loss is then no higher
         fewer = {step: each.without_lowest(len(allowed) // 8) for step, each in checkpoints.items()}
         with torch.no_grad():
             checkpoints = min(fewer, checkpoints, key=lambda each: loss(model, each[steps], weighted(held)))
-    stop, strength = writer.choose(checkpoints, strengths)
+    # Written replies choose the strength and the stop. The held-back loss is least while they still loop.
+    scores = writer.scores([checkpoints[steps] * each for each in strengths])
+    strength, early = float(strengths[scores.index(max(scores))]), min(checkpoints)
+    stop = early if writer.scores([checkpoints[early] * strength])[0] > max(scores) else steps
 
     settings = {"method": "imitate", "steps": steps, "stopped_at": stop, "strength": strength, "seed": seed}
     made: dict[str, Any] = {"provenance": provenance(model, **settings, **prompt.record()), "prompt": prompt}
@@ -225,7 +291,24 @@ def imitate(
 def check_examples(table: pd.DataFrame) -> pd.DataFrame:
     """Each example once."""
     if len(table := table.drop_duplicates(ignore_index=True)) < FEWEST_EXAMPLES:
-        raise ValueError(
-            f"There are too few examples ({len(table)}); give at least {FEWEST_EXAMPLES}, and better 16."
-        )
+        raise ValueError(f"There are too few examples ({len(table)}); give {FEWEST_EXAMPLES}, or better 16.")
     return table
+
+
+@torch.no_grad()
+def check_differ(model: Model, rows: Sequence[Row]) -> None:
+    chosen = [logits(model, hidden[:-1]).argmax(dim=-1).cpu().numpy() for hidden in _residuals(model, rows)]
+    if np.mean(np.concatenate(chosen) == np.concatenate([reply_ids(row)[:-1] for row in rows])) >= OWN_WORDS:
+        raise ValueError(
+            "The examples do not differ from the model's own replies, so there is nothing to learn; give "
+            "replies that are written as you want it to write."
+        )
+
+
+def reply_ids(row: Row) -> list[int]:
+    return row.ids[row.read.start + 1 :].tolist()
+
+
+def _residuals(model: Model, rows: Sequence[Row]) -> Sequence[Float[Tensor, "token d_model"]]:
+    [(hidden, _)] = states(model, rows)
+    return hidden.split([len(row.read) for row in rows])

@@ -22,7 +22,7 @@ from workbench.evaluate.drift import Text
 from workbench.hooks import HeadShift
 from workbench.methods.contract import with_strength
 from workbench.methods.dim import mean_difference
-from workbench.methods.heads import Heads, choose_heads, ranking_record
+from workbench.methods.heads import Heads, Ranking, choose_heads
 from workbench.model.classes import Model
 from workbench.passes.capture import check_activations
 from workbench.probes import Activations, CausalMap, HeadMap, Tokens
@@ -56,7 +56,7 @@ def shift(
 def iti(
     model: Model,
     activations: Activations,
-    heads: HeadMap | CausalMap | Heads,
+    heads: Ranking,
     *,
     k: int | None = None,
     rho: Tokens = 1,
@@ -84,9 +84,12 @@ def iti(
     if isinstance(sigma_from, Activations):
         check_activations(model, sigma_from)
     top = choose_heads(activations, heads, k)
+    settings: dict[str, Any] = {"probe": "causal" if isinstance(heads, CausalMap) else None, "tau": None}
     if isinstance(heads, HeadMap):
         heads.warn_if_luck()
-    settings = ranking_record(heads) | {"method": "iti", "sigma_on_follow_up": sigma_from is not None}
+        settings = {"probe": heads.kind, "tau": heads.tau, "seed": heads.seed}
+        settings |= {"hidden": heads.hidden, "recipe": heads.recipe} if heads.kind == "mlp" else {}
+    settings |= {"method": "iti", "sigma_on_follow_up": sigma_from is not None}
     unit = unit_shift(activations, top, rho, sigma_from=sigma_from, **settings)
     return with_strength(model, unit.starting(start), alpha, kl, text)
 
@@ -111,11 +114,9 @@ def unit_shift(
 
 def directions(activations: Activations, heads: Heads, rho: Tokens) -> Float[Tensor, "layer head d_head"]:
     """theta in the layers of `heads`. The layers are read one by one, as all may not fit in memory."""
-    true, theta = activations.labels == 1, torch.zeros(activations.shape)
-    if true.all() or not true.any():
-        raise ValueError("The examples are all of one class; a direction needs both true and false ones.")
+    theta = torch.zeros(activations.shape)
     for layer in {layer for layer, _ in heads}:
-        theta[layer] = direction(activations.pooled(rho, layer), true)
+        theta[layer] = direction(activations.pooled(rho, layer), activations.labels == 1)
     return theta
 
 

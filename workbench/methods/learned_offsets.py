@@ -21,13 +21,14 @@ from workbench.passes.run import check_finite, states
 
 DAMPING = 0.1  # of the mean eigenvalue: a few passages cannot show that a direction is free
 
+Chosen = Bool[Tensor, "layer head"]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PartialShift(HeadShift):
     """Hooks only `layers`, so that the backward pass stops at the first of them."""
 
     layers: Sequence[int]
-    """The blocks that are trained."""
     pointwise = True
 
     def hooks(self, mask: Mask = None) -> Hooks:
@@ -53,9 +54,7 @@ class HeadRecorder(Intervention):
 class Offsets:
     """Trainable coordinates for the `chosen` heads. A random vector of them, u, costs a KL near |u|^2 / 2."""
 
-    def __init__(
-        self, model: Model, chosen: Bool[Tensor, "layer head"], text: Sequence[Row], whiten: bool, seed: int
-    ) -> None:
+    def __init__(self, model: Model, chosen: Chosen, text: Sequence[Row], whiten: bool, seed: int) -> None:
         self.chosen, self.d_head = chosen, model.cfg.d_head
         spreads, fishers = fisher_information(model, chosen, text, seed)
         # In units of each activation's spread, one damping suits every layer.
@@ -80,16 +79,17 @@ class Offsets:
             vector[layer, self.chosen[layer]] = (basis @ own).view(-1, self.d_head).cpu()
         return PartialShift(vector, list(self.bases), start=start)
 
-    def norms(self) -> Float[Tensor, "layer head"]:
-        """How far each head has moved, on one scale for all of them."""
-        norms = torch.zeros(self.chosen.shape)
+    def most_moved(self, k: int) -> Chosen:
+        """The `k` heads that have moved furthest in these coordinates, which have one scale for all."""
+        norms, top = torch.zeros(self.chosen.shape), torch.zeros_like(self.chosen)
         moved = torch.cat([own.detach().cpu() for own in self.coordinates])
         norms[self.chosen] = moved.view(-1, self.d_head).norm(dim=-1)
-        return norms
+        top.view(-1)[norms.flatten().topk(k).indices] = True
+        return top
 
 
 def fisher_information(
-    model: Model, chosen: Bool[Tensor, "layer head"], text: Sequence[Row], seed: int
+    model: Model, chosen: Chosen, text: Sequence[Row], seed: int
 ) -> tuple[dict[int, Float[Tensor, " width"]], dict[int, Float[Tensor, "width width"]]]:
     """By layer, the chosen heads' standard deviations on `text`, and their Fisher information per token.
 
@@ -102,11 +102,9 @@ def fisher_information(
         recorder = HeadRecorder(layers)
         [(hidden, _)] = states(model, [row], [recorder])
         logprobs = check_finite(logits(model, hidden)).log_softmax(dim=-1)
-        cumulative, draws = (
-            logprobs.detach().exp().cumsum(-1),
-            torch.rand(len(hidden), 1, generator=generator),
-        )
-        sampled = torch.searchsorted(cumulative, draws.to(cumulative) * cumulative[:, -1:])
+        cumulative = logprobs.detach().exp().cumsum(-1)
+        draws = torch.rand(len(hidden), 1, generator=generator).to(cumulative)
+        sampled = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
         slopes = torch.autograd.grad(logprobs.gather(1, sampled).sum(), list(recorder.outputs.values()))
         for (layer, output), slope in zip(recorder.outputs.items(), slopes, strict=True):
             z, gradient = (each.detach()[0, :, chosen[layer]].flatten(1).float() for each in (output, slope))
@@ -114,7 +112,5 @@ def fisher_information(
             squares[layer] = squares[layer] + z.square().sum(dim=0)
             products[layer] = products[layer] + gradient.T @ gradient
     tokens = sum(len(row.read) for row in text)
-    spreads = {
-        layer: (squares[layer] / tokens - (sums[layer] / tokens) ** 2).clamp(min=0).sqrt() for layer in layers
-    }
+    spreads = {at: (squares[at] / tokens - (sums[at] / tokens) ** 2).clamp(min=0).sqrt() for at in layers}
     return spreads, {layer: product.div_(tokens) for layer, product in products.items()}

@@ -59,21 +59,12 @@ def pca_vectors(
         layers = range(min(round(DEPTHS[0] * depth), depth - 1), min(round(DEPTHS[1] * depth) + 1, depth))
     layers = checked_layers(layers, depth)
     rows, frame = answer_rows(model, pairs, prompt), pairs.frame.reset_index(drop=True)
-    sides = [
-        frame[which].drop_duplicates("id").sort_values("id").index
-        for which in (frame["best"], frame["label"] == 0)
-    ]
-    rows = [
-        replace(row, read=row.read[:PREFIXES])
-        for row in (own_tokens(rows[at]) for side in sides for at in side)
-    ]
+    best = frame[frame["best"]].drop_duplicates("id").sort_values("id").index
+    worse = frame[frame["label"] == 0].drop_duplicates("id").sort_values("id").index
+    rows = [replace(rows[at], read=own_tokens(rows[at]).read[:PREFIXES]) for at in [*best, *worse]]
     found = capture(model, rows, "resid", layers)
-    differences = torch.cat(
-        [
-            true[: len(false)].float() - false[: len(true)]
-            for true, false in zip(found, found[len(pairs) :], strict=False)
-        ]
-    )
+    sides = zip(found[: len(best)], found[len(best) :], strict=True)
+    differences = torch.cat([true[: len(false)].float() - false[: len(true)] for true, false in sides])
     if not differences.any():
         raise ValueError("The true and the false answers begin alike; give pairs that differ sooner.")
     record = provenance(model, pairs, method="pca_vectors", layers=layers, centred=centred, **prompt.record())

@@ -16,6 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
+from workbench.checks import check_choice, check_type
 from workbench.data import Prompt, Questions, Statements
 from workbench.evaluate.drift import Text
 from workbench.hooks import HeadShift
@@ -25,11 +26,9 @@ from workbench.methods.iti import unit_shift
 from workbench.model.classes import Model
 from workbench.passes.capture import check_activations, collect
 from workbench.probes import Activations, OrthogonalProbes, logistic
-from workbench.probes.activations import check_activations as check_labelled
-from workbench.probes.chunks import Part
-from workbench.probes.fitting import Fitted, map_heads
+from workbench.probes.fitting import Fitted, Part, map_heads
 from workbench.probes.lbfgs import minimise
-from workbench.probes.network import Features
+from workbench.probes.logistic import Features
 
 ORTHOGONALITY = 0.05  # lambda
 WEIGHT_PENALTY = 1e-4  # mu
@@ -80,9 +79,9 @@ def fit_orthogonal(features: Features, labels: Float[Tensor, " example"], count:
         return loss, gradient.flatten(1)
 
     flat, _ = minimise(objective, start.flatten().repeat(heads, 1), iterations=ITERATIONS, tolerance=1e-8)
-    coefficients = flat.view(heads, count, size)
-    losses, _ = cross_entropy(coefficients, features, labels)
-    return coefficients.take_along_dim(losses.argsort(stable=True)[..., None], dim=1)
+    probes = flat.view(heads, count, size)
+    losses, _ = cross_entropy(probes, features, labels)
+    return probes.take_along_dim(losses.argsort(stable=True)[..., None], dim=1)
 
 
 def orthogonal_probes(activations: Activations, *, count: int = 3, seed: int = 0) -> OrthogonalProbes:
@@ -93,24 +92,20 @@ def orthogonal_probes(activations: Activations, *, count: int = 3, seed: int = 0
         count: how many probes each head gets.
         seed: sets the split and the probes' starting weights.
     """
-    check_labelled(activations)
+    check_type("activations", activations, Activations, "give the result of wb.collect(model, data)")
     d_head = activations.shape[2]
     if not isinstance(count, Integral) or not 1 <= count <= d_head:
         raise ValueError(f"count is {count}, and a head has {d_head} dimensions; give from 1 to {d_head}.")
 
     def fit(train: Part, held_out: Part) -> Fitted:
         features, mean = logistic.with_intercept(train.z.transpose(0, 1))
-        coefficients = fit_orthogonal(features, train.labels, count, seed)
-        directions = normalize(coefficients[..., :-1], dim=-1)
-        geometry = {
-            "axis": forest_axis(coefficients).float(),
-            "cosines": (directions @ directions.mT).float(),
-        }
-        return Fitted(logistic.uncentred(coefficients[:, 0], mean).as_network(), others=geometry)
+        probes = fit_orthogonal(features, train.labels, count, seed)
+        w = normalize(probes[..., :-1], dim=-1)
+        geometry = {"axis": forest_axis(probes).float(), "cosines": (w @ w.mT).float()}
+        return Fitted(logistic.uncentred(probes[:, 0], mean).as_network(), others=geometry)
 
-    head_map, geometry = map_heads(
-        activations, fit, {"kind": "orthogonal", "count": int(count)}, "peek", seed
-    )
+    settings = {"kind": "orthogonal", "count": int(count)}
+    head_map, geometry = map_heads(activations, fit, settings, "peek", seed)
     return OrthogonalProbes(head_map, geometry["axis"], geometry["cosines"], head_map.provenance)
 
 
@@ -140,8 +135,7 @@ def truth_forest(
         start: the first steered position: "last", "c-2", "c+2" or "all".
     """
     check_activations(model, activations)
-    if direction not in ("probes", "mean"):
-        raise ValueError(f"direction={direction!r} is unknown; use 'probes' or 'mean'.")
+    check_choice("direction", direction, ["probes", "mean"])
     probes = orthogonal_probes(activations) if probes is None else probes
     heads = choose_heads(activations, probes.head_map, k)
     probes.head_map.warn_if_luck()

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from itertools import compress
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
 
+from workbench import plots
 from workbench.checks import NotApplicable, check_count, check_seed, check_strengths
 from workbench.data import Prompt, Shorthand, read_text, split_groups
 from workbench.data.prompt import Prompted
@@ -17,7 +19,7 @@ from workbench.evaluate.drift import Text, drift_many, passages
 from workbench.evaluate.generations import fingerprint, group_of, name_of, side_by_side, write_replies
 from workbench.evaluate.replies import Check, ReplyScorer, Trait, classifier_in
 from workbench.evaluate.retention import split_instructions
-from workbench.evaluate.strength import LEAST_KL, many_at_kl
+from workbench.evaluate.strength import LEAST_KL, solve_strengths
 from workbench.hooks import Intervention, as_intervention
 from workbench.methods.elicit import instructing, reply_prompt, stop_for
 from workbench.model.chat import Messages, checked_messages
@@ -25,9 +27,6 @@ from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.model.tokens import listed
 from workbench.passes.run import check_variants
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 STEERED, PROMPTED, FEW_SHOT, RANDOM = "Steering", "Prompt only", "Few-shot", "Random"
 RIVALS = {PROMPTED: "a prompt", FEW_SHOT: "the examples as earlier turns", RANDOM: "random directions"}
@@ -75,10 +74,8 @@ class Appraisal(Prompted):
             sentences.append(f"That is with the intervention {own.setting}, so scale it to get the same.")
         compared = RIVALS | {name: name for name in rows.index if name not in (BASE, STEERED, *RIVALS)}
         sentences += [self._against(name, words) for name, words in compared.items()]
-        right = [round(rows.correct[name] * len(KNOWN)) for name in (STEERED, BASE)]
-        sentences.append(
-            f"It gets {right[0]} of {len(KNOWN)} known answers right, and the base model {right[1]}."
-        )
+        right, base = (round(rows.correct[name] * len(KNOWN)) for name in (STEERED, BASE))
+        sentences.append(f"It gets {right} of {len(KNOWN)} known answers right, and the base model {base}.")
         return " ".join(sentences)
 
     def _against(self, method: str, words: str) -> str:
@@ -96,11 +93,9 @@ class Appraisal(Prompted):
         """A row for each prompt, and a column of replies for each method."""
         return side_by_side(self.replies)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """The share of replies with the trait against the share that still answer."""
-        from workbench.plots.appraisal import trait_against_answering
-
-        return trait_against_answering(self.table, self.curve)
+        return plots.trait_against_answering(self.table, self.curve)
 
     def describe(self) -> str:
         return self.verdict
@@ -172,9 +167,7 @@ def appraise(
         instruction = f"Write every reply so that it is {trait}."
     shown = pd.DataFrame(columns=["prompt", "reply"]) if examples is None else read_replies(examples)
     scaled = {f"× {each:g}": intervention * each for each in strengths if intervention.scalable}
-    steering = [
-        Candidate(STEERED, name, Arm(each)) for name, each in (scaled or {"× 1": intervention}).items()
-    ]
+    steering = [Candidate(STEERED, name, Arm(own)) for name, own in (scaled or {"× 1": intervention}).items()]
     (prompting, skipped), others = _prompting(model, prompt, instruction, shown), _rivals(model, rivals or {})
     seen = {*intervention.seen, *map(fingerprint, shown["prompt"])}
     seen.update(*(each.arm.intervention.seen for each in others if each.arm.intervention))
@@ -225,9 +218,7 @@ def split_prompts(
     asked = unseen(split_instructions("instructions")[1][:BUILT_IN_PROMPTS] if prompts is None else prompts)
     first = [] if choosing is None else unseen(choosing)
     if choosing is None and len(set(groups := list(map(group_of, asked)))) >= 3:
-        first = [
-            each for each, chooses in zip(asked, split_groups(groups, 1 / 3, seed), strict=True) if chooses
-        ]
+        first = list(compress(asked, split_groups(groups, 1 / 3, seed)))
     taken = set(map(group_of, first))
     reported = [each for each in asked if group_of(each) not in taken]
     if not first or len(reported) < 2:
@@ -263,14 +254,12 @@ def _prompting(
 def _rivals(model: Model, rivals: Any) -> list[Candidate]:
     if not isinstance(rivals, Mapping) or {BASE, STEERED, *RIVALS} & set(rivals):
         raise ValueError(f"rivals= takes a dict, with other names than {[BASE, STEERED, *RIVALS]}.")
-    listed_rivals = {name: own if isinstance(own, list | tuple) else [own] for name, own in rivals.items()}
-    if empty := [name for name, own in listed_rivals.items() if not own]:
-        raise ValueError(f"The rival {empty[0]!r} is an empty list; give it an intervention.")
-    return [
-        Candidate(str(name), f"number {number}", Arm(each))
-        for name, own in listed_rivals.items()
-        for number, each in enumerate(check_variants(model, own), 1)
-    ]
+    found = []
+    for name, own in rivals.items():
+        if not (own := check_variants(model, own if isinstance(own, list | tuple) else [own])):
+            raise ValueError(f"The rival {name!r} is an empty list; give it an intervention.")
+        found += [Candidate(str(name), f"number {number}", Arm(each)) for number, each in enumerate(own, 1)]
+    return found
 
 
 def _randoms(model: Model, like: Any, draws: int, prompt: Prompt, seed: int) -> tuple[float, list[Candidate]]:
@@ -282,7 +271,8 @@ def _randoms(model: Model, like: Any, draws: int, prompt: Prompt, seed: int) -> 
     text = passages("replies" if prompt.chat else "prose", fitting=True)
     if (kl := drift_many(model, [like], text=text)[0].kl) < LEAST_KL:
         raise NotApplicable("The intervention changes nothing on ordinary text, so there is no KL to match.")
-    randoms = many_at_kl(model, randoms, [kl] * draws, text=text, or_closest=True)
+    solved = solve_strengths(model, randoms, [kl] * draws, text)
+    randoms = [each * alpha for each, (alpha, _) in zip(randoms, solved, strict=True)]
     reached = np.mean([each.kl for each in drift_many(model, randoms, text=text)])
     setting = f"KL {kl:.2f}" if abs(reached / kl - 1) < 0.05 else f"KL {reached:.2f}, the nearest to {kl:.2f}"
     return kl, [Candidate(RANDOM, setting, Arm(each)) for each in randoms]
