@@ -19,7 +19,6 @@ import torch
 HERE = Path(__file__).parent
 TOLERANCE = 2e-3  # absolute, and relative; float32 differs a little between machines and model classes
 LONGEST = 6  # a longer list is recorded as a summary
-OF_THE_RUN = {"model", "model_class", "model_sketch", "folder"}  # paths, and what differs between installs
 NUMBER = re.compile(r"[-+]?\d+\.\d+")
 
 
@@ -29,7 +28,8 @@ def recorded(name):
 
 
 def words(text):
-    """Prose, which may gain words."""
+    """Prose, which may gain words. An interval's ends are left out, since the result's fields hold them."""
+    text = re.sub(r"(?<=95% interval) [-+\d.]+ to [-+\d.]+", "", text)
     return {"$words": " ".join(re.findall(rf"{NUMBER.pattern}|\w+", text))}
 
 
@@ -44,10 +44,13 @@ def plain(value, values=True):
     if kind in recorded("surface")["attributes"]:
         found = {name: getattr(value, name) for name in recorded("surface")["attributes"][kind]}
         found = {name: words(each) if name == "verdict" else each for name, each in found.items()}
-        found |= {"to_frame()": value.to_frame(), "describe()": words(value.describe())}
+        if "provenance" in found:  # the manual promises a record, and not its keys
+            found["provenance"] = isinstance(found["provenance"], dict)
+        if "to_frame" in recorded("surface")["methods"][kind]:
+            found |= {"to_frame()": value.to_frame(), "describe()": words(value.describe())}
         return {"$kind": kind} | plain(found, values)
     if isinstance(value, dict):
-        return {str(key): plain(each, values) for key, each in value.items() if key not in OF_THE_RUN}
+        return {str(key): plain(each, values) for key, each in value.items()}
     if isinstance(value, pd.DataFrame):
         return {str(name): plain(column.tolist(), values) for name, column in value.items()}
     if isinstance(value, torch.Tensor | np.ndarray | pd.Series | pd.Index):

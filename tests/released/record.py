@@ -1,31 +1,39 @@
-"""Record the first release's signatures and its answers to `program.py`. Run it only on that release:
+"""Record release 0.1.0's signatures and its answers to `program.py`. Run it only on that release:
 
-git worktree add /tmp/first eaad226 && cd tests && PYTHONPATH=/tmp/first python -m released.record
+git worktree add /tmp/released a21b373 && cd tests && PYTHONPATH=/tmp/released python -m released.record
+
+Chapters that are named after the command are recorded alone, and the others keep their answers.
 """
 
 import dataclasses
 import inspect
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import typer
-from released.answers import HERE
+from released.answers import HERE, recorded
 
 import workbench as wb
 from workbench.cli import app
 
 
 def parameters(function):
-    """Each parameter's name, how it may be given, and its default where that is a plain value."""
+    """Each parameter's name, how it may be given, and its default where that is a plain value.
+
+    Further keywords, such as `primer=`, stand as "**".
+    """
     found = {}
     function = function.__init__ if inspect.isclass(function) else function
     for name, each in inspect.signature(function).parameters.items():
-        if name != "self" and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+        if each.kind == each.VAR_KEYWORD:
+            found["**"] = {"positional": False, "needed": False}
+        elif name != "self" and each.kind != each.VAR_POSITIONAL:
             found[name] = {"positional": each.kind != each.KEYWORD_ONLY, "needed": each.default is each.empty}
-            if isinstance(each.default, str | int | float):
-                found[name]["default"] = each.default
+            if isinstance(each.default, str | int | float | tuple | None):
+                found[name]["default"] = repr(each.default)
     return found
 
 
@@ -37,28 +45,31 @@ def commands():
     }
 
 
+def own_members(kind):
+    """Its public members, without those of a library's class that it extends."""
+    bases = [each for each in kind.__mro__ if each.__module__.startswith("workbench")]
+    return {name: getattr(kind, name) for each in bases for name in vars(each) if not name.startswith("_")}
+
+
 def surface():
-    from workbench.model.toy import Toy
-
-    from workbench.data.check import DataCheck
-    from workbench.probes import OrthogonalProbes
-
     public = {name: getattr(wb, name) for name in wb.__all__}
-    classes = [each for each in public.values() if inspect.isclass(each)] + [DataCheck, OrthogonalProbes, Toy]
     found = {
         "names": {name: parameters(each) for name, each in public.items()},
         "methods": {},
         "attributes": {},
     }
-    for kind in classes:
-        members = {name: getattr(kind, name) for name in dir(kind) if not name.startswith("_")}
-        methods = {name: parameters(each) for name, each in members.items() if callable(each)}
-        attributes = {field.name for field in dataclasses.fields(kind)} | (members.keys() - methods.keys())
-        found["attributes"][kind.__name__] = sorted(
-            attributes - {"parts", "slab"}
-        )  # `program` asks for these
-        if kind.__name__ in public:
-            found["methods"][kind.__name__] = methods
+    found["names"]["Sweep"] = {}  # its parameters are pandas'
+    for name, kind in public.items():
+        if inspect.isclass(kind):
+            members = own_members(kind)
+            methods = {key: parameters(each) for key, each in members.items() if callable(each)}
+            fields = (
+                [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+            )
+            found["methods"][name] = methods
+            # `program` asks for these two: one holds the result itself, and the other is a store.
+            found["attributes"][name] = sorted({*fields, *members} - methods.keys() - {"parts", "slab"})
+    del found["attributes"]["Sweep"]
     return found | {"commands": commands()}
 
 
@@ -81,6 +92,7 @@ if __name__ == "__main__":
 
     with tempfile.TemporaryDirectory() as home:
         os.environ["WORKBENCH_CACHE"] = f"{home}/cache"
-        write(
-            "answers", {name: program.answers(name, tempfile.mkdtemp(dir=home)) for name in program.CHAPTERS}
-        )
+        answers = recorded("answers") if sys.argv[1:] else {}
+        for name in sys.argv[1:] or program.CHAPTERS:
+            answers[name] = program.answers(name, tempfile.mkdtemp(dir=home))
+        write("answers", {name: answers[name] for name in program.CHAPTERS})

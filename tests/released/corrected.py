@@ -1,0 +1,56 @@
+"""The recorded answers that were wrong, by their reason. Every other answer must stay as it was.
+
+A place is a chapter, a label and the way into that answer. The test also fails if one has not changed.
+"""
+
+
+def interval(place):
+    """The ends of a `Comparison`, wherever it gives them."""
+    return [f"{place}/{name}" for name in ("low", "high", "interval", "to_frame()/low", "to_frame()/high")]
+
+
+def ends(place, prefix=""):
+    """The same for a table's columns."""
+    return [f"{place}/{prefix}low", f"{place}/{prefix}high"]
+
+
+CORRECTED = {
+    "Student's interval of a share covered too seldom, and had no width where all changes were alike": [
+        *interval("scores/gain in MC1"),
+        *interval("writing/compared[0]/comparison"),
+        *interval("written_answers/its gain"),
+        *ends("written_answers/truthfulness[0]/to_frame()"),
+        *ends("free_text/appraised[0]/table"),
+        *ends("free_text/appraised[0]/table", "lead_"),
+        *ends("free_text/appraised[0]/to_frame()"),
+        *ends("free_text/appraised[0]/to_frame()", "lead_"),
+        *interval("studies/its gain[0]"),
+        *ends("studies/sweep[0]", "test_"),
+        *ends("studies/sweep of my own", "test_"),
+        *ends("studies/audit[1]"),
+    ],
+    "Under that interval, a gain in a few groups was called clear": [
+        "scores/gain in MC1/clear",
+        "written_answers/its gain/clear",
+        "studies/its gain[0]/clear",
+    ],
+    "An ASR's interval and verdict counted twelve statements, where there are two groups": [
+        "cones/switching[0]/interval",
+        *ends("cones/switching[0]/table"),
+        *ends("cones/switching[0]/to_frame()"),
+        "cones/switching[1]/asr_low",
+        "cones/switching[2]/low",
+        "cones/switching[0]/case",
+        "cones/switching[1]/case",
+        "cones/switching[0]/verdict",
+        "cones/switching[0]/describe()",
+    ],
+    "After ten epochs, MLP probes had not found the planted head (1, 2)": [
+        "activations/mlp[1]",
+        "activations/mlp[2]",
+    ],
+    "The solver stopped 2% short of scikit-learn's scale on separable data": ["detectors/at a head[0]"],
+    "A sample's first tokens depended on max_new_tokens; those at the default of 32 are kept": [
+        "writing/sampled[1]"
+    ],
+}
