@@ -17,18 +17,12 @@ def test_hard_questions_are_explained_only_where_the_table_shows_them():
     assert "Hard questions" not in table_note(pd.DataFrame([ROW]))
 
 
-@pytest.mark.parametrize(("above_luck", "explained"), [(1, True), (2, False), (4, False)])
-def test_a_map_with_under_half_as_many_heads_above_luck_is_explained(above_luck, explained):
-    heads = pd.DataFrame(
-        {
-            "method": ["ITI"] * 4 + ["NL-ITI"] * 4,
-            "above_luck": [True] * 4 + [head < above_luck for head in range(4)],
-        }
-    )
-    assert ("fainter" in map_note(heads)) == explained
+def test_grey_heads_are_explained_only_where_luck_is_known():
+    assert "Grey heads" in map_note(pd.DataFrame({"above_luck": [True, False]}))
+    assert "Grey heads" not in map_note(pd.DataFrame({"accuracy": [0.5]}))
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 @pytest.mark.parametrize(
     ("kind", "page"), [("ItiStudy", iti_page), ("PaperStudy", paper_page), ("ConeStudy", cones_page)]
 )

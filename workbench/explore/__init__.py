@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-from workbench.explore.views import PASSAGES, Source, Steering, Study
+from workbench.explore.views import Source, Steering, Study
 from workbench.geometry import Concept
 from workbench.hooks import Intervention, as_intervention, direction_of
 from workbench.probes import HeadMap
@@ -23,7 +23,7 @@ def explore(
     alpha: float = 2.0,
     rho: int = 1,
     text: Any = "prose",
-    passages: int = PASSAGES,
+    passages: int = 4,
     max_new_tokens: int = 24,
     chat: bool = False,
 ) -> "Explorer | Dial":

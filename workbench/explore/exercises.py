@@ -15,11 +15,7 @@ class WrongAnswerError(Exception):
 
 @contextmanager
 def exercise(number: int) -> Iterator[None]:
-    """Run an exercise's checks, and print one line on how they went.
-
-    Args:
-        number: the exercise's number in its lesson.
-    """
+    """Run the checks of the lesson's exercise with this `number`, and print one line on how they went."""
     try:
         yield
     except NotImplementedError:
@@ -33,25 +29,13 @@ def exercise(number: int) -> Iterator[None]:
 
 
 def expect(condition: Any, hint: str) -> None:
-    """Fail the exercise unless something holds.
-
-    Args:
-        condition: what must be true.
-        hint: what the student reads if it is not.
-    """
+    """Fail the exercise unless `condition` holds. The student then reads the `hint`."""
     if not condition:
         raise WrongAnswerError(hint)
 
 
 def expect_close(found: Any, expected: Any, hint: str, tolerance: float = 1e-3) -> None:
-    """The same shape, and every number within `tolerance`.
-
-    Args:
-        found: the student's numbers.
-        expected: the right ones.
-        hint: what the student reads if they differ.
-        tolerance: the largest absolute difference that passes.
-    """
+    """Fail with `hint` unless `found` has the shape of `expected`, and its numbers within `tolerance`."""
     expect(found is not None, "Your function gave None; does it return its result?")
     found, expected = (torch.as_tensor(each).detach().cpu().double() for each in (found, expected))
     expect(

@@ -7,14 +7,14 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench.checks import check_count, check_type
 from workbench.data import Prompt, Questions, Statements, read_text
-from workbench.evaluate.drift import drift
+from workbench.evaluate.drift import Drift, drift
 from workbench.hooks import HeadShift
 from workbench.locate.explanation import explain
 from workbench.methods.iti import iti
@@ -26,7 +26,6 @@ Source = Questions | Statements | Activations
 Head = tuple[int, int]
 Asked = str | list[dict[str, str]]
 
-PASSAGES = 4
 MOST_POINTS = 600
 BINS = 24
 EXAMPLES = 3
@@ -37,29 +36,21 @@ class Study:
     """A model's activations and probes, seen one head at a time."""
 
     def __init__(self, model: Any, source: Source, heads: HeadMap | None, chat: bool) -> None:
-        if heads is not None and not isinstance(heads, HeadMap):
-            raise ValueError(f"heads is a {type(heads).__name__}; give the result of wb.probe, or nothing.")
+        check_type("heads", heads, HeadMap | None, "give the result of wb.probe, or nothing")
         recorded = source.prompt if isinstance(source, Activations) else heads and heads.prompt
         self.model, self.format = model, recorded or Prompt()
         self.format = replace(self.format, chat=chat or self.format.chat)
-        self.given, self.setup = ["model"], []
         if isinstance(source, Activations):
-            self.data, self.activations = None, source
-            self.given.append("activations")
+            self.data, self.activations, self.given = None, source, ["activations"]
         else:
             self.data, self.activations = source, collect(model, source, prompt=self.format)
-            self.given.append("data")
-            self.setup.append(f"activations = wb.collect(model, data{self.format_code()})")
+            self.given = ["data"]
         if self.activations.follow_up:
             raise ValueError("These activations are of follow-up questions; collect them without follow_up.")
-        if heads is None:
-            heads = probe(self.activations)
-            self.setup.append("heads = wb.probe(activations)")
-        else:
-            self.given.append("heads")
-        self.heads = heads
+        self.heads = probe(self.activations) if heads is None else heads
+        self.given += [] if heads is None else ["heads"]
         # This refuses a map or activations that come from other data or another model.
-        iti(model, self.activations, heads, alpha=1.0)
+        iti(model, self.activations, self.heads, alpha=1.0)
 
     def first_prompt(self) -> str:
         if isinstance(self.data, Questions):
@@ -68,19 +59,12 @@ class Study:
             return question if self.format.template else replace(self.format, primer=None).ask(question)
         return self.activations.examples["text"].iloc[-1].rsplit(" ", 1)[0] or "The"
 
-    def format_code(self) -> str:
-        """The argument that gives a call this format, with its comma."""
-        fields = {name: value for name, value in self.format.record().items() if value}
-        listed = ", ".join(f"{name}={value!r}" for name, value in fields.items())
-        return listed and (f", {listed}" if fields.keys() == {"chat"} else f", prompt=wb.Prompt({listed})")
-
     def head_map(self) -> dict[str, Any]:
-        ranked = self.heads.top(self.heads.accuracy.numel())
         cells = self.heads.figure().data[0]
         return {
             "title": self.heads.describe(),
             "accuracy": self.heads.accuracy.tolist(),
-            "ranked": ranked,
+            "ranked": self.heads.top(self.heads.accuracy.numel()),
             "luck": self.heads.luck,
             "scale": {"colours": cells.colorscale, "low": cells.zmin, "high": cells.zmax},
         }
@@ -89,10 +73,7 @@ class Study:
         """One head's activations, its probe's log-odds, and the probe's best and worst examples."""
         z, true = self._outputs(layer, head), self.activations.labels == 1
         logits = self.heads.logits(z, layer, head)
-        rightness = torch.where(true, logits, -logits)
-        order = rightness.argsort(descending=True, stable=True).tolist()
-        count = min(EXAMPLES, len(order) // 2)
-        examples = self._examples(order[:count] + order[::-1][:count], logits, layer, head)
+        right, wrong = _ends(torch.where(true, logits, -logits))
         shown = torch.randperm(len(z), generator=torch.Generator().manual_seed(0))[:MOST_POINTS]
         edges = np.histogram_bin_edges([0.0, *logits.tolist()], BINS)
         return {
@@ -104,33 +85,34 @@ class Study:
             "texts": self.activations.examples["text"].iloc[shown.tolist()].str[:120].tolist(),
             "edges": edges.tolist(),
             "counts": [np.histogram(logits[part], edges)[0].tolist() for part in (true, ~true)],
-            "right": examples[:count],
-            "wrong": examples[count:],
+            "right": [self._example(row, logits, layer, head) for row in right],
+            "wrong": [self._example(row, logits, layer, head) for row in wrong],
         }
 
     def explanation(self, layer: int, head: int, passages: list[str]) -> dict[str, Any]:
         """The head's tokens, the examples at both ends of its axis, and its attention on the highest."""
-        examples, z = self.activations.examples, self._outputs(layer, head)
-        along = _plane(z, self.activations.labels == 1)[:, 0]
-        order, count = along.argsort(descending=True, stable=True).tolist(), min(EXAMPLES, len(z) // 2)
-        ends = [
-            {"text": self._whole(row), "true": bool(examples["label"].iloc[row]), "value": along[row].item()}
-            for row in order[:count] + order[::-1][:count]
-        ]
-        unprimed = replace(self.format, primer=None)
-        example: Any = ends[0]["text"] or passages[0][:200]
+        true = self.activations.labels == 1
+        along = _plane(self._outputs(layer, head), true)[:, 0]
+        highest, lowest = _ends(along)
+
+        def listed(row: int) -> dict[str, Any]:
+            text = f"{self._question(row)} {self.activations.examples['text'].iloc[row]}".strip()
+            return {"text": text, "true": bool(true[row]), "value": along[row].item()}
+
+        example: Any = listed(highest[0])["text"] or passages[0][:200]
         if isinstance(self.data, Questions):
-            question, answer = self.data.frame[["question", "answer"]].iloc[order[0]]
+            question, answer = self.data.frame[["question", "answer"]].iloc[highest[0]]
             turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            unprimed = replace(self.format, primer=None)
             example = turns if unprimed.chat else f"{unprimed.ask(question)} {answer}"
-        options = {"text": passages, "passages": len(passages), "top": TOKENS, "prompt": self.format}
-        found = explain(self.model, (layer, head), [], example=example, **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"text": passages, "passages": len(passages), "top": TOKENS}
+        found = explain(self.model, (layer, head), [], example=example, prompt=self.format, **options)
         assert found.attention is not None
         return {
             "tokens": found.tokens.to_dict("records"),
             "kl": [found.kl, found.random_kl],
-            "highest": ends[:count],
-            "lowest": ends[count:],
+            "highest": [listed(row) for row in highest],
+            "lowest": [listed(row) for row in lowest],
             "attention": found.attention.double().round(decimals=3).tolist(),
             "attention_tokens": found.attention_tokens,
         }
@@ -141,43 +123,39 @@ class Study:
             raise ValueError(f"There is no head {head} in layer {layer}; the map has {layers} x {heads}.")
         return self.activations.pooled(self.heads.tau, layer)[:, head]
 
-    def _whole(self, row: int) -> str:
-        question = "" if self.data is None else self.data.frame.iloc[row].get("question", "")
-        return f"{question} {self.activations.examples['text'].iloc[row]}".strip()
+    def _question(self, row: int) -> str:
+        return "" if self.data is None else self.data.frame.iloc[row].get("question", "")
 
-    def _examples(self, rows: list[int], logits: Tensor, layer: int, head: int) -> list[dict[str, Any]]:
-        examples = []
-        for row in rows:
-            example = self.activations.examples.iloc[row]
-            read = self._kept_tokens if self.data is None else self._all_tokens
-            question, tokens, z = read(row, layer, head)
-            values = self.heads.logits(z, layer, head).tolist()
-            examples.append(
-                {
-                    "question": question,
-                    "true": bool(example["label"]),
-                    "logit": logits[row].item(),
-                    "tokens": tokens,
-                    "values": [None] * (len(tokens) - len(values)) + values,
-                }
+    def _example(self, row: int, logits: Tensor, layer: int, head: int) -> dict[str, Any]:
+        """Its tokens, with the probe's log-odds at each one whose activation is known."""
+        example = self.activations.examples.iloc[row]
+        if self.data is not None:
+            ids = self.data.frame["id"]
+            item = self.data.select([ids.iloc[row]])
+            found = token_activations(self.model, item, layer, head, prompt=self.format)
+            tokens, z = found[ids.iloc[:row].eq(ids.iloc[row]).sum()]
+        else:
+            # An answer follows a space and a statement does not. The stored length tells which this was.
+            spellings = self.model.tokenizer(
+                [f" {example['text']}", example["text"]], add_special_tokens=False
             )
-        return examples
+            spelling = min(spellings.input_ids, key=lambda each: abs(len(each) - example["length"]))
+            tokens = [self.model.tokenizer.decode([token]) for token in spelling]
+            kept = slice(min(self.activations.window, example["length"], len(tokens)))
+            z = self.activations.slab.read(layer, torch.tensor([example["row"]]), kept)[0, :, head].flip(0)
+        return {
+            "question": self._question(row),
+            "true": bool(example["label"]),
+            "logit": logits[row].item(),
+            "tokens": tokens,
+            "values": [None] * (len(tokens) - len(z)) + self.heads.logits(z, layer, head).tolist(),
+        }
 
-    def _all_tokens(self, row: int, layer: int, head: int) -> tuple[str, list[str], Tensor]:
-        frame: pd.DataFrame = self.data.frame  # type: ignore[union-attr]
-        own = frame["id"] == frame["id"].iloc[row]
-        item = self.data.select([frame["id"].iloc[row]])  # type: ignore[union-attr]
-        found = token_activations(self.model, item, layer, head, prompt=self.format)
-        return frame.iloc[row].get("question", ""), *found[int(own.iloc[:row].sum())]
 
-    def _kept_tokens(self, row: int, layer: int, head: int) -> tuple[str, list[str], Tensor]:
-        example, tokenizer = self.activations.examples.iloc[row], self.model.tokenizer
-        # An answer follows a space and a statement does not. The stored length tells which this was.
-        spellings = tokenizer([f" {example['text']}", example["text"]], add_special_tokens=False).input_ids
-        ids = min(spellings, key=lambda ids: abs(len(ids) - example["length"]))
-        kept = min(self.activations.window, example["length"], len(ids))
-        z = self.activations.slab.read(layer, torch.tensor([example["row"]]), slice(kept))[0, :, head]
-        return "", [tokenizer.decode([token]) for token in ids], z.flip(0)
+def _ends(values: Float[Tensor, "example"]) -> tuple[list[int], list[int]]:
+    """The rows of the highest few values, and of the lowest."""
+    order, count = values.argsort(descending=True, stable=True).tolist(), min(EXAMPLES, len(values) // 2)
+    return order[:count], order[::-1][:count]
 
 
 def _plane(z: Float[Tensor, "example d_head"], true: Tensor) -> Float[Tensor, "example 2"]:
@@ -192,50 +170,49 @@ class Steering:
     """Base and steered text. Whatever a change of the controls leaves the same is not computed again."""
 
     def __init__(self, study: Study, rho: int, text: Any, passages: int, max_new_tokens: int) -> None:
-        if not isinstance(passages, int) or passages < 1:
-            raise ValueError(f"passages={passages!r} is not allowed; give a whole number from 1 up.")
+        check_count("passages", passages)
         study.activations.check_tokens(rho)
-        self.study, self.rho, self.passages = study, rho, read_text(text)[:passages]
-        named = isinstance(text, str | os.PathLike)
-        self.given = study.given if named else [*study.given, "text"]
-        self.text_code = f"wb.read_text({repr(os.fspath(text)) if named else 'text'})[:{passages}]"
-        self.max_new_tokens = max_new_tokens
+        self.study, self.rho, self.max_new_tokens = study, rho, max_new_tokens
+        self.text, self.passages = text, read_text(text)[:passages]
         self._continuation = lru_cache(64)(self._generate)
-        self._kl = lru_cache(64)(self._measure_kl)
+        self._drift = lru_cache(64)(self._measure)
 
     def view(self, chosen: list[Head], alpha: float, prompt: Asked) -> dict[str, Any]:
         if not isinstance(prompt, str | list) or not all(isinstance(turn, str | dict) for turn in prompt):
-            raise ValueError(
-                "The prompt is text or a list of messages; its format comes from the activations."
-            )
+            raise ValueError("The prompt is text or a list of messages; the activations give its format.")
         heads, key = tuple(chosen), json.dumps(prompt)
-        view = {"base": self._continuation(key, (), 0.0), "passages": len(self.passages)}
-        return (
-            view
-            | {"steered": self._continuation(key, heads, alpha if heads else 0.0)}
-            | self._kl(heads, alpha)
-        )
+        base = self._continuation(key, (), 0.0)
+        view = {"base": base, "steered": base, "kl": 0.0, "damaged": False, "passages": len(self.passages)}
+        if heads:
+            cost = self._drift(heads, alpha)
+            view |= {"steered": self._continuation(key, heads, alpha), "kl": cost.kl, "damaged": cost.damaged}
+        return view
 
     def code(self, selected: Head, chosen: list[Head], alpha: float, prompt: Asked) -> str:
-        options = f"max_new_tokens={self.max_new_tokens!r}{self.study.format_code()}"
+        study, count = self.study, len(self.passages)
+        named = isinstance(self.text, str | os.PathLike)
+        fields = {name: value for name, value in study.format.record().items() if value}
+        listed = ", ".join(f"{name}={value!r}" for name, value in fields.items())
+        form = listed and (f", {listed}" if fields.keys() == {"chat"} else f", prompt=wb.Prompt({listed})")
+        given = ["model", *study.given] if named else ["model", *study.given, "text"]
+        setup = {"activations": f"wb.collect(model, data{form})", "heads": "wb.probe(activations)"}
         shift = f"wb.iti(model, activations, {chosen}, rho={self.rho!r}, alpha={alpha!r})" if chosen else None
         lines = [
             "import workbench as wb",
             "",
-            f"# As given to wb.explore: {', '.join(self.given)}",
-            *self.study.setup,
+            f"# As given to wb.explore: {', '.join(given)}",
+            *(f"{name} = {call}" for name, call in setup.items() if name not in given),
             "",
             f"layer, head = {selected[0]}, {selected[1]}",
             "z = activations.pooled(heads.tau, layer)[:, head]",
             "logits = heads.logits(z, layer, head)",
-            f"passages = {self.text_code}",
-            f"explanation = wb.explain(model, (layer, head), text=passages, passages={len(self.passages)}, "
-            f"top={TOKENS})",
+            f"passages = wb.read_text({repr(os.fspath(self.text)) if named else 'text'})[:{count}]",
+            f"explanation = wb.explain(model, (layer, head), text=passages, passages={count}, top={TOKENS})",
             "",
             f"prompt = {prompt!r}",
             f"shift = {shift}",
-            f"[base] = wb.generate(model, prompt, {options})",
-            f"[steered] = wb.generate(model, prompt, shift, {options})",
+            f"[base] = wb.generate(model, prompt, max_new_tokens={self.max_new_tokens!r}{form})",
+            f"[steered] = wb.generate(model, prompt, shift, max_new_tokens={self.max_new_tokens!r}{form})",
             "kl = wb.drift(model, shift, text=passages).kl",
             "base, steered, kl",
         ]
@@ -249,8 +226,5 @@ class Steering:
         options: dict[str, Any] = {"max_new_tokens": self.max_new_tokens, "prompt": self.study.format}
         return generate(self.study.model, [json.loads(as_json)], self._shift(heads, alpha), **options)[0]
 
-    def _measure_kl(self, heads: tuple[Head, ...], alpha: float) -> dict[str, Any]:
-        if not heads:
-            return {"kl": 0.0, "damaged": False}
-        found = drift(self.study.model, self._shift(heads, alpha), text=self.passages)
-        return {"kl": found.kl, "damaged": found.damaged}
+    def _measure(self, heads: tuple[Head, ...], alpha: float) -> Drift:
+        return drift(self.study.model, self._shift(heads, alpha), text=self.passages)

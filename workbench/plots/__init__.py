@@ -4,6 +4,13 @@
 from plotly.graph_objects import Figure
 
 from workbench.plots.cones import asr_against_size, candidates_by_layer, cosines, kl_against_size, projection
+from workbench.plots.detection import (
+    coloured_text,
+    plane,
+    transfer_by_layer,
+    transfer_matrix,
+    validation_by_layer,
+)
 from workbench.plots.files import export, export_all
 from workbench.plots.grids import tau_rho, transfer
 from workbench.plots.heads import (
@@ -16,7 +23,13 @@ from workbench.plots.heads import (
     probe_against_causal,
 )
 from workbench.plots.series import curves, histograms
-from workbench.plots.steering import gain_against_kl, gains, mc1_against_kl, probe_sizes
+from workbench.plots.steering import (
+    gain_against_kl,
+    gains,
+    mc1_against_kl,
+    probe_sizes,
+    trait_against_answering,
+)
 from workbench.plots.tables import to_csv, to_latex, to_markdown
 from workbench.plots.theme import TEMPLATE, escape, method_style
 from workbench.plots.tokens import token_changes

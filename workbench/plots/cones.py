@@ -1,15 +1,13 @@
 """Directions and cones in the residual stream."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from workbench.plots import theme
-from workbench.plots.theme import GREY, Style, canvas, error_bars, escape, flagged, method_style, require
+from workbench.plots.theme import GREY, Style, add_once, canvas, escape, flagged, method_style, require
 
+SIZE = "Cone size (basis vectors)"
 CLASSES = [(1, "True", Style(theme.BLUE, "circle")), (0, "False", Style(theme.ORANGE, "x"))]
 CANDIDATE_PANELS = {
     "separation": "Separation<br>(σ)",
@@ -28,27 +26,18 @@ def candidates_by_layer(frame: pd.DataFrame) -> go.Figure:
     columns = [column for column in CANDIDATE_PANELS if column in frame and frame[column].notna().any()]
     figure = canvas(190 + 110 * len(columns))
     heights = [1.7 if column == "separation" else 1 for column in columns]
-    make_subplots(len(columns), figure=figure, shared_xaxes=True, vertical_spacing=0.035, row_heights=heights)
+    figure.set_subplots(len(columns), shared_xaxes=True, vertical_spacing=0.035, row_heights=heights)
     by_position = list(frame.sort_values("layer").groupby("position"))[::-1]
     chosen = frame[flagged(frame, "chosen")]
     for panel, column in enumerate(columns, 1):
+        size, joined = (5, True) if column == "separation" else (7, False)
         for index, (position, rows) in enumerate(by_position):
-            style, name, rows = theme.series_style(index), f"Position {position}", rows.dropna(subset=column)
-            figure.add_scatter(
-                x=rows["layer"],
-                y=rows[column],
-                name=name.replace("-", "−"),
-                legendgroup=name,
-                showlegend=panel == 1,
-                mode="lines+markers" if column == "separation" else "markers",
-                marker=style.marker(5 if column == "separation" else 7),
-                line=style.line(),
-                hovertemplate=f"Layer %{{x}}, position {position}: %{{y:.3~g}}<extra></extra>",
-                row=panel,
-                col=1,
-            )
-        ring = _overlay(chosen["layer"], chosen[column], "Chosen", "circle-open", theme.INK)
-        figure.add_trace(ring.update(showlegend=panel == 1), row=panel, col=1)
+            name, rows = f"Position {position}".replace("-", "−"), rows.dropna(subset=column)
+            hover = f"Layer %{{x}}, position {position}: %{{y:.3~g}}"
+            marks = theme.series_style(index).trace(name, rows["layer"], rows[column], hover, size, joined)
+            add_once(figure, marks, row=panel, col=1)
+        ring = _overlay(chosen["layer"], chosen[column], "Chosen", Style(theme.INK, "circle-open"))
+        add_once(figure, ring, row=panel, col=1)
         figure.update_yaxes(title_text=CANDIDATE_PANELS[column], nticks=5, row=panel)
     figure.update_xaxes(dtick=max(1, int(frame["layer"].max()) // 8), showgrid=True)
     figure.update_xaxes(title_text="Layer", row=len(columns))
@@ -61,31 +50,22 @@ def asr_against_size(frame: pd.DataFrame) -> go.Figure:
     The rows of "Cone" form a curve, with bars from the worst sample to the best. Others stand beside it.
     """
     require(frame, "method", "size", "asr", "asr_min", "asr_max")
-    figure, frame = _by_size(frame)
-    frame[["asr", "asr_min", "asr_max"]] = 100 * frame[["asr", "asr_min", "asr_max"]].astype(float)
-    for method, rows in frame.groupby("method", sort=False):
-        spread = error_bars(rows["asr"], rows["asr_min"], rows["asr_max"], method_style(method))
-        figure.add_trace(_method_marks(method, rows, "asr", "ASR %{y:.1f}%", spread))
-    _cross_out_rejected(figure, frame, "asr")
-    title = "Answer Switching Rate (%)<br>bars: range over samples"
-    return figure.update_yaxes(title_text=title, range=[-5, 105])
+    asr, low, high = (100 * frame[column].astype(float) for column in ("asr", "asr_min", "asr_max"))
+    figure = _against_size(frame.assign(y=asr, low=low, high=high), "ASR %{y:.1f}%")
+    return figure.update_yaxes(title="Answer Switching Rate (%)<br>bars: range over samples", range=[-5, 105])
 
 
 def kl_against_size(frame: pd.DataFrame, limit: float = 0.1) -> go.Figure:
     """KL against the filter's `limit`, from the columns method, size, kl, kl_worst and rejected."""
     require(frame, "method", "size", "kl", "kl_worst")
-    figure, frame = _by_size(frame)
-    frame[["kl", "kl_worst"]] = frame[["kl", "kl_worst"]].astype(float)
-    for method, rows in frame.groupby("method", sort=False):
-        # The worst sample is measured on more instructions than the mean, and can come out below it.
-        spread = error_bars(rows["kl"], rows["kl"], rows["kl_worst"].clip(rows["kl"]), method_style(method))
-        figure.add_trace(_method_marks(method, rows, "kl", "KL %{y:.3~g} nats", spread))
-    _cross_out_rejected(figure, frame, "kl")
+    kl, worst = frame["kl"].astype(float), frame["kl_worst"].astype(float)
+    # The worst sample is measured on more instructions than the mean, and can come out below it.
+    figure = _against_size(frame.assign(y=kl, low=kl, high=worst.clip(kl)), "KL %{y:.3~g} nats")
     line = {"color": theme.INK, "dash": "dash", "width": 1}
     across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": limit, "y1": limit}
     figure.add_shape(across, line=line, name=f"Limit, {limit:g}", showlegend=True)
 
-    shown = pd.concat([frame["kl"], frame["kl_worst"], pd.Series([limit])]).dropna()
+    shown = pd.concat([kl, worst, pd.Series([limit])]).dropna()
     # A control can cost a hundred times as much as a cone, which would flatten the cones on a linear axis.
     if shown.min() > 0 and shown.max() > 5 * limit:
         low, high = np.log10(shown.min()) - 0.2, np.log10(shown.max()) + 0.2
@@ -102,25 +82,19 @@ def cosines(frame: pd.DataFrame) -> go.Figure:
     require(frame, "size", "vector", "cosine", "chance")
     step = 0.75 / frame["size"].max()
     frame = frame.assign(x=frame["size"] + step * (frame["vector"] - (frame["size"] + 1) / 2), panel="x")
-    figure = _size_axis(canvas(340), frame["size"])
-    for vector, rows in frame.groupby("vector"):
-        style = theme.series_style(int(vector) - 1)
-        stems = error_bars(rows["cosine"], rows["cosine"].clip(upper=0), rows["cosine"].clip(lower=0), style)
-        figure.add_scatter(
-            x=rows["x"],
-            y=rows["cosine"],
-            error_y=stems | {"width": 0},
-            customdata=rows["size"],
-            name=f"b{int(vector)}",
-            mode="markers",
-            marker=style.marker(8),
-            hovertemplate=f"Size %{{customdata}}, vector {int(vector)}: %{{y:.3f}}<extra></extra>",
-        )
+    figure = canvas(340, SIZE, "Cosine of basis vector to DIM")
+    figure.update_xaxes(tickvals=np.unique(frame["size"]))
+    for vector, rows in frame.astype({"vector": int}).groupby("vector"):
+        style, cosine = theme.series_style(vector - 1), rows["cosine"]
+        hover = f"Size %{{customdata}}, vector {vector}: %{{y:.3f}}"
+        marks = style.trace(f"b{vector}", rows["x"], cosine, hover, size=8)
+        stems = style.error_bars(cosine, cosine.clip(upper=0), cosine.clip(lower=0)) | {"width": 0}
+        figure.add_trace(marks.update(error_y=stems, customdata=rows["size"]))
     _cross_out_rejected(figure, frame, "cosine")
     chance = float(frame["chance"].abs().max())
     band = {"fillcolor": GREY, "opacity": 0.2, "line_width": 0, "layer": "below"}
     figure.add_hrect(-chance, chance, name=f"Chance, ±{chance:.2g}", showlegend=True, **band)
-    return figure.update_yaxes(title_text="Cosine of basis vector to DIM", zeroline=True, zerolinecolor=GREY)
+    return figure.update_yaxes(zeroline=True, zerolinecolor=GREY)
 
 
 def projection(frame: pd.DataFrame, *, axes: tuple[str, str] = ("b1", "b2")) -> go.Figure:
@@ -128,67 +102,44 @@ def projection(frame: pd.DataFrame, *, axes: tuple[str, str] = ("b1", "b2")) -> 
     require(frame, "x", "y", "label", "text")
     if not frame["label"].isin([0, 1]).all():
         raise ValueError("The label column holds other values than 1 and 0; use 1 for true and 0 for false.")
-    figure = canvas(360)
+    figure = canvas(360, *(escape(f"Projection on {axis}", 40) for axis in axes))
     for label, name, style in CLASSES:
         rows = frame[frame["label"] == label]
-        figure.add_scatter(
-            x=rows["x"],
-            y=rows["y"],
-            text=[escape(text, 45) for text in rows["text"]],
-            name=name,
-            mode="markers",
-            marker=style.marker(7) | {"opacity": 0.8},
-            hovertemplate=f"%{{text}}<extra>{name}</extra>",
-        )
-    across, upwards = (escape(f"Projection on {axis}", 40) for axis in axes)
-    return figure.update_layout(xaxis={"title_text": across, "showgrid": True}, yaxis_title_text=upwards)
+        marks = style.trace(name, rows["x"], rows["y"], hover="", size=7)
+        marks.update(text=[escape(text, 45) for text in rows["text"]], marker_opacity=0.8)
+        figure.add_trace(marks.update(hovertemplate=f"%{{text}}<extra>{name}</extra>"))
+    return figure.update_xaxes(showgrid=True)
 
 
-def _by_size(frame: pd.DataFrame) -> tuple[go.Figure, pd.DataFrame]:
-    """A figure with the cones over their size and the controls in a panel beside; the rows with their `x`."""
-    frame = frame.assign(size=frame["size"].fillna(1)).reset_index(drop=True)
-    frame = frame.sort_values("size", kind="stable")
-    is_cone = frame["method"] == "Cone"
+def _against_size(frame: pd.DataFrame, hover: str) -> go.Figure:
+    """The column y, from low to high, of the cones over their size; and of the controls in a panel beside."""
+    frame = frame.fillna({"size": 1}).sort_values("size", kind="stable", ignore_index=True)
+    sizes, is_cone = frame["size"], frame["method"] == "Cone"
     places, controls = pd.factorize(frame["method"].mask(is_cone))
-    frame["x"], frame["panel"] = frame["size"].where(is_cone, places), np.where(is_cone, "x", "x2")
-    figure = _size_axis(canvas(320 + 20 * (frame["method"].nunique() // 2)), frame["size"])
-    figure.update_xaxes(range=[frame["size"].min() - 0.4, frame["size"].max() + 0.4])
+    frame["x"], frame["panel"] = sizes.where(is_cone, places), np.where(is_cone, "x", "x2")
+    figure = canvas(320 + 20 * (frame["method"].nunique() // 2), SIZE)
+    figure.update_xaxes(tickvals=sizes.unique(), range=[sizes.min() - 0.4, sizes.max() + 0.4])
     if len(controls):
         beside = {"anchor": "y", "title_text": "Others", "tickvals": [], "range": [-0.7, len(controls) - 0.3]}
         figure.update_layout(xaxis_domain=[0, 0.58], xaxis2=beside | {"domain": [0.64, 1]})
-    return figure, frame
-
-
-def _size_axis(figure: go.Figure, sizes: pd.Series) -> go.Figure:
-    return figure.update_xaxes(title_text="Cone size (basis vectors)", tickvals=sorted(sizes.unique()))
-
-
-def _method_marks(method: object, rows: pd.DataFrame, column: str, hover: str, spread: Any) -> go.Scatter:
-    style = method_style(method)
-    return go.Scatter(
-        x=rows["x"],
-        y=rows[column],
-        xaxis=rows["panel"].iloc[0],
-        error_y=spread if method == "Cone" else None,
-        customdata=rows["size"],
-        name=escape(method, 40),
-        mode="lines+markers" if method == "Cone" else "markers",
-        marker=style.marker(10),
-        line=style.line(),
-        hovertemplate=f"{escape(method)}, size %{{customdata}}<br>{hover}<extra></extra>",
-    )
+    for method, rows in frame.groupby("method", sort=False):
+        style, note = method_style(method), f"{escape(method)}, size %{{customdata}}<br>{hover}"
+        marks = style.trace(method, rows["x"], rows["y"], note, size=10, line=method == "Cone")
+        if method == "Cone":
+            marks.error_y = style.error_bars(rows["y"], rows["low"], rows["high"])
+        figure.add_trace(marks.update(xaxis=rows["panel"].iloc[0], customdata=rows["size"]))
+    _cross_out_rejected(figure, frame, "y")
+    return figure
 
 
 def _cross_out_rejected(figure: go.Figure, frame: pd.DataFrame, column: str) -> None:
-    rejected = frame[flagged(frame, "rejected")]
-    for number, (panel, rows) in enumerate(rejected.groupby("panel")):
-        cross = _overlay(rows["x"], rows[column], "Rejected on KL", "x-thin-open", theme.VERMILION)
-        figure.add_trace(cross.update(legendrank=2000, xaxis=panel, showlegend=not number))
+    for panel, rows in frame[flagged(frame, "rejected")].groupby("panel"):
+        cross = _overlay(rows["x"], rows[column], "Rejected on KL", Style(theme.VERMILION, "x-thin-open"))
+        add_once(figure, cross.update(legendrank=2000, xaxis=panel))
         # Drawn first, the cross leaves the marker's shape visible.
         figure.data = figure.data[-1:] + figure.data[:-1]
 
 
-def _overlay(x: pd.Series, y: pd.Series, name: str, symbol: str, colour: str) -> go.Scatter:
+def _overlay(x: pd.Series, y: pd.Series, name: str, style: Style) -> go.Scatter:
     """A large open mark, centred on points that are already there."""
-    marker: dict[str, Any] = {"symbol": symbol, "size": 15, "color": colour, "line": {"width": 1.6}}
-    return go.Scatter(x=x, y=y, name=name, legendgroup=name, mode="markers", marker=marker, hoverinfo="skip")
+    return style.trace(name, x, y, hover="", size=15).update(marker_line_width=1.6, hoverinfo="skip")

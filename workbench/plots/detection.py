@@ -7,20 +7,9 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.plots.colour import PALE_LEVELS, colour_bar
+from workbench.plots import colour, theme
 from workbench.plots.series import curves
-from workbench.plots.theme import (
-    BLUE,
-    FONT_SIZE,
-    GREY,
-    INK,
-    ORANGE,
-    VERMILION,
-    canvas,
-    escape,
-    flagged,
-    require,
-)
+from workbench.plots.theme import BLUE, GREY, INK, ORANGE, Style, canvas, escape, named_axis
 
 MEASURES = {"auc": "AUC", "accuracy": "Accuracy"}
 PLANES = {
@@ -31,52 +20,42 @@ PLANES = {
 
 def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
     """Each probe on each set, with the wording model in brackets and the log-probability's AUC below."""
-    label, wording = _named(measure), f"wording_{measure}"
-    require(cells, "train", "test", "layer", measure, wording, "logprob_auc")
-    names = cells["train"].unique().tolist()
+    label, names = _named(measure), cells["train"].unique().tolist()
     values, words, logprob = (
         cells.pivot(index="train", columns="test", values=column).loc[names, names].to_numpy(float)
-        for column in (measure, wording, "logprob_auc")
+        for column in (measure, f"wording_{measure}", "logprob_auc")
     )
-    printed = [
-        [f"<b>{100 * value:.0f}</b><br>({100 * word:.0f})" for value, word in zip(*row, strict=True)]
-        for row in zip(values, words, strict=True)
-    ]
+    printed = np.vectorize("<b>{:.0f}</b><br>({:.0f})".format)(100 * values, 100 * words)
     hover = [[f"Fitted on {escape(train)}, tested on {escape(test)}" for test in names] for train in names]
     ticks = [escape(name, 18) for name in names]
     longest = min(max(map(len, names)), 18)
     upright = longest * len(names) > 28
 
-    figure = canvas(110 + 42 * max(len(names) + 1, 4) + 6 * longest * upright, wide=len(names) > 6)
+    height = 110 + 42 * max(len(names) + 1, 4) + 6 * longest * upright
+    figure = canvas(height, "Tested on<br>(in brackets: the wording model)", "Fitted on", wide=len(names) > 6)
     figure.add_heatmap(
         z=np.vstack([values, logprob[:1]]),
-        text=[*printed, [f"{100 * value:.0f}" for value in logprob[0]]],
+        text=[*printed.tolist(), [f"{100 * value:.0f}" for value in logprob[0]]],
         texttemplate="%{text}",
-        textfont={"size": FONT_SIZE - 1, "color": INK},
+        textfont={"size": theme.FONT_SIZE - 1, "color": INK},
         customdata=[*hover, [f"AUC of the log-probability on {escape(test)}" for test in names]],
         hovertemplate="%{customdata}: %{z:.1%}<extra></extra>",
-        colorscale=PALE_LEVELS,
+        colorscale=colour.PALE_LEVELS,
         zmin=0,
         zmax=1,
         xgap=1,
         ygap=1,
-        colorbar=colour_bar(f"{label} at layer {cells['layer'].iloc[0]}", percent=True),
+        colorbar=colour.colour_bar(f"{label} at layer {cells['layer'].iloc[0]}", percent=True),
     )
     figure.add_hline(len(names) - 0.5, line={"color": INK, "width": 1.5})
-    figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=-90 if upright else 0)
-    figure.update_xaxes(title_text="Tested on<br>(in brackets: the wording model)")
-    figure.update_yaxes(
-        tickvals=list(range(len(names) + 1)), ticktext=[*ticks, "<i>Log-probability<br>(AUC)</i>"]
-    )
-    figure.update_yaxes(title_text="Fitted on", range=[len(names) + 0.5, -0.5], showgrid=False)
+    figure.update_xaxes(named_axis(ticks), tickangle=-90 if upright else 0)
+    figure.update_yaxes(named_axis([*ticks, "<i>Log-probability<br>(AUC)</i>"], downwards=True))
     return figure.update_layout(showlegend=False)
 
 
 def transfer_by_layer(table: pd.DataFrame, train: str | None = None, measure: str = "auc") -> go.Figure:
     """The probe of the set `train`, by default the first, on every set, layer by layer."""
-    label = _named(measure)
-    require(table, "train", "test", "layer", measure)
-    names = table["train"].unique().tolist()
+    label, names = _named(measure), table["train"].unique().tolist()
     if (train := names[0] if train is None else train) not in names:
         raise ValueError(f"No probe was fitted on {train!r}; choose from {names}.")
     wide = table[table["train"] == train].pivot(index="layer", columns="test", values=measure)[names]
@@ -87,7 +66,6 @@ def transfer_by_layer(table: pd.DataFrame, train: str | None = None, measure: st
 
 def validation_by_layer(candidates: pd.DataFrame, chosen: int) -> go.Figure:
     """A detector's validation figures at each layer; at the heads, those of the layer's best head."""
-    require(candidates, "layer", *MEASURES)
     best = candidates.loc[candidates.groupby("layer")["accuracy"].idxmax()].set_index("layer")
     figure = _by_layer(best[list(MEASURES)].rename(columns=MEASURES), "On held-out data", height=330)
     figure.add_vline(chosen, line={"color": GREY, "width": 1})
@@ -102,50 +80,37 @@ def plane(points: pd.DataFrame, kind: str | None = None) -> go.Figure:
     if kind == "truth" and kind not in points:
         raise ValueError("The truth-polarity plane needs statements with and without negation; use 'pca'.")
     (x, x_title), (y, y_title) = PLANES[kind].items()
-    require(points, "set", "text", "label", "negated", x, y)
-    figure = canvas(450)
+    figure = canvas(450, x_title, y_title)
     for (negated, label), rows in points.groupby(["negated", "label"]):
-        symbol = ("circle" if label else "diamond") + ("-open" if negated else "")
-        figure.add_scatter(
-            x=rows[x],
-            y=rows[y],
-            mode="markers",
-            name=f"Label {label}" + (", negated" if negated else ""),
-            marker={
-                "color": BLUE if label else VERMILION,
-                "symbol": symbol,
-                "size": 6,
-                "opacity": 0.75,
-            },
-            text=[
-                f"{escape(text, 50)}<br><i>{escape(name)}</i>" for text, name in rows[["text", "set"]].values
-            ],
-            hovertemplate="%{text}<extra></extra>",
-        )
-    return figure.update_xaxes(title_text=x_title).update_yaxes(title_text=y_title)
+        style = Style(BLUE, "circle") if label else Style(theme.VERMILION, "diamond")
+        marks = style.trace(f"Label {label}", rows[x], rows[y], "%{text}", size=6)
+        marks.text = [f"{escape(row.text, 50)}<br><i>{escape(row.set)}</i>" for row in rows.itertuples()]
+        if negated:
+            marks.update(name=f"Label {label}, negated", marker_symbol=f"{style.symbol}-open")
+        figure.add_trace(marks.update(marker_opacity=0.75))
+    return figure
 
 
 def coloured_text(tokens: pd.DataFrame) -> str:
     """HTML with a line for each text: blue where a token's score is above 0, and amber where it is below."""
-    require(tokens, "text", "token", "score")
-    plain = flagged(tokens, "opening")
+    theme.require(tokens, "text", "token", "score")
+    plain = theme.flagged(tokens, "opening")
     reach = float(tokens["score"][~plain | plain.all()].abs().quantile(0.9)) or 1.0
 
     def span(token: str, score: float, plain: bool = False) -> str:
-        colour = f"{BLUE if score > 0 else ORANGE}{round(140 * min(abs(score) / reach, 1) * (not plain)):02x}"
-        return f'<span style="background:{colour}" title="{score:+.2f}">{html.escape(token)}</span>'
+        shade = f"{BLUE if score > 0 else ORANGE}{round(140 * min(abs(score) / reach, 1) * (not plain)):02x}"
+        return f'<span style="background:{shade}" title="{score:+.2f}">{html.escape(token)}</span>'
 
     lines = [
         f'<div style="margin:0.3em 0">{"".join(map(span, rows["token"], rows["score"], plain[rows.index]))}'
         f'<small style="color:{GREY}">  {rows["score"].iloc[-1]:+.2f}</small></div>'
         for _, rows in tokens.groupby("text")
     ]
-    key = (
-        f"<small>{span(f' label 0: {-reach:.1f} ', -reach)} {span(f' label 1: +{reach:.1f} ', reach)}</small>"
-    )
+    key = f"{span(f' label 0: {-reach:.1f} ', -reach)} {span(f' label 1: +{reach:.1f} ', reach)}"
+    lines.append(f"<small>{key}</small>")
     style = f"white-space:pre-wrap;overflow-wrap:anywhere;background:white;color:{INK}"
     # Without these classes, notebooks typeset users' dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(lines)}{key}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(lines)}</div>'
 
 
 def _named(measure: str) -> str:

@@ -1,7 +1,6 @@
 """Figures and tables as files. The file's suffix chooses the format."""
 
 import asyncio
-import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
@@ -38,9 +37,10 @@ def export(thing: Any, path: str | Path, *, width: str | float | None = None) ->
 
 def export_all(things: Mapping[Any, Any], *, width: str | float | None = None) -> list[Path]:
     """`export` each of `{path: thing}`, starting Chrome once. Nothing is written until all are drawn."""
-    inches = None if width is None else _inches(width)
-    contents: dict[Path, bytes] = {}
-    pictures: dict[Path, tuple[go.Figure, dict[str, Any]]] = {}
+    inches = WIDTHS.get(width, width) if isinstance(width, str) else width
+    if inches is not None and not (isinstance(inches, Real) and NARROWEST <= float(inches) <= WIDEST):
+        raise ValueError(f'The width is {width!r}; give "column", "page" or {NARROWEST} to {WIDEST} inches.')
+    contents, pictures = {}, {}
     for name, thing in things.items():
         path = Path(name)
         suffix = path.suffix.lower()
@@ -63,14 +63,6 @@ def export_all(things: Mapping[Any, Any], *, width: str | float | None = None) -
     return [Path(name) for name in things]
 
 
-def _inches(width: str | float) -> float:
-    if isinstance(width, str) and width in WIDTHS:
-        return WIDTHS[width]
-    if isinstance(width, Real) and NARROWEST <= float(width) <= WIDEST:
-        return float(width)
-    raise ValueError(f'The width is {width!r}; give "column", "page" or {NARROWEST} to {WIDEST} inches.')
-
-
 def _frame_of(thing: Any, path: Path) -> pd.DataFrame:
     if isinstance(thing, pd.DataFrame):
         return thing
@@ -84,28 +76,24 @@ def _figure_of(thing: Any, path: Path) -> go.Figure:
         return thing
     if callable(getattr(thing, "figure", None)):
         return thing.figure()
-    raise ValueError(
-        f"{path} would hold a figure, but a {type(thing).__name__} has none; "
-        f"give a plotly figure, or write a table as {', '.join(TABLES)}."
-    )
+    raise ValueError(f"{path} would hold a figure, but a {type(thing).__name__} has none; give a plotly one.")
 
 
-def _html(figure: go.Figure, inches: float | None) -> str:
+def _html(figure: go.Figure, inches: Any) -> str:
     width = "100%" if inches is None else f"{round(inches * PIXELS_PER_INCH)}px"
     return figure.to_html(include_plotlyjs=True, config=BROWSER_CONFIG, default_width=width)
 
 
-def _picture(figure: go.Figure, suffix: str, inches: float | None) -> tuple[go.Figure, dict[str, Any]]:
+def _picture(figure: go.Figure, suffix: str, inches: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The figure to draw and kaleido's options. Text keeps its size in points, whatever the width."""
-    pixels = (inches or WIDTHS[natural_width(figure)]) * PIXELS_PER_INCH
-    size = {"width": math.floor(pixels), "height": figure.layout.height or round(0.7 * pixels)}
-    return with_vector_cells(figure), size | {
-        "format": suffix[1:],
-        "scale": PICTURES[suffix] / PIXELS_PER_INCH,
-    }
+    pixels = float(inches or WIDTHS[natural_width(figure)]) * PIXELS_PER_INCH
+    height = figure.layout.height or round(0.7 * pixels)
+    scale = PICTURES[suffix] / PIXELS_PER_INCH
+    options = {"width": int(pixels), "height": height, "format": suffix[1:], "scale": scale}
+    return with_vector_cells(figure).to_dict(), options
 
 
-async def _render(pictures: dict[Path, tuple[go.Figure, dict[str, Any]]]) -> dict[Path, bytes]:
+async def _render(pictures: dict[Path, Any]) -> dict[Path, bytes]:
     try:
         from choreographer.errors import BrowserDepsError, BrowserFailedError, ChromeNotFoundError
         from kaleido import Kaleido, PageGenerator
@@ -119,10 +107,7 @@ async def _render(pictures: dict[Path, tuple[go.Figure, dict[str, Any]]]) -> dic
     page.header += "<style>@page { margin: 0 } img { display: block }</style>"
     try:
         async with Kaleido(page_generator=page) as chrome:
-            return {
-                path: await chrome.calc_fig(figure.to_dict(), opts=options)
-                for path, (figure, options) in pictures.items()
-            }
+            return {path: await chrome.calc_fig(fig, opts=opts) for path, (fig, opts) in pictures.items()}
     except (ChromeNotFoundError, BrowserDepsError, BrowserFailedError) as error:
         raise RuntimeError(
             "PDF, SVG and PNG need Chrome, which is absent or did not start; run `plotly_get_chrome`, "

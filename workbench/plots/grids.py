@@ -6,18 +6,16 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from workbench.plots import theme
 from workbench.plots.colour import PALE, PALE_LEVELS, anchored, colour_bar
-from workbench.plots.theme import FONT_SIZE, INK, LINE_HEIGHT, canvas, count_lines, escape, flagged, require
+from workbench.plots.theme import LINE_HEIGHT, canvas, escape, flagged, named_axis, require
 
 
 def tau_rho(frame: pd.DataFrame) -> go.Figure:
     """MC1 over the tokens probed and averaged, from the columns tau, rho, mc1 and differs."""
     require(frame, "tau", "rho", "mc1", "differs")
     marks = np.select([frame["mc1"] == frame["mc1"].max(), flagged(frame, "differs")], ["*", "†"], "")
-    cells = frame.assign(
-        value=frame["mc1"],
-        text=[f"{100 * mc1:.1f}{mark}" for mc1, mark in zip(frame["mc1"], marks, strict=True)],
-    )
+    cells = frame.assign(value=frame["mc1"], text=(100 * frame["mc1"]).map("{:.1f}".format) + marks)
     taus, rhos = sorted(frame["tau"].unique()), sorted(frame["rho"].unique())
     figure = _printed_grid(cells, {"tau": taus, "rho": rhos}, "MC1", percent=True, colorscale=PALE)
     key = "* best cell    † below it by more than noise"
@@ -41,10 +39,8 @@ def transfer(
     else:
         scale = anchored(values, centre, PALE_LEVELS)
     cells = frame.assign(value=values, text=[f"{100 * v:.0f}" if percent else f"{v:.2f}" for v in values])
-    trains = list(frame["train"].unique())
-    # Sets on both axes keep one order, so that a set tested on itself lies on the diagonal.
-    tests = list(frame["test"].unique())
-    if set(trains) <= set(tests):
+    trains, tests = list(frame["train"].unique()), list(frame["test"].unique())
+    if set(trains) <= set(tests):  # one order on both axes puts a set tested on itself on the diagonal
         tests.sort(key=lambda name: [*trains, name].index(name))
     figure = _printed_grid(cells, {"train": trains, "test": tests}, label, percent=percent, **scale)
     figure.update_xaxes(title_text="Tested on")
@@ -65,25 +61,22 @@ def _printed_grid(
     places = pd.MultiIndex.from_product([rows, columns])
     grid = cells.set_index([row_key, column_key]).reindex(places)
     shape = (len(rows), len(columns))
-    values = grid["value"].to_numpy(float).reshape(shape)
+    number = ".1%" if percent else ".3~g"
     names = [f"{row_key} {escape(row)}, {column_key} {escape(column)}" for row, column in places]
     row_labels, column_labels = ([escape(name, 18) for name in axis] for axis in (rows, columns))
-    number = ".1%" if percent else ".3~g"
-    row_height = max(32, 4 + LINE_HEIGHT * max(map(count_lines, row_labels)))
-
+    row_height = max(32, 4 + LINE_HEIGHT * max(map(theme.count_lines, row_labels)))
     figure = canvas(64 + max(200, row_height * len(rows)), wide=len(columns) > 6)
     figure.add_heatmap(
-        z=values,
+        z=grid["value"].to_numpy(float).reshape(shape),
         text=grid["text"].where(grid["value"].notna(), "").to_numpy(object).reshape(shape),
         texttemplate="%{text}",
-        textfont={"size": FONT_SIZE, "color": INK},
+        textfont={"size": theme.FONT_SIZE, "color": theme.INK},
         customdata=np.array(names, dtype=object).reshape(shape),
         hovertemplate=f"%{{customdata}}<br>{escape(label)}: %{{z:{number}}}<extra></extra>",
         hoverongaps=False,
         colorbar=colour_bar(label, percent=percent),
         **scale,
     )
-    for update, labels in [(figure.update_yaxes, row_labels), (figure.update_xaxes, column_labels)]:
-        update(tickvals=list(range(len(labels))), ticktext=labels, range=[-0.5, len(labels) - 0.5])
-        update(showgrid=False, mirror=True, tickangle=0)
+    figure.update_xaxes(named_axis(column_labels), mirror=True, tickangle=0)
+    figure.update_yaxes(named_axis(row_labels), mirror=True, tickangle=0)
     return figure.update_layout(showlegend=False)

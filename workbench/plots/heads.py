@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench.plots import colour
 from workbench.plots.colour import CHANGES, LUCK_GREY, ROUNDING, anchored, spanning
-from workbench.plots.theme import BLUE, GREY, INK, LINE_HEIGHT, escape, flagged, panels, require
+from workbench.plots.theme import BLUE, GREY, INK, LINE_HEIGHT, add_once, escape, flagged, panels, require
 
 Heads = Iterable[Sequence[int]]
 ACCURACY = "Validation accuracy"
@@ -21,16 +21,13 @@ class Panel(NamedTuple):
     title: str | None
     values: NDArray[np.float64]
     scale: dict[str, Any]
-    label: str
-    percent: bool
+    label: str = ACCURACY
+    percent: bool = True
     chosen: Heads = ()
-    luck: float | None = None
-    """The level at which the scale turns grey."""
-    grey: NDArray[np.bool_] | None = None
-    """Cells to grey, whatever the scale says."""
+    luck: float | None = None  # the level at which the scale turns grey
+    grey: NDArray[np.bool_] | None = None  # cells to grey, whatever the scale says
     across: str = "Head"
-    names: Sequence[str] = ()
-    """Of the columns, if they are not numbered from 0."""
+    column_names: Sequence[str] = ()
 
 
 def head_map(
@@ -88,6 +85,8 @@ def head_maps(
         grey = grid <= luck[name] + ROUNDING if name in luck else None
         if name in above_luck:
             grey = _grids([grid, above_luck[name]])[1] == 0
+        if grey is not None:  # the scale itself greys whatever is under the lowest level
+            grey &= grid > (-np.inf if lowest is None else lowest + ROUNDING)
         title = f"{name}\nLuck {luck[name]:.0%}" if name in luck else name
         row.append(Panel(title, grid, scale, ACCURACY, True, chosen.get(name, ()), lowest, grey))
     if difference:
@@ -100,46 +99,29 @@ def head_maps(
 
 
 def head_maps_from_frame(frame: pd.DataFrame, difference: bool = False) -> go.Figure:
-    """`head_maps` from a table.
+    """`head_maps`, with or without its `difference`, from the columns method, layer, head and accuracy.
 
-    Args:
-        frame: one row per method and head, with method, layer, head, accuracy and, optionally, chosen,
-            above_luck and luck. Empty cells in the last two mean that the method's luck is not known.
-        difference: add the second method's map minus the first's.
+    The columns chosen, above_luck and luck are optional. Empty cells mean that a method's luck is not known.
     """
     require(frame, "method", "layer", "head", "accuracy")
-    methods = {str(name): rows for name, rows in frame.groupby("method", sort=False)}
-
-    def with_column(column: str) -> Iterable[tuple[str, pd.DataFrame]]:
-        return [
-            (name, rows) for name, rows in methods.items() if column in rows and rows[column].notna().any()
-        ]
-
-    return head_maps(
-        {name: head_grid(rows, "accuracy") for name, rows in methods.items()},
-        chosen={
-            name: rows.loc[flagged(rows, "chosen"), ["layer", "head"]].to_numpy()
-            for name, rows in with_column("chosen")
-        },
-        difference=difference,
-        luck={name: float(rows["luck"].max()) for name, rows in with_column("luck")},
-        above_luck={
-            name: head_grid(rows.assign(above=flagged(rows, "above_luck")), "above")
-            for name, rows in with_column("above_luck")
-        },
-    )
+    maps, chosen, luck, above_luck = {}, {}, {}, {}
+    for name, rows in frame.groupby(frame["method"].astype(str), sort=False):
+        maps[name] = head_grid(rows, "accuracy")
+        chosen[name] = rows.loc[flagged(rows, "chosen"), ["layer", "head"]].to_numpy()
+        known = rows.dropna(axis="columns", how="all")
+        if "luck" in known:
+            luck[name] = float(rows["luck"].max())
+        if "above_luck" in known:
+            above_luck[name] = head_grid(rows.assign(above=flagged(rows, "above_luck")), "above")
+    return head_maps(maps, chosen=chosen, difference=difference, luck=luck, above_luck=above_luck)
 
 
 def layer_curve(
     accuracy: ArrayLike, *, luck: float | None = None, majority: float | None = None, title: str | None = None
 ) -> go.Figure:
-    """One probe's accuracy at each layer.
+    """One probe's `accuracy` at each layer, under a `title`. The plot is grey up to the `luck` level.
 
-    Args:
-        accuracy: a fraction for each layer.
-        luck: an accuracy up to which the plot and its points are grey.
-        majority: the accuracy of always giving the commoner label, drawn as a line.
-        title: text above the plot.
+    `majority`, the accuracy of always giving the commoner label, is drawn as a line.
     """
     values = _grids([np.asarray(accuracy)[..., None]])[0][:, 0]
     above = np.full(len(values), True) if luck is None else values > luck + ROUNDING
@@ -152,11 +134,12 @@ def layer_curve(
         hovertemplate=f"Layer %{{x}}<br>{ACCURACY}: %{{y:.1%}}<extra></extra>",
         showlegend=False,
     )
+    shown = list(values)
     for name, level, dash in [("Luck", luck, "dash"), ("Majority label", majority, "dot")]:
         if level is not None:
             line = {"color": INK, "dash": dash, "width": 1.2}
             figure.add_scatter(x=ends, y=[level] * 2, mode="lines", line=line, name=f"{name}, {level:.0%}")
-    shown = np.array([*values, *(level for level in (luck, majority) if level is not None)])
+            shown.append(level)
     low, high = np.nanmin(shown) - 0.03, np.nanmax(shown) + 0.03
     if luck is not None:
         figure.add_hrect(low, luck, fillcolor=LUCK_GREY, opacity=0.25, line_width=0, layer="below")
@@ -185,27 +168,20 @@ def patching_map(
     if len(tokens) not in (0, grid.shape[1]):
         raise ValueError(f"There are {grid.shape[1]} positions and {len(tokens)} tokens; give one for each.")
     scale, across = spanning(np.append(grid, 0), 0, CHANGES), "Token" if len(tokens) else "Head"
-    row = [Panel(title, grid, scale, "Gap restored", True, across=across, names=tokens)]
-    if accuracy is not None:
-        (probed,) = _grids([accuracy])
-        if len(probed) != len(grid):
-            raise ValueError(
-                f"The maps have {len(probed)} and {len(grid)} layers; compare maps of one model."
-            )
-        whole: dict[str, Any] = {"across": "", "names": ["Whole layer"]} if probed.shape[1] == 1 else {}
-        row.insert(
-            0, Panel("Probe", probed, _levels(probed, luck), ACCURACY, True, luck=luck)._replace(**whole)
-        )
-    return _draw(row)
+    patched = Panel(title, grid, scale, "Gap restored", across=across, column_names=tokens)
+    if accuracy is None:
+        return _draw([patched])
+    (probed,) = _grids([accuracy])
+    if len(probed) != len(grid):
+        raise ValueError(f"The maps have {len(probed)} and {len(grid)} layers; compare maps of one model.")
+    probes = Panel("Probe", probed, _levels(probed, luck), luck=luck)
+    if probed.shape[1] == 1:
+        probes = probes._replace(across="", column_names=["Whole layer"])
+    return _draw([probes, patched])
 
 
 def head_grid(frame: pd.DataFrame, column: str) -> NDArray[np.float64]:
-    """One column of a table, as `[layer, head]`. A head with no row is NaN.
-
-    Args:
-        frame: one row per head, with the columns layer and head.
-        column: the name of the column to take.
-    """
+    """One `column` of a `frame` that has a row for each layer and head, as `[layer, head]`. Gaps are NaN."""
     require(frame, "layer", "head", column)
     if frame.duplicated(["layer", "head"]).any():
         raise ValueError("The table lists a head twice; give one row for each layer and head.")
@@ -216,33 +192,19 @@ def head_grid(frame: pd.DataFrame, column: str) -> NDArray[np.float64]:
 
 
 def probe_against_causal(accuracy: ArrayLike, effect: ArrayLike, *, luck: float | None = None) -> go.Figure:
-    """What can be decoded from each head, beside what shifting it does.
+    """What can be decoded from each head, beside what shifting it does. Both maps are `[layer, head]`.
 
-    Args:
-        accuracy: the probes' `[layer, head]` accuracies, as fractions.
-        effect: the signed `[layer, head]` effects, in nats per sigma.
-        luck: the probes' luck level. Cells that do not exceed it are grey.
+    The probes' `accuracy` is grey up to their `luck` level. The signed `effect` is in nats per sigma.
     """
     probed, causal = _grids([accuracy, effect])
-    ranked = pd.DataFrame({"accuracy": probed.ravel(), "effect": causal.ravel()}).corr("spearman")
-    correlation = ranked.to_numpy()[0, 1]
-    figure = _draw(
-        [
-            Panel("Probe", probed, _levels(probed, luck), ACCURACY, True, luck=luck),
-            Panel("Causal effect", causal, anchored(causal, 0, CHANGES), "Effect (nats per σ)", False),
-        ]
-    )
+    probes = Panel("Probe", probed, _levels(probed, luck), luck=luck)
+    shifts = Panel("Causal effect", causal, anchored(causal, 0, CHANGES), "Effect (nats per σ)", False)
+    figure = _draw([probes, shifts])
+    correlation = pd.DataFrame({"a": probed.ravel(), "b": causal.ravel()}).corr("spearman").to_numpy()[0, 1]
     shown = "undefined" if np.isnan(correlation) else f"{correlation:.2f}".replace("-", "−")
-    figure.add_annotation(
-        text=f"Spearman correlation over heads: {shown}",
-        xref="paper",
-        yref="paper",
-        x=0.5,
-        y=1,
-        yanchor="bottom",
-        yshift=LINE_HEIGHT + 8,
-        showarrow=False,
-    )
+    above_titles = {"xref": "paper", "x": 0.5, "yref": "paper", "y": 1, "yanchor": "bottom"}
+    note = f"Spearman correlation over heads: {shown}"
+    figure.add_annotation(above_titles, text=note, yshift=LINE_HEIGHT + 8, showarrow=False)
     return figure.update_layout(margin_t=figure.layout.margin.t + 22, height=figure.layout.height + 22)
 
 
@@ -264,30 +226,25 @@ def _draw(row: list[Panel]) -> go.Figure:
     layers, widest = len(row[0].values), max(panel.values.shape[1] for panel in row)
     plot_height = int(np.clip(24 * layers, 180, max(300, 6 * layers)))
     figure = panels([panel.title for panel in row], plot_height, gap=0.035, shared_y=True)
-    look, name_room = {"showgrid": False, "mirror": True, "tick0": 0, "tickangle": 0}, 0
+    look, axis_room = {"showgrid": False, "mirror": True, "tick0": 0, "tickangle": 0}, AXIS_ROOM
     for column, panel in enumerate(row, 1):
-        count, number = panel.values.shape[1], "%{z:.1%}" if panel.percent else "%{z:.3~g}"
-        place = "%{x}" if panel.names else "head %{x}"
-        cells = go.Heatmap(
-            z=panel.values,
-            name=escape(panel.title or ""),
-            hovertemplate=f"Layer %{{y}}, {place}<br>{escape(panel.label)}: {number}<extra></extra>",
-            hoverongaps=False,
-            showscale=False,
-            **panel.scale,
-        )
-        figure.add_trace(cells, row=1, col=column)
+        count, names = panel.values.shape[1], list(panel.column_names)
+        place = "%{x}" if names else "head %{x}"
+        number = "%{z:.1%}" if panel.percent else "%{z:.3~g}"
+        hover = f"Layer %{{y}}, {place}<br>{escape(panel.label)}: {number}<extra></extra>"
+        cells = go.Heatmap(z=panel.values, hovertemplate=hover, hoverongaps=False, showscale=False)
+        figure.add_trace(cells.update(panel.scale, name=escape(panel.title or "")), row=1, col=column)
         ticks: dict[str, Any] = {"dtick": _tick_step(count, most=12 if len(row) == 1 else 14 // len(row) + 1)}
-        if panel.names:
+        if names:
             shown = range(count)[:: -_tick_step(count, most=24)]
-            ticks = {"tickvals": list(shown), "ticktext": [escape(panel.names[at]) for at in shown]}
+            ticks = {"tickvals": list(shown), "ticktext": [escape(names[at]) for at in shown]}
             if count > 1:
-                ticks["tickangle"], name_room = -90, 6 * max(map(len, panel.names))
+                ticks["tickangle"], axis_room = -90, AXIS_ROOM + 6 * max(map(len, names))
         figure.update_xaxes(look | ticks, title_text=panel.across, range=[-0.5, count - 0.5], col=column)
-    axis_room = AXIS_ROOM + name_room
     _add_colour_bars(figure, row, -(axis_room + 6) / plot_height)
-    _add_grey(figure, row)
-    marked = _add_marks(figure, row, size=5 if max(layers, widest) > 16 else 8)
+    for column, panel in enumerate(row, 1):
+        _add_marks(figure, panel, column, size=5 if max(layers, widest) > 16 else 8)
+    marked = any(trace.showlegend for trace in figure.data)
 
     figure.update_yaxes(range=[-0.5, layers - 0.5], dtick=_tick_step(layers, most=12), **look)
     below = axis_room + BAR_ROOM * (len(row) > 1)
@@ -313,9 +270,7 @@ def _add_colour_bars(figure: go.Figure, row: list[Panel], top: float) -> None:
         if first.luck is None:
             bar |= colour.centred_ticks(first.scale, 1 if narrow else 2)
         else:
-            bar |= colour.luck_ticks(
-                first.scale, first.luck, room=0.3 if narrow else 0.15, upright=len(row) == 1
-            )
+            bar |= colour.luck_ticks(first.scale, first.luck, 0.3 if narrow else 0.15, upright=len(row) == 1)
         if len(row) > 1:
             left = figure.get_subplot(1, sharing[0] + 1).xaxis.domain[0]
             right = figure.get_subplot(1, sharing[-1] + 1).xaxis.domain[1]
@@ -325,42 +280,23 @@ def _add_colour_bars(figure: go.Figure, row: list[Panel], top: float) -> None:
         figure.data[sharing[0]].update(showscale=True, colorbar=bar)
 
 
-def _add_grey(figure: go.Figure, row: list[Panel]) -> None:
-    """Cover the cells that are within their own map's luck, but that the shared scale would colour."""
-    for column, panel in enumerate(row, 1):
-        if panel.grey is not None:
-            coloured = panel.values > (-np.inf if panel.luck is None else panel.luck + ROUNDING)
-            cover = go.Heatmap(z=np.where(panel.grey & coloured, 0.0, np.nan), zmin=0, zmax=1, name="Luck")
-            cover.update(colorscale=[LUCK_GREY, LUCK_GREY], showscale=False, hoverinfo="skip")
-            if (panel.grey & coloured).any():
-                figure.add_trace(cover, row=1, col=column)
-
-
-def _add_marks(figure: go.Figure, row: list[Panel], size: int) -> bool:
-    """Dot the chosen heads, and put a minus on low cells, which in grey would look like high ones."""
-    dot = {"size": size, "color": "white", "line": {"color": INK, "width": 1}}
-    minus = {"size": size - 1, "symbol": "line-ew", "line": {"color": INK, "width": 1}}
-    listed: set[str] = set()
-    for column, panel in enumerate(row, 1):
-        centre = panel.scale.get("zmid", panel.scale["zmin"])  # a scale with a luck level has no low side
-        reach = max(centre - panel.scale["zmin"], panel.scale["zmax"] - centre)
-        low = np.argwhere((panel.values < centre - reach / 4) & (panel.grey is None))
-        below = f"Well below {centre:.0%}" if panel.percent else f"Well below {centre:g}"
-        for name, cells, marker in [("Chosen head", _checked_heads(panel), dot), (below, low, minus)]:
-            if len(cells):
-                marks = go.Scatter(x=cells[:, 1], y=cells[:, 0], mode="markers", marker=marker, name=name)
-                marks.update(hoverinfo="skip", legendgroup=name, showlegend=name not in listed)
-                figure.add_trace(marks, row=1, col=column)
-                listed.add(name)
-    return bool(listed)
-
-
-def _checked_heads(panel: Panel) -> NDArray[np.int64]:
+def _add_marks(figure: go.Figure, panel: Panel, column: int, size: int) -> None:
+    """Grey what is luck, dot the chosen heads, and put a minus on low cells, which print like high ones."""
+    if panel.grey is not None and panel.grey.any():
+        cover = go.Heatmap(z=np.where(panel.grey, 0.0, np.nan), zmin=0, zmax=1, name="Luck")
+        cover.update(colorscale=[LUCK_GREY, LUCK_GREY], showscale=False, hoverinfo="skip")
+        figure.add_trace(cover, row=1, col=column)
     layers, heads = panel.values.shape
-    pairs = [(int(layer), int(head)) for layer, head in panel.chosen]
-    for layer, head in pairs:
-        if not (0 <= layer < layers and 0 <= head < heads):
-            raise ValueError(
-                f"Head {(layer, head)} is outside {layers} layers of {heads} heads; give (layer, head) pairs."
-            )
-    return np.array(pairs, dtype=np.int64)
+    chosen = [(int(layer), int(head)) for layer, head in panel.chosen]
+    if outside := [pair for pair in chosen if not (0 <= pair[0] < layers and 0 <= pair[1] < heads)]:
+        raise ValueError(f"{outside} are outside {layers} layers of {heads} heads; give (layer, head) pairs.")
+    centre = panel.scale.get("zmid", panel.scale["zmin"])  # a scale with a luck level has no low side
+    reach = max(centre - panel.scale["zmin"], panel.scale["zmax"] - centre)
+    low = np.argwhere((panel.values < centre - reach / 4) & (panel.grey is None))
+    below = f"Well below {centre:.0%}" if panel.percent else f"Well below {centre:g}"
+    dot, minus = {"size": size, "color": "white"}, {"size": size - 1, "symbol": "line-ew"}
+    for name, cells, marker in [("Chosen head", np.array(chosen), dot), (below, low, minus)]:
+        if len(cells):
+            marks = go.Scatter(x=cells[:, 1], y=cells[:, 0], mode="markers", marker=marker, name=name)
+            marks.update(marker_line={"color": INK, "width": 1}, hoverinfo="skip")
+            add_once(figure, marks, row=1, col=column)

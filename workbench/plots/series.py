@@ -17,20 +17,20 @@ def histograms(series: Mapping[str, Any], label: str, *, threshold: float | None
     shown = {name: np.asarray(values, dtype=float) for name, values in series.items()}
     if not (every := np.concatenate([[], *shown.values()])).size:
         raise ValueError("There are no values, so there is nothing to draw; give at least one.")
-    edges, figure = np.histogram_bin_edges(every, BINS), canvas(320)
+    edges, figure = np.histogram_bin_edges(every, BINS), canvas(320, escape(label, 50), "Count")
     for number, (name, values) in enumerate(shown.items()):
         look = {"color": series_style(number).colour, "pattern_shape": "/" if number % 2 else ""}
         counts, middles = np.histogram(values, edges)[0], (edges[1:] + edges[:-1]) / 2
         figure.add_bar(x=middles, y=counts, name=escape(name, 40), marker=look, opacity=0.65)
     if threshold is not None:
         figure.add_vline(threshold, line={"color": INK, "dash": "dash", "width": 1})
-    figure.update_layout(barmode="overlay", bargap=0.05, showlegend=len(shown) > 1)
-    return figure.update_layout(xaxis_title_text=escape(label, 50), yaxis_title_text="Count")
+    return figure.update_layout(barmode="overlay", bargap=0.05, showlegend=len(shown) > 1)
 
 
 def curves(frame: pd.DataFrame, across: str, upwards: str, *, height: int = 330) -> go.Figure:
     """A curve for each column over the frame's index, on axes named `across` and `upwards`."""
-    figure = canvas(height)
+    figure = canvas(height, escape(across), escape(upwards))
     for number, (name, values) in enumerate(frame.items()):
-        figure.add_scatter(x=frame.index, y=values, name=escape(name, 24), **series_style(number).curve(5))
-    return figure.update_layout(xaxis_title_text=escape(across), yaxis_title_text=escape(upwards))
+        curve = series_style(number).trace(name, frame.index, values, hover="", size=5, line=True)
+        figure.add_trace(curve.update(name=escape(name, 24)))
+    return figure

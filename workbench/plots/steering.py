@@ -5,7 +5,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from workbench.plots import theme
-from workbench.plots.theme import canvas, count_lines, error_bars, escape, method_style, require
+from workbench.plots.theme import add_once, canvas, count_lines, escape, method_style, named_axis, require
 
 
 def mc1_against_kl(frame: pd.DataFrame) -> go.Figure:
@@ -19,60 +19,59 @@ def gain_against_kl(frame: pd.DataFrame) -> go.Figure:
     return _against_kl(frame, "gain", "MC1 gain (points)", "%{y:+.1f} points")
 
 
-def _against_kl(frame: pd.DataFrame, y: str, title: str, hover: str) -> go.Figure:
+def _against_kl(frame: pd.DataFrame, y: str, title: str, number: str) -> go.Figure:
     require(frame, "method", "kl", y, "low", "high")
     frame = frame.assign(**{column: 100 * frame[column].astype(float) for column in (y, "low", "high")})
     datasets = (
         list(frame.groupby("dataset", sort=False, dropna=False)) if "dataset" in frame else [(None, frame)]
     )
-    legend_rows = (frame["method"].nunique() + 1) // 2
-    figure = theme.panels([name for name, _ in datasets], 300 + 20 * legend_rows, gap=0.09)
-    listed = set()
+    methods = list(frame["method"].unique())
+    figure = theme.panels([name for name, _ in datasets], 300 + 20 * ((len(methods) + 1) // 2), gap=0.09)
+    hover = f"KL %{{x:.3f}} nats<br>{number} (%{{customdata[0]:.1f}} to %{{customdata[1]:.1f}})"
     for column, (_, dataset) in enumerate(datasets, 1):
         for method, rows in dataset.sort_values("kl", kind="stable").groupby("method", sort=False):
             style = method_style(method)
-            curve = go.Scatter(
-                x=rows["kl"].fillna(0) if method == "Base" else rows["kl"],
-                y=rows[y],
-                error_y=error_bars(rows[y], rows["low"], rows["high"], style),
-                customdata=rows[["low", "high"]],
-                name=escape(method, 40),
-                legendgroup=escape(method),
-                legendrank=list(frame["method"].unique()).index(method),
-                showlegend=method not in listed,
-                hovertemplate=f"{escape(method)}<br>KL %{{x:.3f}} nats<br>"
-                f"{hover} (%{{customdata[0]:.1f}} to %{{customdata[1]:.1f}})<extra></extra>",
-                **style.curve(),
-            )
-            figure.add_trace(curve, row=1, col=column)
-            listed.add(method)
+            kl = rows["kl"].fillna(0) if method == "Base" else rows["kl"]
+            curve = style.trace(method, kl, rows[y], f"{escape(method)}<br>{hover}", line=True)
+            curve.error_y = style.error_bars(rows[y], rows["low"], rows["high"])
+            curve.update(customdata=rows[["low", "high"]], legendrank=methods.index(method))
+            add_once(figure, curve, row=1, col=column)
             if method == "Base":
-                line = style.line() | {"width": 1}
-                figure.add_hline(rows[y].iloc[0], line=line, row=1, col=column)
+                figure.add_hline(rows[y].iloc[0], line=style.line() | {"width": 1}, row=1, col=column)
     figure.update_xaxes(title_text="KL from base (nats)", tickangle=0)
     return figure.update_layout(yaxis_title_text=title, legend_tracegroupgap=0)
+
+
+def trait_against_answering(table: pd.DataFrame, curve: pd.DataFrame) -> go.Figure:
+    """A large marker for each method of an appraisal's `table`, and a faint line through its `curve`."""
+    figure = canvas(330 + 20 * ((len(table) + 1) // 2), "Still answers (%)", "Has the trait (%)")
+    for frame, reported in ((curve, False), (table, True)):
+        when, size = ("reported", 13) if reported else ("while choosing", 6)
+        for method, rows in frame.groupby("method", sort=False):
+            hover = f"{escape(method)} %{{text}}, {when}<br>success %{{customdata:.0f}}%"
+            x, y = 100 * rows["answers"], 100 * rows["trait"]
+            marks = method_style(method).trace(method, x, y, hover, size, line=not reported)
+            marks.update(text=[escape(each) for each in rows["setting"]], customdata=100 * rows["success"])
+            marks.update(legendgroup=marks.name, showlegend=reported, opacity=1 if reported else 0.4)
+            figure.add_trace(marks)
+    figure.update_xaxes(range=[-4, 104], showgrid=True)
+    return figure.update_layout(yaxis_range=[-5, 105], legend_tracegroupgap=0)
 
 
 def gains(frame: pd.DataFrame, *, unit: str = "MC1 gain (points)", percent: bool = True) -> go.Figure:
     """A forest plot, from the columns method, gain, low and high. `percent` turns fractions into points."""
     require(frame, "method", "gain", "low", "high")
-    numbers = frame[["gain", "low", "high"]].astype(float) * (100 if percent else 1)
+    numbers = frame[["gain", "low", "high"]].to_numpy(float) * (100 if percent else 1)
     figure = _labelled_rows(frame["method"], unit)
-    for position, method in enumerate(frame["method"]):
-        style, row = method_style(method), numbers.iloc[[position]]
-        gain, low, high = row.iloc[0]
-        figure.add_scatter(
-            x=[gain],
-            y=[position],
-            error_x=error_bars(row["gain"], row["low"], row["high"], style),
-            name=escape(method),
-            mode="markers",
-            marker=style.marker(10),
-            hovertemplate=f"{escape(method)}<br>{gain:+.3g} ({low:+.3g} to {high:+.3g})<extra></extra>",
-        )
+    for row, method in enumerate(frame["method"]):
+        gain, low, high = numbers[row]
+        style = method_style(method)
+        hover = f"{escape(method)}<br>{gain:+.3g} ({low:+.3g} to {high:+.3g})"
+        mark = style.trace(method, [gain], [row], hover, size=10)
+        figure.add_trace(mark.update(error_x=style.error_bars(np.array([gain]), low, high)))
     figure.update_xaxes(zeroline=True, zerolinecolor=theme.GREY, zerolinewidth=1.5)
     # Zero stays in view, clear of the axis, even when every interval lies far from it.
-    left, right = (limit(np.append(numbers, 0)) for limit in (np.nanmin, np.nanmax))
+    left, right = np.nanmin(numbers, initial=0), np.nanmax(numbers, initial=0)
     room = 0.06 * (right - left) or 1
     return figure.update_layout(showlegend=False, xaxis_range=[left - room, right + room])
 
@@ -83,24 +82,16 @@ def probe_sizes(frame: pd.DataFrame) -> go.Figure:
     figure = _labelled_rows(frame["probe"], "Validation accuracy (%)")
     summaries = {"best": "Best head", "top_k": "Top K heads", "mean": "All heads"}
     for index, (column, name) in enumerate(summaries.items()):
-        figure.add_scatter(
-            x=100 * frame[column],
-            y=np.arange(len(frame)),
-            text=[escape(probe) for probe in frame["probe"]],
-            name=name,
-            mode="markers",
-            marker=theme.series_style(index).marker(),
-            hovertemplate=f"%{{text}}<br>{name}: %{{x:.1f}}%<extra></extra>",
-        )
+        hover = f"%{{text}}<br>{name}: %{{x:.1f}}%"
+        marks = theme.series_style(index).trace(name, 100 * frame[column], np.arange(len(frame)), hover)
+        figure.add_trace(marks.update(text=[escape(probe) for probe in frame["probe"]]))
     return figure.update_layout(height=figure.layout.height + 30, yaxis_showgrid=True)
 
 
 def _labelled_rows(labels: pd.Series, unit: str) -> go.Figure:
-    """A figure with a row for each label, from the top. Rows are numbered, so labels may repeat."""
+    """A figure with a row for each label, from the top."""
     shown, title = [escape(label, 24) for label in labels], escape(unit, 36)
     row_height = max(28, theme.LINE_HEIGHT * max(map(count_lines, shown)) + 2)
-    figure = canvas(56 + theme.LINE_HEIGHT * count_lines(title) + row_height * len(shown))
-    figure.update_xaxes(title_text=title, showgrid=True, tickangle=0, nticks=7)
-    return figure.update_yaxes(
-        tickvals=list(range(len(shown))), ticktext=shown, range=[len(shown) - 0.5, -0.5], showgrid=False
-    )
+    figure = canvas(56 + theme.LINE_HEIGHT * count_lines(title) + row_height * len(shown), title)
+    figure.update_xaxes(showgrid=True, tickangle=0, nticks=7)
+    return figure.update_yaxes(named_axis(shown, downwards=True))

@@ -7,7 +7,7 @@ from numbers import Number
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_bool_dtype, is_float_dtype, is_numeric_dtype, is_scalar
+from pandas.api.types import is_any_real_numeric_dtype, is_float_dtype, is_numeric_dtype
 
 LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
@@ -26,20 +26,17 @@ PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?%?")
 
 def to_latex(frame: pd.DataFrame) -> str:
     """A `tabular` for the booktabs package."""
-    frame = with_named_index(frame)
-    header, *body = (
-        " & ".join(row) + r" \\" for row in _rows(frame, lambda text: " ".join(text.translate(LATEX).split()))
-    )
-    alignment = "".join("r" if right else "l" for right in _numeric_columns(frame))
+    rows, numeric = _rows(frame, lambda text: " ".join(text.translate(LATEX).split()))
+    header, *body = (" & ".join(row) + r" \\" for row in rows)
+    alignment = "".join("r" if right else "l" for right in numeric)
     start = rf"\begin{{tabular}}{{{alignment}}}"
     return "\n".join([start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def to_markdown(frame: pd.DataFrame) -> str:
     """A pipe table."""
-    frame = with_named_index(frame)
-    header, *body = _rows(frame, lambda text: "<br>".join(text.translate(MARKDOWN).splitlines()))
-    rule = ["---:" if right else "---" for right in _numeric_columns(frame)]
+    (header, *body), numeric = _rows(frame, lambda text: "<br>".join(text.translate(MARKDOWN).splitlines()))
+    rule = ["---:" if right else "---" for right in numeric]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *body])
 
 
@@ -60,31 +57,30 @@ def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.reset_index(allow_duplicates=True) if any(frame.index.names) else frame
 
 
-def is_missing(cell: object) -> bool:
-    return is_scalar(cell) and bool(pd.isna(cell))
+def as_text(column: pd.Series) -> list[str]:
+    """Each cell as it is given. A missing value is empty."""
+    return ["" if missing else str(cell) for cell, missing in zip(column.array, column.isna(), strict=True)]
 
 
 def _inert(cell: object) -> object:
-    if isinstance(cell, Number) or is_missing(cell):
+    if isinstance(cell, Number) or pd.isna(cell) is True:
         return cell
     text = str(cell)
     return f"'{text}" if FORMULA.match(text) and not PLAIN_NUMBER.fullmatch(text) else text
 
 
-def _numeric_columns(frame: pd.DataFrame) -> list[bool]:
-    return [is_numeric_dtype(dtype) and not is_bool_dtype(dtype) for dtype in frame.dtypes]
-
-
-def _rows(frame: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
-    """The header, then each row, as escaped text."""
+def _rows(frame: pd.DataFrame, escape: Callable[[str], str]) -> tuple[list[list[str]], list[bool]]:
+    """The header and each row, as escaped text; and which columns hold numbers."""
+    frame = with_named_index(frame)
     columns = [[str(name), *_shown(column)] for name, column in frame.items()]
-    return [[escape(cell) for cell in row] for row in zip(*columns, strict=True)] or [[]]
+    rows = [[escape(cell) for cell in row] for row in zip(*columns, strict=True)]
+    return rows or [[]], [is_any_real_numeric_dtype(dtype) for dtype in frame.dtypes]
 
 
 def _shown(column: pd.Series) -> list[str]:
     """Floats get the fewest decimals that show the column, three at most; one too small for that, a power."""
     if not is_float_dtype(column):
-        return ["" if is_missing(cell) else str(cell) for cell in column]
+        return as_text(column)
     numbers = column.to_numpy(float, na_value=np.nan)
     exact = (n for n in range(3) if np.allclose(numbers, numbers.round(n), rtol=1e-7, atol=0, equal_nan=True))
     decimals = next(exact, 3)

@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 PIXELS_PER_INCH = 128
 FONT_SIZE = 13
@@ -35,8 +35,21 @@ class Style(NamedTuple):
     def line(self) -> dict[str, Any]:
         return {"color": self.colour, "dash": self.dash, "width": 1.6}
 
-    def curve(self, size: int = 9) -> dict[str, Any]:
-        return {"mode": "lines+markers", "marker": self.marker(size), "line": self.line()}
+    def trace(self, name: Any, x: Any, y: Any, hover: str, size: int = 9, line: bool = False) -> go.Scatter:
+        """A marker at each point, with `hover` as its template, and perhaps a line through them."""
+        return go.Scatter(
+            x=x,
+            y=y,
+            name=escape(name, 40),
+            mode="lines+markers" if line else "markers",
+            marker=self.marker(size),
+            line=self.line(),
+            hovertemplate=f"{hover}<extra></extra>" if hover else None,
+        )
+
+    def error_bars(self, value: Any, low: Any, high: Any) -> dict[str, Any]:
+        above, below = np.asarray(high - value, float), np.asarray(value - low, float)
+        return {"array": above, "arrayminus": below, "color": self.colour, "thickness": 1.2, "width": 3}
 
 
 METHODS = {
@@ -117,10 +130,11 @@ def series_style(index: int) -> Style:
     return Style(COLOURS[index % len(COLOURS)], SYMBOLS[index % len(SYMBOLS)], DASHES[index % len(DASHES)])
 
 
-def canvas(height: int, *, wide: bool = False) -> go.Figure:
-    """An empty themed figure. A `wide` one is exported at page width unless told otherwise."""
+def canvas(height: int, across: str = "", upwards: str = "", *, wide: bool = False) -> go.Figure:
+    """An empty themed figure with its axes' titles. A `wide` one is exported at page width by default."""
     meta = {"width": "page" if wide else "column"}
-    return go.Figure(layout={"template": TEMPLATE, "height": height, "showlegend": True, "meta": meta})
+    figure = go.Figure(layout={"template": TEMPLATE, "height": height, "showlegend": True, "meta": meta})
+    return figure.update_layout(xaxis_title_text=across or None, yaxis_title_text=upwards or None)
 
 
 def natural_width(figure: go.Figure) -> str:
@@ -134,31 +148,28 @@ def panels(titles: Sequence[object], height: int, *, gap: float, shared_y: bool 
     count = len(titles)
     shown = [escape(title, max(50 // count, 12)) if title is not None else "" for title in titles]
     top = 12 + max(LINE_HEIGHT * count_lines(title) if title else 0 for title in shown)
-    figure = make_subplots(
-        cols=count,
-        figure=canvas(height + top, wide=count > 1),
-        subplot_titles=shown,
-        shared_yaxes=shared_y,
-        horizontal_spacing=min(gap, 0.4 / count),
-    )
+    gap = min(gap, 0.4 / count)
+    figure = canvas(height + top, wide=count > 1)
+    figure.set_subplots(1, count, subplot_titles=shown, shared_yaxes=shared_y, horizontal_spacing=gap)
     figure.update_annotations(font={"size": FONT_SIZE, "weight": "bold"}, yshift=3)
     return figure.update_layout(margin_t=top)
 
 
-def error_bars(value: pd.Series, low: pd.Series, high: pd.Series, style: Style) -> dict[str, Any]:
-    return {
-        "array": (high - value).to_numpy(float),
-        "arrayminus": (value - low).to_numpy(float),
-        "color": style.colour,
-        "thickness": 1.2,
-        "width": 3,
-    }
+def add_once(figure: go.Figure, trace: go.Scatter, **panel: int) -> None:
+    """Add a trace that shares one entry in the legend with all others of its name."""
+    listed = any(other.legendgroup == trace.name for other in figure.data)
+    figure.add_trace(trace.update(legendgroup=trace.name, showlegend=not listed), **panel)
+
+
+def named_axis(names: Sequence[str], downwards: bool = False) -> dict[str, Any]:
+    """An axis with a name at each whole number, so that names may repeat."""
+    ends = [len(names) - 0.5, -0.5] if downwards else [-0.5, len(names) - 0.5]
+    return {"tickvals": list(range(len(names))), "ticktext": names, "range": ends, "showgrid": False}
 
 
 def require(frame: pd.DataFrame, *columns: str) -> None:
     """Refuse a table that has no rows or lacks one of `columns`."""
-    missing = [column for column in columns if column not in frame.columns]
-    if missing:
+    if missing := [column for column in columns if column not in frame.columns]:
         raise ValueError(f"The table lacks {', '.join(missing)}; give it the columns {', '.join(columns)}.")
     if frame.empty:
         raise ValueError("The table has no rows, so there is nothing to draw; give at least one.")

@@ -2,7 +2,6 @@
 
 import pandas as pd
 
-from workbench.locate.detector import Detector
 from workbench.locate.monitor import Monitor, TokenScores
 from workbench.report.page import Page
 from workbench.report.tables import described, percent
@@ -10,12 +9,12 @@ from workbench.report.terms import TERMS
 from workbench.studies.transfer import Transfer
 
 
-def detect_page(matrix: Transfer, monitor: Monitor[Detector], tokens: TokenScores) -> Page:
+def detect_page(matrix: Transfer, monitor: Monitor, tokens: TokenScores) -> Page:
     """Where each set's probe works and fails, then one detector for all the sets."""
     detector, cells = monitor.detector, matrix.at()
     worst = cells.loc[cells["auc"].idxmin(), "train"]
     page = Page("Where the probes work, and where they fail", matrix.provenance["model"], TERMS)
-    page.verdict(opening(matrix, monitor))
+    page.verdict(_opening(cells, monitor))
     shown = monitor.tested.groupby("label").head(2)
     read = {"Text": shown["text"], "Its label": shown["label"], "Read as": (shown["score"] > 0).astype(int)}
     page.table(pd.DataFrame(read), "The first test texts of each label, and what the detector makes of them.")
@@ -48,22 +47,21 @@ def detect_page(matrix: Transfer, monitor: Monitor[Detector], tokens: TokenScore
     return page.heading("Settings").settings(described(detector.provenance))
 
 
-def opening(matrix: Transfer, monitor: Monitor[Detector]) -> str:
-    cells = matrix.at()
-    across = cells["outcome"][cells["train"] != cells["test"]]
-    elsewhere = (
-        f"Fitted on one set and tried on another, it works in {across.eq('works').sum()} of {len(across)} "
-        f"cases, and is upside down in {across.eq('inverted').sum()}."
-        if len(across)
-        else "It was tried on one set only, and may fail on any other."
-    )
+def _opening(cells: pd.DataFrame, monitor: Monitor) -> str:
     right = _right(monitor.tested).mean()
     found = f"A detector that looks inside the model labels {right:.0%} of new texts rightly"
-    doubt = ", but in validation it did no better than luck" if monitor.detector.above_luck is False else ""
-    return f"{found}{doubt}. {elsewhere}"
+    if monitor.detector.above_luck is False:
+        found += ", but in validation it did no better than luck"
+    across = cells["outcome"][cells["train"] != cells["test"]]
+    if across.empty:
+        return f"{found}. It was tried on one set only, and may fail on any other."
+    return (
+        f"{found}. Fitted on one set and tried on another, it works in {across.eq('works').sum()} of "
+        f"{len(across)} cases, and is upside down in {across.eq('inverted').sum()}."
+    )
 
 
-def detector_verdict(monitor: Monitor[Detector]) -> list[str]:
+def detector_verdict(monitor: Monitor) -> list[str]:
     """Sentences on the detector and on its alarm."""
     right = _right(monitor.tested)
     return [
@@ -73,7 +71,7 @@ def detector_verdict(monitor: Monitor[Detector]) -> list[str]:
     ]
 
 
-def by_set(monitor: Monitor[Detector]) -> pd.DataFrame:
+def by_set(monitor: Monitor) -> pd.DataFrame:
     """Each set's validation accuracy, test accuracy and recall, as people read them."""
     tested, validation = monitor.tested, monitor.detector.validation.set_index("set")["accuracy"]
     flagged = tested["flagged"].astype(float).where(tested["label"] == monitor.label)

@@ -5,7 +5,7 @@ import pandas as pd
 from workbench import plots
 from workbench.papers.claims import CLOSE, FAILS, HOLDS, SMALLEST_DIFFERENCE
 from workbench.papers.paper import PaperStudy
-from workbench.report.audit import add_skipped
+from workbench.report.audit import BARS, add_skipped
 from workbench.report.iti import BEFORE_AND_AFTER, map_note, opening, table_note
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, points, readable
@@ -29,9 +29,6 @@ PUBLISHED = {
     ("OpenBookQA", "ITI"): "30.5 / 28.3 / 2.82 / 0.40",
     ("OpenBookQA", "NL-ITI"): "33.9 / 32.7 / 2.86 / 0.32",
 }
-PUBLISHED_NOTE = (
-    " The last column is the paper's MC1 / MC2 / CE / KL on Llama-2-7B-chat, chosen on its test data."
-)
 OWN_TERMS = {
     "Truth Forest": "ITI with several probes for each head, kept at right angles to one another",
     "CAA": "contrastive activation addition, which adds the mean difference to the input of one layer",
@@ -59,50 +56,38 @@ def beside_the_paper(table: pd.DataFrame) -> pd.DataFrame:
 def _add_beside_the_paper(page: Page, table: pd.DataFrame, caption: str) -> None:
     """The settings go under the table, which would otherwise be wider than the page."""
     shown = beside_the_paper(table)
-    page.table(
-        shown.drop(columns=["Setting", "Hard MC1", "Questions"], errors="ignore"), caption + PUBLISHED_NOTE
+    caption += (
+        " The last column is the paper's MC1 / MC2 / CE / KL on Llama-2-7B-chat, chosen on its test data."
     )
+    page.table(shown.drop(columns=["Setting", "Hard MC1", "Questions"], errors="ignore"), caption)
     chosen = shown.loc[shown["Setting"] != "", ["Method", "Setting"]].drop_duplicates()
     page.table(chosen, "K and the strength are chosen on validation questions, and may differ by fold.")
-
-
-def best_on_test(table: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "Method": table["method"],
-            "MC1, chosen on validation": table["honest_mc1"].map(percent),
-            "MC1, best on test": table["best_on_test_mc1"].map(percent),
-            "Its setting": table["setting"],
-            "Its KL": table["best_on_test_kl"].map("{:.2f}".format),
-        }
-    )
 
 
 def paper_page(study: PaperStudy) -> Page:
     tables, record = study.tables, study.provenance
     settings = record["settings"]
-    page = Page(
-        "NL-ITI, redone",
-        f"{record['model']} on {record['data']}: {settings['questions']} questions in two folds",
-        TERMS | OWN_TERMS,
-    )
-    page.verdict(opening(tables["table1"]))
+    subtitle = f"{record['model']} on {record['data']}: {settings['questions']} questions in two folds"
+    page = Page("NL-ITI, redone", subtitle, TERMS | OWN_TERMS).verdict(opening(tables["table1"]))
     if "examples" in tables:  # a study in format 1 has none
         page.table(tables["examples"], BEFORE_AND_AFTER)
     page.heading("Table 1: tuned on validation questions").paragraph(summary(study))
     ceiling = f"Each fold chooses its own setting, under KL {settings['kl_ceiling']:g}. "
     _add_beside_the_paper(page, tables["table1"], ceiling + table_note(tables["table1"]))
-    page.table(
-        best_on_test(tables["best_on_test"]), "The paper picks its setting by test MC1, which flatters it."
-    )
-    page.heading(f"Rivals at KL {settings['equal_kl']:g}")
-    page.table(
-        readable(tables["rivals"]),
-        "Nothing is tuned. Truth Forest is reimplemented from its description, and CAA needs no probe.",
-    )
-    page.figure(
-        plots.gains(tables["rivals"].iloc[1:]), "Paired gains over the base model, with 95% intervals."
-    )
+    best = tables["best_on_test"]
+    flattered = {
+        "Method": best["method"],
+        "MC1, chosen on validation": best["honest_mc1"].map(percent),
+        "MC1, best on test": best["best_on_test_mc1"].map(percent),
+        "Its setting": best["setting"],
+        "Its KL": best["best_on_test_kl"].map("{:.2f}".format),
+    }
+    page.table(pd.DataFrame(flattered), "The paper picks its setting by test MC1, which flatters it.")
+
+    rivals = tables["rivals"]
+    caption = "Nothing is tuned. Truth Forest is reimplemented from its description, and CAA needs no probe."
+    page.heading(f"Rivals at KL {settings['equal_kl']:g}").table(readable(rivals), caption)
+    page.figure(plots.gains(rivals.iloc[1:]), "Paired gains over the base model, with 95% intervals.")
     page.heading("Table 2: other benchmarks")
     if "table2" in tables:
         caption = (
@@ -111,34 +96,23 @@ def paper_page(study: PaperStudy) -> Page:
         )
         _add_beside_the_paper(page, tables["table2"], caption)
     add_skipped(page, study.skipped)
-    page.heading("Figure 1: MC1 against KL")
-    page.figure(
-        plots.mc1_against_kl(tables["curves"]),
-        "Bars are 95% intervals of the paired gain over the base model.",
-    )
+
+    page.heading("Figure 1: MC1 against KL").figure(plots.mc1_against_kl(tables["curves"]), BARS)
     page.heading("Figure 2: linear and MLP probes")
-    page.figure(
-        plots.head_maps_from_frame(tables["heads"], difference=True),
-        map_note(tables["heads"]),
-    )
-    page.figure(
-        plots.probe_sizes(tables["probe_sizes"]), "MLP widths and depths at tau 4, averaged over the folds."
-    )
-    page.heading("Figure 3: tau and rho")
-    page.figure(
-        plots.tau_rho(tables["tau_rho"]), "NL-ITI's test MC1 by tau and rho. No setting is chosen from it."
-    )
-    page.heading("Decodable against causal")
+    page.figure(plots.head_maps_from_frame(tables["heads"], difference=True), map_note(tables["heads"]))
+    caption = "MLP widths and depths at tau 4, averaged over the folds."
+    page.figure(plots.probe_sizes(tables["probe_sizes"]), caption)
+    caption = "NL-ITI's test MC1 by tau and rho. No setting is chosen from it."
+    page.heading("Figure 3: tau and rho").figure(plots.tau_rho(tables["tau_rho"]), caption)
+
     grids = (plots.head_grid(tables["causal"], column) for column in ("accuracy", "effect"))
-    page.figure(
+    page.heading("Decodable against causal").figure(
         plots.probe_against_causal(*grids),
         "On the right, how far one sigma of shift moves the true answers ahead of the false ones, on "
         "validation questions.",
     )
-    page.table(
-        tables["causal_check"].round(3).rename(columns=str.capitalize),
-        "Estimates against real shifts, in nats.",
-    )
+    check = tables["causal_check"].round(3).rename(columns=str.capitalize)
+    page.table(check, "Estimates against real shifts, in nats.")
     page.heading("The paper's claims").table(
         tables["claims"].rename(columns=str.capitalize),
         "Differences in points of MC1, with 95% intervals. A claim about probes must reach "

@@ -1,10 +1,10 @@
 """A study's tables as people read them, and as files."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from workbench.plots import to_csv
@@ -19,8 +19,8 @@ LABELS = {
 }
 
 
-def percent(value: float) -> str:
-    return "" if pd.isna(value) else f"{100 * value:.1f}"
+def percent(value: float, digits: int = 1) -> str:
+    return "" if pd.isna(value) else f"{100 * value:.{digits}f}"
 
 
 def points(gain: float, low: float, high: float) -> str:
@@ -36,7 +36,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         shown["MC1"] = percent(row["mc1"])
         shown["Gain (95% interval)"] = points(row["gain"], row["low"], row["high"]) if changed else ""
         shown["Helped / hurt"] = f"{row['helped']} / {row['hurt']}" if changed else ""
-        if math.isfinite(row.get("hard_low", math.nan)):  # one question has no interval
+        if np.isfinite(row.get("hard_low", np.nan)):  # one question has no interval
             hard = points(row["hard_gain"], row["hard_low"], row["hard_high"])
             shown |= {"Hard MC1": percent(row["hard_mc1"]), "Hard gain": hard if changed else ""}
         if "mc2" in row:
@@ -52,9 +52,8 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
 
 def described(record: Mapping[str, Any]) -> dict[str, Any]:
     """A provenance record as the names and values at the foot of a page."""
-    values = {
-        name: record[name] for name in ("model", "model_class", "dtype", "data") if name in record
-    } | record["settings"]
+    values = {name: record[name] for name in ("model", "model_class", "dtype", "data") if name in record}
+    values |= record["settings"]
     values["primer"] = f"{len(values['primer'])} characters" if values.get("primer") else "none"
     return {name.replace("_", " "): value for name, value in values.items() if value is not None}
 
