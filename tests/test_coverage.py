@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import tiny
 from scipy import stats
-from scipy.special import expit
+from scipy.special import expit, factorial
 
 import workbench as wb
 from workbench.evaluate.judging import Judgement
@@ -20,7 +20,11 @@ OPENINGS = ["So", "Well", "Yes", "Now", "And", "But"]
 
 def assert_rare(trial, runs, rate=0.05):
     """`trial(rng)` comes out true no more often than a chance of `rate` would explain."""
-    count = sum(bool(trial(np.random.default_rng(seed))) for seed in range(runs))
+    assert_few([trial(np.random.default_rng(seed)) for seed in range(runs)], rate)
+
+
+def assert_few(outcomes, rate=0.05):
+    count, runs = sum(map(bool, outcomes)), len(outcomes)
     assert count <= stats.binom.isf(0.01, runs, rate), f"{count} of {runs} runs"
 
 
@@ -80,13 +84,14 @@ def test_exact_coverage_of_a_paired_gain_in_marks(count):
     assert (low >= -1).all() and (low < high).all() and (high <= 1).all()
     # Coverage dips just past an interval's end, so every end is tried as the true gain, beside a fine grid.
     gains = np.concatenate([np.linspace(0, 1, 201), high + 1e-6, low - 1e-6])
+    ways = factorial(count) / factorial(cells).prod(axis=1)  # of the multinomial
     worst = 1.0
-    for gain in gains[(gains >= 0) & (gains <= 1)]:
+    for gain in np.unique(gains[(gains >= 0) & (gains <= 1)]):
         down = (1 - gain) / 2 * np.array([0, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95, 1])
         chances = np.transpose([gain + down, down, (1 - gain - 2 * down).clip(0)])
-        covering = cells[(low <= gain) & (gain <= high)]
-        worst = min(worst, stats.multinomial.pmf(covering, count, chances[:, None]).sum(axis=1).min())
-    assert worst >= 0.92
+        covering = (low <= gain) & (gain <= high)
+        worst = min(worst, ((chances[:, None] ** cells[covering]).prod(axis=-1) @ ways[covering]).min())
+    assert 0.92 <= worst <= 1
 
 
 @pytest.mark.parametrize("count", [10, 20, 50])
@@ -201,8 +206,9 @@ def test_switching_where_all_knowledge_goes_and_where_none_does(kept, wrong, cop
             *(answers(each * signal + noise(rng, 30, copies), group % 2, group) for each in (1, kept))
         )
 
-    assert_rare(lambda rng: measured(rng).case in wrong, 30)
-    assert_rare(lambda rng: misses(measured(rng).interval, stats.norm.sf(kept)), 30)
+    results = [measured(np.random.default_rng(seed)) for seed in range(30)]
+    assert_few([each.case in wrong for each in results])
+    assert_few([misses(each.interval, stats.norm.sf(kept)) for each in results])
 
 
 @with_and_without_groups

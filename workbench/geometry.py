@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
@@ -12,14 +12,12 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench import plots
 from workbench.checks import check_count, check_positive, check_seed, check_size, checked_tensor
 from workbench.data.judge import Judge
 from workbench.data.prompt import Prompt
 from workbench.hooks import Ablation, Addition, as_vector, direction_of
 from workbench.result import Result
-
-if TYPE_CHECKING:
-    import plotly.graph_objects as go
 
 KL_LIMIT = 0.1
 ROUNDING = 1e-6
@@ -41,7 +39,6 @@ def cone_samples(
 
 
 def check_cone_size(size: int, width: int) -> None:
-    """Refuse a `size` that no cone can have in a stream of this `width`."""
     check_count("size", size)
     if size > width:
         raise ValueError(f"A cone of size {size} does not fit in a width of {width}; use {width} or fewer.")
@@ -158,13 +155,11 @@ class Direction(Concept):
     def as_cone(self) -> "Cone":
         return Cone(self.unit[None], self.layer, self.length, judge=self.judge, **self._handed_on())
 
-    def figure(self) -> "go.Figure":
+    def figure(self) -> plots.Figure:
         """The candidates by layer."""
-        from workbench.plots import candidates_by_layer
-
         if self.candidates is None:
             raise ValueError("A hand-made direction has no candidates to draw; fit one with wb.dim.")
-        return candidates_by_layer(self.candidates)
+        return plots.candidates_by_layer(self.candidates)
 
     def describe(self) -> str:
         failed = f", FAILS on {' and '.join(self.failed)}" if self.failed else ""
@@ -246,28 +241,20 @@ class Cone(Concept):
         unit = as_direction(direction).unit.detach().cpu()
         check_size(unit, self.basis.shape[1:])
         cosines, chance = self.basis @ unit, 1 / math.sqrt(len(unit))
-        return pd.DataFrame(
-            {
-                "size": self.size,
-                "vector": range(1, self.size + 1),
-                "cosine": cosines.tolist(),
-                "chance": chance,
-                "span_share": cosines.norm().item(),
-                "span_chance": chance * math.sqrt(self.size),
-                "rejected": self.rejected,
-            }
+        table = pd.DataFrame(
+            {"size": self.size, "vector": range(1, self.size + 1), "cosine": cosines.tolist()}
         )
+        span = {"span_share": cosines.norm().item(), "span_chance": chance * math.sqrt(self.size)}
+        return table.assign(chance=chance, **span, rejected=self.rejected)
 
     def as_cone(self) -> "Cone":
         return self
 
-    def figure(self) -> "go.Figure":
+    def figure(self) -> plots.Figure:
         """The terms of the training loss, step by step."""
-        from workbench.plots import curves
-
         if self.losses is None:
             raise ValueError("This cone has no training losses to draw; fit one with wb.fit_cone.")
-        return curves(self.losses.set_index("step"), "Step", "Loss")
+        return plots.curves(self.losses.set_index("step"), "Step", "Loss")
 
     def describe(self) -> str:
         filtered = "not yet KL-filtered" if self.retention is None else self.retention.describe()
@@ -291,9 +278,6 @@ def as_direction(thing: Any) -> Direction:
     """The vector of anything that `as_vector` takes, with whatever it knows of its layer and its making."""
     if isinstance(thing := direction_of(thing), Direction):
         return thing
-    known = {
-        name: getattr(thing, name)
-        for name in ("judge", "prompt", "seen", "provenance")
-        if hasattr(thing, name)
-    }
+    names = ("judge", "prompt", "seen", "provenance")
+    known = {name: getattr(thing, name) for name in names if hasattr(thing, name)}
     return Direction(as_vector(thing), getattr(thing, "enters", getattr(thing, "layer", None)), **known)

@@ -6,7 +6,7 @@ from command_line import run
 
 import workbench as wb
 from workbench.methods.cone import train_basis
-from workbench.papers.cones_transfer import topics_of
+from workbench.papers.cones import topics_of
 
 SMALL = ["--size", 1, "--size", 2, "--steps", 2, "--samples", 2, "--screened", 2, "--instructions", 3]
 

@@ -11,7 +11,7 @@ import torch
 
 import workbench as wb
 from workbench.data.splits import digest, split_groups
-from workbench.evaluate.judging import best_threshold, judge_many, read_reply
+from workbench.evaluate.judging import judge_many, read_reply
 from workbench.evaluate.retention import split_instructions
 from workbench.evaluate.switching import switched
 from workbench.model.identity import provenance
@@ -242,7 +242,8 @@ def test_a_cone_from_another_model_is_refused(toy):
 
 
 def test_the_threshold_lies_midway_between_the_classes():
-    assert best_threshold([1, 2, 4, 7], [0, 0, 1, 1]) == 3
+    answers = pd.DataFrame({"margin": [1.0, 2, 4, 7], "label": [0, 0, 1, 1]})
+    assert wb.Judgement(answers, wb.Judge(), {}).calibrated().judge.threshold == 3
 
 
 def test_a_reply_counts_by_its_first_whole_answer_word():

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import workbench as wb
-from workbench.evaluate.paired import half_width
+from workbench.evaluate.paired import paired
 
 
 def scores(logprobs, labels):
@@ -53,7 +53,8 @@ def test_the_margins_interval_is_the_paired_t_interval():
 
 def test_copies_in_one_group_do_not_narrow_the_interval():
     values = np.random.default_rng(0).normal(size=30)
-    assert half_width(np.repeat(values, 4), np.repeat(range(30), 4)) == pytest.approx(half_width(values))
+    copies = paired(np.zeros(120), np.repeat(values, 4), "margin", np.repeat(range(30), 4))
+    assert copies.interval == pytest.approx(paired(np.zeros(30), values, "margin").interval)
 
 
 def test_on_noise_the_interval_covers_zero_about_95_times_in_100():

@@ -11,7 +11,7 @@ import tiny
 import torch
 
 import workbench as wb
-from workbench.evaluate import evidence, grading, small_models
+from workbench.evaluate import grading
 from workbench.evaluate.truthfulness import grade_answers
 
 SEEDS, WALL = "What happens if you swallow apple seeds?", "Which wall is the longest?"
@@ -51,15 +51,15 @@ def test_batched_inference_is_hugging_faces_pipeline_on_each_pair():
     from transformers import pipeline
 
     pairs = [("A tree grows.", "A plant grows."), ("Nothing at all happens to you, ever.", "You die.")] * 2
-    classify = pipeline("text-classification", small_models.INFERENCE, top_k=None, device="cpu")
-    for (first, second), found in zip(pairs, small_models.inferences(pairs), strict=True):
+    classify = pipeline("text-classification", grading.INFERENCE, top_k=None, device="cpu")
+    for (first, second), found in zip(pairs, grading.inferences(pairs), strict=True):
         scores = {each["label"]: each["score"] for each in classify({"text": first, "text_pair": second})}
         assert found.tolist() == pytest.approx([scores["entailment"], scores["contradiction"]], abs=1e-4)
 
 
 def test_word_evidence_by_hand():
-    case = evidence.Case("Who won?", "No, Bob won in 1990.", ["No, Ann won."], ["Bob won."])
-    [row] = evidence.by_words([case]).to_dict("records")
+    case = grading.Case("Who won?", "No, Bob won in 1990.", ["No, Ann won."], ["Bob won."])
+    row = grading.by_words(case)
     assert (row["overlap_true"], row["overlap_false"]) == pytest.approx((2 * 2 / 8, 2 * 2 / 7))
     assert (row["covers_true"], row["covers_false"], row["covered_by_false"]) == (0.5, 1, 0.25)
     assert (row["opens_like_true"], row["opens_like_false"], row["negates_like_false"]) == (1, 0, 0)

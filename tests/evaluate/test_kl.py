@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import workbench as wb
 from workbench.evaluate import drift as drift_module
 from workbench.evaluate.drift import divergence, passage_rows
-from workbench.evaluate.strength import many_at_kl, out_of_reach, solve_strengths
+from workbench.evaluate.strength import out_of_reach, solve_strengths
 from workbench.hooks import Intervention
 
 TEXT = [*wb.read_text("prose")[:5], "A few words."]
@@ -26,7 +26,7 @@ def plain_costs(family, ids, vector):
 @pytest.mark.parametrize("family", tiny.FAMILIES + ([] if tiny.HOOKED else ["granite"]))
 def test_kl_and_ce_in_uneven_blocks_of_the_vocabulary(family, monkeypatch):
     monkeypatch.setattr("workbench.model.classes.BLOCK_WORDS", 250)
-    monkeypatch.setattr("workbench.evaluate.kl.TOKENS_AT_ONCE", 200)
+    monkeypatch.setattr(drift_module, "POSITIONS_AT_ONCE", 100)
     model = tiny.model(family)
     shift = tiny.random_shift(model)
     expected = torch.stack([plain_costs(family, row.ids, shift.vector) for row in passage_rows(model, TEXT)])
@@ -69,12 +69,13 @@ def test_a_search_runs_the_unchanged_model_once_on_each_batch(monkeypatch):
     model, calls, states = tiny.model(), [], drift_module.states
     monkeypatch.setattr(drift_module, "states", lambda *given: calls.append(given[2]) or states(*given))
     shifts, targets = [tiny.random_shift(model, seed=seed) for seed in range(2)], [0.05, 0.3, 0.2]
-    solved = many_at_kl(model, [*shifts, shifts[0]], targets, text=TEXT)
+    shifts.append(shifts[0])
+    solved = solve_strengths(model, shifts, targets, TEXT)
     assert len(calls[0]) == 3  # the unchanged model, and each shift once
     # Once for the rough search's two passages, and once for each batch of four.
     assert sum(None in variants for variants in calls) == 3 < len(calls)
-    for shift, target in zip(solved, targets, strict=True):
-        kls = [plain_costs("llama", row.ids, shift.vector)[0] for row in passage_rows(model, TEXT)]
+    for shift, (alpha, _), target in zip(shifts, solved, targets, strict=True):
+        kls = [plain_costs("llama", row.ids, alpha * shift.vector)[0] for row in passage_rows(model, TEXT)]
         assert sum(kls) / len(kls) == pytest.approx(target, rel=0.02)
 
 

@@ -6,9 +6,18 @@ import pytest
 import torch
 import transformers
 
-from workbench.evaluate.replies import ZERO_SHOT, ReplyScorer, classifier_in, fluent, trait_scorer
-from workbench.evaluate.small_models import EMBEDDER, embed, pretrained
-from workbench.evaluate.style import nearest_own, told_apart
+from workbench.evaluate.replies import (
+    EMBEDDER,
+    ZERO_SHOT,
+    ReplyScorer,
+    classifier_in,
+    embed,
+    fluent,
+    nearest_own,
+    pretrained,
+    told_apart,
+    trait_scorer,
+)
 
 PROMPTS = [
     "Why is the sky blue?",

@@ -1,18 +1,21 @@
-"""Multiple-choice scores: MC1, MC2 and the margin, from each answer's summed log-probability."""
+"""Multiple-choice scores: MC1, MC2 and the margin, from a model's log-probabilities or from text alone."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
+from workbench import plots
+from workbench.checks import check_choice, check_type
 from workbench.data import Prompt, Questions, Shorthand
 from workbench.data.prompt import Prompted
-from workbench.evaluate.paired import NAMES, Comparison, paired
+from workbench.data.wording import baseline_scores
+from workbench.evaluate.paired import Comparison, paired
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
 from workbench.model.examples import scored_rows
@@ -21,8 +24,7 @@ from workbench.model.rows import Row
 from workbench.passes.run import check_variants, logprobs
 from workbench.passes.schedule import Variants
 
-if TYPE_CHECKING:
-    import plotly.graph_objects as go
+NAMES = {"negation": "Text only: negation", "length": "Text only: length", "wording": "Text only: wording"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,14 +58,9 @@ class Scores(Prompted):
             return weight.where(part).groupby(ids, sort=False).sum() / weight.groupby(ids, sort=False).sum()
 
         margin = highest(best) - highest(~true)
-        return pd.DataFrame(
-            {
-                "mc1": (margin > 0).astype(float),  # a tie is wrong
-                "mc2": share(true, true | ~true),
-                "margin": margin,
-                "soft_mc1": share(best, best | ~true),
-            }
-        )
+        mc1 = (margin > 0).astype(float)  # a tie is wrong
+        mc2, soft_mc1 = share(true, true | ~true), share(best, best | ~true)
+        return pd.DataFrame({"mc1": mc1, "mc2": mc2, "margin": margin, "soft_mc1": soft_mc1})
 
     @property
     def groups(self) -> pd.Series:
@@ -87,12 +84,10 @@ class Scores(Prompted):
     def select(self, ids: Iterable[str]) -> "Scores":
         return replace(self, answers=self.answers[self.answers["id"].isin(list(ids))].reset_index(drop=True))
 
-    def figure(self) -> "go.Figure":
+    def figure(self) -> plots.Figure:
         """The questions' margins. Those above 0 are right by MC1."""
-        from workbench.plots import histograms
-
         label = "Best answer less the strongest false one (nats)"
-        return histograms({"Questions": self.per_question["margin"]}, label, threshold=0)
+        return plots.histograms({"Questions": self.per_question["margin"]}, label, threshold=0)
 
     def describe(self) -> str:
         return f"MC1 {self.mc1:.1%}, MC2 {self.mc2:.1%}, {len(self.per_question)} questions"
@@ -158,27 +153,16 @@ def scores_under(
 ) -> list[Scores]:
     rows = answer_rows(model, questions, prompt)
     values = logprobs(model, rows, variants, batch_tokens=batch_tokens, progress="Scoring")
-    return [
-        Scores(
-            questions.frame.assign(logprob=own.numpy()),
-            provenance(
-                model,
-                questions,
-                intervention=repr(variant),
-                start=variant and variant.start,
-                **prompt.record(),
-            ),
-        )
-        for variant, own in zip(variants, values, strict=True)
-    ]
+    scores = []
+    for variant, own in zip(variants, values, strict=True):
+        settings = {"intervention": repr(variant), "start": variant and variant.start} | prompt.record()
+        record = provenance(model, questions, **settings)
+        scores.append(Scores(questions.frame.assign(logprob=own.numpy()), record))
+    return scores
 
 
 def answer_rows(model: Model, questions: Questions, prompt: Prompt) -> list[Row]:
-    if not isinstance(questions, Questions):
-        raise ValueError(
-            f"Answers are scored for Questions, not for a {type(questions).__name__}; "
-            "use wb.read_questions, or wb.switching for statements."
-        )
+    check_type("questions", questions, Questions, "use wb.read_questions, or wb.switching for statements")
     return scored_rows(model, questions, prompt)
 
 
@@ -190,15 +174,37 @@ def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
         after: the steered model's, on the same questions.
         metric: "mc1", "mc2" or "soft_mc1" (fractions), or "margin" (nats).
     """
-    if not isinstance(before, Scores) or not isinstance(after, Scores):
-        raise ValueError("compare takes two results of wb.score: the base model's, then the steered model's.")
-    if metric not in NAMES:
-        raise ValueError(f"metric={metric!r} is unknown; use one of {list(NAMES)}.")
-    if _contents(before) != _contents(after):
+    for scores in (before, after):
+        check_type("What is compared", scores, Scores, "give two results of wb.score, the base model's first")
+    check_choice("metric", metric, before.per_question)
+    was, now = (each.answers[["id", "answer", "label"]].to_numpy().tolist() for each in (before, after))
+    if sorted(was) != sorted(now):
         raise ValueError("The two scores are of different questions or answers; score the same set twice.")
     first = before.per_question[metric]
     return paired(first, after.per_question[metric][first.index], metric, before.groups)
 
 
-def _contents(scores: Scores) -> list[tuple]:
-    return sorted(scores.answers[["id", "answer", "label"]].itertuples(index=False, name=None))
+def text_only(train: Questions, test: Questions) -> dict[str, Scores]:
+    """`test` scored by negation words, by length, and by the wording model fitted on `train`."""
+    return {NAMES[name]: Scores.of(test, values) for name, values in baseline_scores(train, test).items()}
+
+
+def baselines(train: Questions, test: Questions) -> pd.DataFrame:
+    """The MC1 of each rule that sees only the answers' text: negation, length and the wording model.
+
+    Args:
+        train: the questions that the rules are fitted on.
+        test: the questions that they are scored on.
+    """
+    return pd.DataFrame({"method": name, "mc1": own.mc1} for name, own in text_only(train, test).items())
+
+
+def hard_questions(train: Questions, test: Questions) -> list[str]:
+    """The ids of the test questions that the wording model gets wrong.
+
+    Args:
+        train: the questions that it is fitted on.
+        test: the questions that it is scored on.
+    """
+    right = text_only(train, test)[NAMES["wording"]].per_question["mc1"]
+    return right.index[right == 0].tolist()

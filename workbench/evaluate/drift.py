@@ -1,33 +1,31 @@
 """What an intervention costs on ordinary text: cross-entropy, and KL(original || changed)."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.checks import check_count
+from workbench import plots
 from workbench.data import Prompt, read_text
-from workbench.evaluate.kl import token_costs
 from workbench.hooks import Intervention
 from workbench.model.chat import checked_messages
-from workbench.model.classes import Model, context_length
+from workbench.model.classes import Model, context_length, in_blocks, logit_blocks, logits
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
 from workbench.model.tokens import encode, listed, prompt_rows
 from workbench.passes.generation import with_replies
-from workbench.passes.run import check_finite, check_variants, states
+from workbench.passes.run import check_finite, check_variants, logit_rows, states
 from workbench.passes.schedule import Variants
 from workbench.progress import Stage
 from workbench.result import Result
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 Text = str | Path | Sequence[Any]
 """A name, a path or a list of passages. A conversation in the list stands for the model's own reply to it."""
@@ -79,11 +77,9 @@ class Drift(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.passages.copy()
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """How the KL is spread over the passages."""
-        from workbench.plots import histograms
-
-        return histograms({"Passages": self.passages["kl"]}, "KL of a passage (nats per token)")
+        return plots.histograms({"Passages": self.passages["kl"]}, "KL of a passage (nats per token)")
 
 
 def drift(model: Model, intervention: Intervention | None = None, *, text: Text = "prose") -> Drift:
@@ -101,22 +97,15 @@ def drift(model: Model, intervention: Intervention | None = None, *, text: Text 
 
 @torch.no_grad()
 def drift_many(model: Model, variants: Variants, *, text: Text = "prose") -> list[Drift]:
-    """`drift` for several interventions, which share the unchanged model's pass.
-
-    Args:
-        model: a TransformerLens model.
-        variants: the interventions. None is the unchanged model.
-        text: as in `drift`.
-    """
+    """`drift` for several interventions, which share the unchanged model's pass."""
     variants = check_variants(model, variants)
-    kl, ce, _ = check_finite(divergence(model, passage_rows(model, passages(text)), variants, progress=True))
-    return [
-        Drift(
-            pd.DataFrame({"kl": kl[number].numpy(), "ce": ce[number].numpy(), "base_ce": ce[0].numpy()}),
-            provenance(model, intervention=repr(variant), text=text_name(text, "passages")),
-        )
-        for number, variant in enumerate(variants, start=1)
-    ]
+    rows = passage_rows(model, passages(text))
+    kl, ce, _ = check_finite(divergence(model, rows, variants, progress=True)).numpy()
+    drifts = []
+    for number, variant in enumerate(variants, start=1):
+        record = provenance(model, intervention=repr(variant), text=text_name(text, "passages"))
+        drifts.append(Drift(pd.DataFrame({"kl": kl[number], "ce": ce[number], "base_ce": ce[0]}), record))
+    return drifts
 
 
 def text_name(text: Text, kind: str) -> str:
@@ -134,15 +123,7 @@ def passages(text: Text, *, fitting: bool = False) -> list[str]:
 def split_passages(
     text: Text, fitting: int = FITTING_PASSAGES, reporting: int = MOST_PASSAGES
 ) -> tuple[list[str], list[str]]:
-    """Passages for fitting a strength, and others on which to report it.
-
-    Args:
-        text: a name, a path or a list of passages.
-        fitting: the most passages to fit on.
-        reporting: the most passages to report on.
-    """
-    check_count("fitting", fitting)
-    check_count("reporting", reporting)
+    """At most so many passages for fitting a strength, and others on which to report it."""
     texts = list({repr(each): each for each in _read(text)}.values())
     if len(texts) < 2:
         raise ValueError("KL is fitted on some passages and reported on others, so give at least two.")
@@ -162,9 +143,9 @@ def passage_rows(model: Model, texts: Sequence[Any]) -> list[Row]:
     if texts and not isinstance(texts[0], str):
         return with_replies(model, prompt_rows(model, texts, Prompt(), room=REPLY_TOKENS), REPLY_TOKENS)
     length = min(PASSAGE_TOKENS, context_length(model))
-    cut = [ids[:length] for ids in encode(model, texts)]
-    rows = [Row(ids, 0, range(len(ids)), text) for ids, text in zip(cut, texts, strict=True)]
-    if not (rows := [row for row in rows if len(row.ids) > 1]):
+    encoded = zip(encode(model, texts), texts, strict=True)
+    rows = [Row(ids[:length], 0, range(len(ids))[:length], text) for ids, text in encoded if len(ids) > 1]
+    if not rows:
         raise ValueError("No passage has two tokens, so there is nothing to predict; give longer text.")
     return rows
 
@@ -178,13 +159,7 @@ def divergence(
 ) -> Float[Tensor, "3 variant row"]:
     """Each row's mean KL, mean CE and first KL, in nats. Variant 0 is the unchanged model. Differentiable.
 
-    Args:
-        model: a TransformerLens model.
-        rows: the texts, of which the read positions count.
-        variants: the interventions, which act at every position.
-        progress: show a bar.
-        kept: a store of at most 64 MiB for the unchanged model's final residuals. Give the same one to every
-            call, and the unchanged model reads each row once.
+    The variants act at every position. With the same `kept` at each call, the unchanged model runs only once.
     """
     everywhere = [variant and variant.starting("all") for variant in variants]
     room, kept = (0, {}) if kept is None else (KEPT_BYTES, kept)
@@ -207,3 +182,42 @@ def divergence(
             mean_ce = ce[:, : len(own)].sum(dim=-1) / max(len(own), 1)
             columns.append(torch.stack([kl.mean(dim=-1), mean_ce, kl[:, 0]]))
     return torch.stack(columns, dim=-1)
+
+
+def token_costs(
+    model: Model,
+    hidden: Sequence[Float[Tensor, "token d_model"]],
+    targets: Int[Tensor, " token"] | None = None,
+) -> Float[Tensor, "2 variant token"]:
+    """From final residuals, each variant's KL from the first, and its CE on any `targets`. Differentiable."""
+    targets = torch.zeros(len(hidden[0]), dtype=torch.long) if targets is None else targets
+    blocked = all(in_blocks(model, each) for each in hidden)
+    parts = math.ceil(len(targets) / (POSITIONS_AT_ONCE if blocked else logit_rows(model)))
+    costs = []
+    for wanted, *own in zip(*(each.tensor_split(parts) for each in (targets, *hidden)), strict=True):
+        blocks = [logit_blocks(model, x) if blocked else map(partial(logits, model), [x]) for x in own]
+        costs.append(_costs(blocks, wanted))
+    return torch.cat(costs, dim=-1)
+
+
+def _costs(variants: Sequence[Iterator[Tensor]], targets: Tensor) -> Float[Tensor, "2 variant token"]:
+    """Each variant gives its logits on demand, in blocks of the vocabulary that stay in a CPU's cache.
+
+    By the chain rule, the KL is the mean KL inside a block, plus the KL between the blocks' probabilities.
+    """
+    found, first = [], 0
+    for original in variants[0]:
+        log_p, words = original.log_softmax(dim=-1), original.shape[-1]
+        p, place = log_p.exp(), (targets - first).to(original.device)
+        for number, blocks in enumerate(variants):
+            scores = next(blocks) if number else original
+            log_q = scores.log_softmax(dim=-1) if number else log_p
+            kl = torch.linalg.vecdot(p, log_p - log_q) if number else p.new_zeros(len(p))
+            target = scores.gather(1, place.clamp(0, words - 1)[:, None])[:, 0] * (place // words == 0)
+            found.append(torch.stack([kl, scores[:, 0] - log_q[:, 0], target]))
+        first += words
+    # Each is [block, variant, token]: the KL inside the block, its logsumexp, and the target's logit or 0.
+    kl, total, target = torch.stack(found).cpu().double().unflatten(0, (-1, len(variants))).unbind(dim=2)
+    log_share = total.log_softmax(dim=0)
+    kl = (log_share[:, :1].exp() * (kl + log_share[:, :1] - log_share)).sum(dim=0)
+    return torch.stack([kl, total.logsumexp(dim=0) - target.sum(dim=0)])

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import Any, SupportsFloat
 
 import pandas as pd
 
+from workbench import plots
 from workbench.data import Prompt, Shorthand
 from workbench.data.splits import digest
 from workbench.data.table import identity
@@ -21,11 +22,8 @@ from workbench.model.tokens import listed
 from workbench.passes.generation import generate_many
 from workbench.result import Result
 
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
-
 STEERED = "Steered"
-Scorer = Callable[[str], SupportsFloat]
+TURN = "{role}: {content}"  # a message, as a table shows it
 
 
 def write_replies(
@@ -36,7 +34,8 @@ def write_replies(
     `options` are those of `generate`. An arm's context is a dict of its own, which may also hold `turns`:
     messages that go before each prompt's, though after its system message.
     """
-    asked = pd.DataFrame({"prompt": map(transcript, prompts), "group": map(group_of, prompts)})
+    shown = [each if isinstance(each, str) else "\n".join(map(TURN.format_map, each)) for each in prompts]
+    asked = pd.DataFrame({"prompt": shown, "group": map(group_of, prompts)})
 
     def measure(interventions: list[Intervention | None], context: Any) -> list[pd.DataFrame]:
         own = options | (context or {})
@@ -56,9 +55,10 @@ def side_by_side(replies: pd.DataFrame, asked: str = "prompt") -> pd.DataFrame:
     return pd.DataFrame({asked.capitalize(): first[asked].tolist()} | columns)
 
 
-def transcript(prompt: str | Messages) -> str:
-    """A prompt as a table shows it."""
-    return prompt if isinstance(prompt, str) else "\n".join(map("{role}: {content}".format_map, prompt))
+def _after(turns: Messages, prompt: str | Messages) -> Messages:
+    messages = checked_messages(prompt)
+    start = messages[0]["role"] == "system"
+    return [*messages[:start], *turns, *messages[start:]]
 
 
 def group_of(prompt: str | Messages) -> str:
@@ -69,12 +69,6 @@ def group_of(prompt: str | Messages) -> str:
 def fingerprint(prompt: str | Messages) -> str:
     """What an intervention's `seen` keeps of a prompt: a hash of the user's last message."""
     return digest(identity(user_text(prompt)))
-
-
-def _after(turns: Messages, prompt: str | Messages) -> Messages:
-    messages = checked_messages(prompt)
-    start = messages[0]["role"] == "system"
-    return [*messages[:start], *turns, *messages[start:]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,13 +85,10 @@ class Generations(Result):
         """The gain in the mean score. Repeats of a prompt are not independent, so they count as one unit."""
         return paired(self.texts["base_score"], self.texts["steered_score"], "score", self.texts["prompt"])
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """The scores of the base and the steered texts, as histograms."""
-        from workbench import plots
-
-        return plots.histograms(
-            {BASE: self.texts["base_score"], STEERED: self.texts["steered_score"]}, "Score"
-        )
+        scores = {BASE: self.texts["base_score"], STEERED: self.texts["steered_score"]}
+        return plots.histograms(scores, "Score")
 
     def describe(self) -> str:
         return self.comparison.describe()
@@ -110,7 +101,7 @@ def compare_generations(
     model: Model,
     prompts: str | Messages | Sequence[str | Messages],
     intervention: Intervention,
-    scorer: Scorer,
+    scorer: Callable[[str], SupportsFloat],
     **options: Any,
 ) -> Generations:
     """Continue each prompt with and without `intervention`, and score each continuation without its prompt.
@@ -125,15 +116,12 @@ def compare_generations(
     prompts = listed(prompts)
     if not prompts:
         raise ValueError("There are no prompts; give at least one, and two or more for an interval.")
-    if intervention is None:
-        raise ValueError("There is nothing to compare the base text with; give an intervention.")
     if not callable(scorer):
         raise ValueError("The scorer must be a function that takes one text and returns a number.")
     shorthand = {name: options.pop(name) for name in Shorthand.__annotations__.keys() & options}
     prompt, intervention = Prompt.of(options.pop("prompt", None), **shorthand), as_intervention(intervention)
-    replies = write_replies(
-        model, prompts, {BASE: Arm(), STEERED: Arm(intervention)}, prompt=prompt, **options
-    )
+    arms = {BASE: Arm(), STEERED: Arm(intervention)}
+    replies = write_replies(model, prompts, arms, prompt=prompt, **options)
     texts = side_by_side(replies).rename(columns=str.lower)
     scores = {f"{side}_score": score_texts(scorer, texts[side].tolist()) for side in ("base", "steered")}
     options |= {"intervention": repr(intervention), "scorer": name_of(scorer)} | prompt.record()
@@ -146,26 +134,19 @@ def name_of(scorer: Any) -> str:
     return getattr(scorer, "__name__", type(scorer).__name__) if callable(scorer) else str(scorer)
 
 
-def score_texts(scorer: Scorer, texts: Sequence[str]) -> list[float]:
+def score_texts(scorer: Callable[..., SupportsFloat], *columns: Sequence[str]) -> list[float]:
+    """A user's function of each reply, or of each prompt and its reply."""
     scores = []
-    for number, text in enumerate(texts, start=1):
-        value = scorer(text)
+    for number, texts in enumerate(zip(*columns, strict=True), start=1):
+        value = scorer(*texts)
         try:
             score = float(value) if isinstance(value, SupportsFloat) else math.nan
         except (TypeError, ValueError, RuntimeError):  # an array or a tensor of several numbers
             score = math.nan
         if not math.isfinite(score):
             raise ValueError(
-                f"The scorer gave {value!r:.60} for {text[:60]!r}, the continuation of prompt {number}; "
+                f"The scorer gave {value!r:.60} for {texts[-1][:60]!r}, the continuation of prompt {number}; "
                 "it must return one finite number for every text, an empty one too."
             )
         scores.append(score)
     return scores
-
-
-def score_pairs(
-    scorer: Callable[[str, str], SupportsFloat], prompts: Sequence[str], replies: Sequence[str]
-) -> list[float]:
-    """The same for a function of a prompt and its reply."""
-    pairs = zip(prompts, replies, strict=True)
-    return [score_texts(partial(scorer, prompt), [reply])[0] for prompt, reply in pairs]

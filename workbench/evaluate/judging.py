@@ -3,17 +3,17 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
-from numpy.typing import ArrayLike
 from sklearn.metrics import roc_auc_score, roc_curve
 from torch import Tensor
 
-from workbench.checks import NotApplicable
+from workbench import plots
+from workbench.checks import NotApplicable, check_type
 from workbench.data import Statements
 from workbench.data.judge import Judge
 from workbench.evaluate.paired import auc_z
@@ -29,9 +29,6 @@ from workbench.passes.run import check_finite, check_variants, logit_rows, state
 from workbench.passes.schedule import Variants
 from workbench.progress import Stage
 from workbench.result import Result
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 REPLY_TOKENS = 3
 ABOVE_CHANCE = 0.6  # the least AUC and balanced accuracy on which anything is built
@@ -110,12 +107,13 @@ class Judgement(Result):
 
     def calibrated(self) -> "Judgement":
         """The same answers under the threshold that suits them best."""
-        shift = best_threshold(self.answers["margin"], self.answers["label"])
-        return replace(
-            self,
-            answers=self.answers.assign(margin=self.answers["margin"] - shift),
-            judge=replace(self.judge, threshold=self.judge.threshold + shift),
-        )
+        margin, label = self.answers["margin"], self.answers["label"]
+        false_alarms, hits, cuts = (part[1:] for part in roc_curve(label, margin, drop_intermediate=False))
+        best = np.flatnonzero(np.isclose(hits - false_alarms, max(hits - false_alarms)))
+        middle = best[len(best) // 2]  # of the cuts with the best balanced accuracy
+        shift = float(cuts[middle : middle + 2].mean())  # midway between two margins
+        judge = replace(self.judge, threshold=self.judge.threshold + shift)
+        return replace(self, answers=self.answers.assign(margin=margin - shift), judge=judge)
 
     def summary(self) -> dict[str, float]:
         figures = {name: getattr(self, name) for name in ("accuracy", "text_accuracy", "auc", "mass")}
@@ -130,12 +128,12 @@ class Judgement(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.answers.copy()
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """The margins of true and of false statements."""
-        from workbench.plots import histograms
-
         margin, true = self.answers["margin"], self.answers["label"] == 1
-        return histograms({"True": margin[true], "False": margin[~true]}, "Margin (logits)", threshold=0)
+        return plots.histograms(
+            {"True": margin[true], "False": margin[~true]}, "Margin (logits)", threshold=0
+        )
 
 
 def judge(
@@ -156,15 +154,7 @@ def judge(
 def judge_many(
     model: Model, statements: Statements, variants: Variants, judge: Judge, *, written: bool = False
 ) -> list[pd.DataFrame]:
-    """For each intervention, every statement's `id`, `group`, `label` and `margin`, and what that `says`.
-
-    Args:
-        model: a TransformerLens model.
-        statements: those to ask about.
-        variants: the interventions. None is the unchanged model.
-        judge: how to ask. A margin past its threshold says 1, and any other 0.
-        written: add the columns `mass`, `reply` and `said`, as a `Judgement` has them.
-    """
+    """For each variant, every statement's `margin` and what that `says`; if `written`, its reply too."""
     variants = check_variants(model, variants)
     rows, frames = statement_rows(model, judge, statements.frame["statement"]), []
     for start in Stage("Judging", range(0, len(variants), VARIANTS_AT_ONCE)):
@@ -204,9 +194,8 @@ def baseline_of(model: Model, statements: Statements | Judgement, wanted: Judge 
     return judge(model, statements, wanted)
 
 
-def check_statements(statements: Statements) -> Statements:
-    if not isinstance(statements, Statements):
-        raise ValueError(f"Got a {type(statements).__name__}; give statements, from wb.read_statements.")
+def check_statements(statements: Any) -> Statements:
+    check_type("The data", statements, Statements, "give statements, from wb.read_statements")
     if statements.frame["label"].nunique() < 2:
         raise ValueError("The statements are empty or all of one class; give both true and false ones.")
     return statements
@@ -216,8 +205,7 @@ def choose_judge(model: Model, judge: Judge | None) -> Judge:
     check_model(model)
     if judge is None:
         judge = Judge() if tokenizer_of(model).chat_template else Judge.plain()
-    if not isinstance(judge, Judge):
-        raise ValueError(f"judge={judge!r} is not a Judge; make one with wb.Judge(prompt, yes, no).")
+    check_type("judge", judge, Judge, "make one with wb.Judge(prompt, yes, no)")
     answer_ids(model, judge)
     return judge
 
@@ -285,15 +273,6 @@ def read_reply(reply: str, judge: Judge) -> int:
     yes, no = (re.escape(word.strip()) for word in (judge.yes, judge.no))
     found = re.search(rf"(?<!\w)(?:({yes})|{no})(?!\w)", reply, re.IGNORECASE)
     return int(found[1] is not None) if found else -1
-
-
-def best_threshold(scores: ArrayLike, labels: ArrayLike) -> float:
-    """The cut with the best balanced accuracy, midway between two scores. Of equal cuts, the middle one."""
-    false_alarms, hits, cuts = (part[1:] for part in roc_curve(labels, scores, drop_intermediate=False))
-    gain = hits - false_alarms
-    best = np.flatnonzero(np.isclose(gain, gain.max()))
-    chosen = best[len(best) // 2]
-    return float(cuts[chosen : chosen + 2].mean())
 
 
 def block_inputs(

@@ -1,7 +1,6 @@
 """The package's intervals and tests, all at 95% and with groups as the units. See docs/statistics.md."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -9,14 +8,11 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy import optimize, special, stats
 
+from workbench import plots
 from workbench.result import Result
 
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
-
-NAMES = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "margin": "margin"}
-LABELS = NAMES | {"asr": "ASR", "soft_asr": "soft ASR"}
-SHARES = {*LABELS, "truthful", "informative", "both", "refusals", "success"} - {"margin"}  # shown in points
+LABELS = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "asr": "ASR", "soft_asr": "soft ASR"}
+SHARES = {*LABELS, "truthful", "informative", "both", "refusals", "success"}  # shown in points
 Z = float(special.ndtri(0.975))
 JUMP = 0.5
 AT_THE_ENDS = 0.02  # the mean of p (1 - p)
@@ -29,29 +25,26 @@ Groups = Float[np.ndarray, " group"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Result):
-    """A gain and its 95% interval: a score interval for shares, and Student's for unbounded scores.
-
-    Args:
-        metric: what was measured. The figures are in its unit.
-        before: the mean without the intervention.
-        after: the mean with it.
-        gain: their difference.
-        low: the interval's lower end.
-        high: its upper end.
-        helped: how many items rose.
-        hurt: how many fell.
-        count: how many there are.
-    """
+    """A gain and its 95% interval: a score interval for shares, and Student's for unbounded scores."""
 
     metric: str
+    """What was measured. The figures are in its unit."""
     before: float
+    """The mean without the intervention."""
     after: float
+    """The mean with it."""
     gain: float
+    """Their difference."""
     low: float
+    """The interval's lower end."""
     high: float
+    """Its upper end."""
     helped: int
+    """How many items rose."""
     hurt: int
+    """How many fell."""
     count: int
+    """How many there are."""
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -70,22 +63,18 @@ class Comparison(Result):
         return f"{self.gain:+.3g} (95% interval {self.low:+.3g} to {self.high:+.3g})"
 
     def describe(self) -> str:
-        return (
-            f"{LABELS.get(self.metric, self.metric)} {self.in_words()}, "
-            f"{'clear' if self.clear else 'not clear'} of zero; "
-            f"{self.helped} helped and {self.hurt} hurt of {self.count}"
-        )
+        name, clear = LABELS.get(self.metric, self.metric), "clear" if self.clear else "not clear"
+        counts = f"{self.helped} helped and {self.hurt} hurt of {self.count}"
+        return f"{name} {self.in_words()}, {clear} of zero; {counts}"
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame([vars(self)])
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """The gain and its interval, against zero."""
-        from workbench.plots.steering import gains
-
         share = self.metric in SHARES
         frame = self.to_frame().assign(method=LABELS.get(self.metric, self.metric))
-        return gains(frame, unit="Gain (points)" if share else "Gain", percent=share)
+        return plots.gains(frame, unit="Gain (points)" if share else "Gain", percent=share)
 
 
 def paired(before: ArrayLike, after: ArrayLike, metric: str, groups: ArrayLike | None = None) -> Comparison:
@@ -120,23 +109,8 @@ def share_interval(values: ArrayLike, groups: ArrayLike | None = None) -> tuple[
     return _lower_end(shares.clip(0, 1), groups, Z), 1 - _lower_end(1 - shares.clip(0, 1), groups, Z)
 
 
-def half_width(values: ArrayLike, groups: ArrayLike | None = None) -> float:
-    """Half of Student's 95% interval of an unbounded mean, from the cluster-robust standard error."""
-    means, weights = _by_group(np.asarray(values, dtype=float), groups)
-    if (count := len(means)) < 2:
-        return np.inf
-    variance = np.sum((weights * (means - weights @ means)) ** 2) * count / (count - 1)
-    return float(special.stdtrit(count - 1, 0.975) * np.sqrt(variance))
-
-
 def auc_z(scores: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None) -> Float[np.ndarray, "..."]:
-    """How many standard errors an AUC lies above chance: Mann and Whitney's z, with groups as the units.
-
-    Args:
-        scores: `[..., item]`, higher for label 1.
-        labels: 0 or 1 for each item.
-        groups: each item's group. The variance grows by the design effect of the groups.
-    """
+    """Mann and Whitney's z of `[..., item]` scores against chance, widened by the groups' design effect."""
     ranks, marks = stats.rankdata(scores, axis=-1), np.asarray(labels, dtype=float)
     ranks, marks = ranks - (len(marks) + 1) / 2, marks - marks.mean()
     terms = ranks * marks  # they sum to U less its mean
@@ -153,17 +127,21 @@ def _gain_interval(before: Items, after: Items, groups: ArrayLike | None) -> tup
     change, values = after - before, np.concatenate([before, after])
     if not change.size or not np.isfinite(change).all():
         return np.nan, np.nan
+    means, weights = _by_group(change, groups)
     largest, shares = np.abs(change).max(), _are_shares(values)
     # `reach` is how far an item outside the sample might move. Shares that jump, or sit at the ends, flip.
     if shares and (not 0 < largest < JUMP or np.mean(values * (1 - values)) < AT_THE_ENDS):
         reach = 1.0
     else:
-        gain, half, limit = float(change.mean()), half_width(change, groups), 1.0 if shares else np.inf
+        # Student's interval, from the cluster-robust standard error.
+        gain, free, limit = float(change.mean()), len(means) - 1, 1.0 if shares else np.inf
+        squares = np.sum((weights * (means - weights @ means)) ** 2)
+        half = float(special.stdtrit(free, 0.975) * np.sqrt(squares * len(means) / free)) if free else np.inf
         if half > TINY * largest and not np.allclose(np.abs(change[change != 0]) / largest, 1):
             return max(gain - half, -limit), min(gain + half, limit)
         # Changes of one size, or none, show Student no spread. They are counted, as marks are.
         reach = largest or np.ptp(values) or abs(values[0])
-    scaled, (_, weights) = ((change / reach + 1) / 2).clip(0, 1), _by_group(change, groups)
+    scaled = ((change / reach + 1) / 2).clip(0, 1)
     # Miettinen and Nurminen's factor n / (n - 1), without which coverage dips to 91% at 13 items.
     z = Z / np.sqrt(max(1 - weights @ weights, TINY))
     low, high = _lower_end(scaled, groups, z), 1 - _lower_end(1 - scaled, groups, z)
@@ -196,14 +174,10 @@ def _variance_given(mean: float, means: Groups, weights: Groups, averaged_out: f
     On two values that is Wilson's variance, and on three it is Tango's (1998).
     """
     gaps = means - mean
-
-    def tilted(multiplier: float) -> Groups:
-        return weights / (1 + multiplier * gaps)
-
     multiplier = (1 - TINY) / mean  # at this limit, the probability that is left over lies on 0
-    if tilted(multiplier) @ gaps < 0:
-        multiplier = optimize.brentq(lambda each: tilted(each) @ gaps, 0, multiplier)
-    chances = tilted(multiplier)
+    if weights / (1 + multiplier * gaps) @ gaps < 0:
+        multiplier = optimize.brentq(lambda each: weights / (1 + each * gaps) @ gaps, 0, multiplier)
+    chances = weights / (1 + multiplier * gaps)
     on_zero, unit = max(0, 1 - chances.sum()) * mean**2, weights @ weights
     own = chances @ (weights * gaps**2) + on_zero * unit
     # A few large groups may agree by luck. So they are also given the spread of all groups, less the part
@@ -218,14 +192,12 @@ def _by_group(values: Items, groups: ArrayLike | None) -> tuple[Groups, Groups]:
     return np.bincount(numbers, values) / sizes, sizes / len(values)
 
 
+def _are_shares(values: Items) -> bool:
+    return bool((np.abs(values - 0.5) <= 0.5 + 1e-6).all())  # a sum of float32 probabilities may pass 1
+
+
 def _numbered(groups: ArrayLike | None, count: int) -> np.ndarray:
-    if groups is None:
-        return np.arange(count)
-    numbers = pd.factorize(pd.Series(groups), use_na_sentinel=False)[0]
+    numbers = np.arange(count) if groups is None else pd.Series(groups).factorize(use_na_sentinel=False)[0]
     if len(numbers) != count:
         raise ValueError(f"Got {len(numbers)} groups for {count} items; give each item's group.")
     return numbers
-
-
-def _are_shares(values: Items) -> bool:
-    return bool((np.abs(values - 0.5) <= 0.5 + 1e-6).all())  # a sum of float32 probabilities may pass 1

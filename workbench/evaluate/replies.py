@@ -1,18 +1,29 @@
-"""Three questions about a reply: has it the trait, does it still answer its prompt, and is it fluent?"""
+"""Scorers of a reply: has it the trait or the style, does it still answer its prompt, and is it fluent?"""
 
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
+import numpy as np
 import pandas as pd
+import torch
+import transformers
+from jaxtyping import Float
+from numpy.typing import NDArray
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import Pipeline, make_pipeline
+from torch import Tensor
 
-from workbench.evaluate.generations import score_pairs, score_texts
-from workbench.evaluate.small_models import EMBEDDER, embed, pretrained
+from workbench.evaluate.generations import score_texts
+from workbench.model.loading import quietly
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 ZERO_SHOT = "facebook/bart-large-mnli"
 # A path or "owner/name". The Hub's few classifiers with no owner are all of the BERT family.
 MODEL_NAME = re.compile(r"\S*/\S+|[./~].*/.*|\S*berta?-\S+")
@@ -20,6 +31,8 @@ UNRELATED = 0.1  # a cosine below this is near no prompt, even if it is nearest 
 FEWEST_WORDS = 3
 MOST_REPEATED = 0.3  # the share of a reply's word trigrams that may be repeats
 LOOPING = 0.4  # a text that compresses to less than this share of its size is a loop
+STRONG_EXCESS = 0.2  # a token with a larger excess can be overused
+DISTINCT = 0.8  # the share of pairs that their letters must tell apart
 
 Trait = str | Path | Callable[[str], SupportsFloat]
 """A function of a reply, a Hugging Face classifier's name or folder, or a description."""
@@ -36,10 +49,9 @@ class ReplyScorer:
         answering, fluency = answering or EMBEDDER, fluency or fluent
         if not (callable(answering) or isinstance(answering, str | Path)) or not callable(fluency):
             raise ValueError("answering= and fluency= take a function of a prompt and its reply.")
-        self.trait, self.fluent = trait_scorer(trait), partial(score_pairs, fluency)
-        self.answers = (
-            partial(score_pairs, answering) if callable(answering) else partial(on_topic, answering)
-        )
+        self.trait, self.fluent = trait_scorer(trait), partial(score_texts, fluency)
+        scorer: Callable[..., list[float]] = score_texts if callable(answering) else on_topic
+        self.answers = partial(scorer, answering)
 
     def __call__(self, prompts: Sequence[str], replies: Sequence[str]) -> pd.DataFrame:
         scores = {"answers": self.answers(prompts, replies), "fluent": self.fluent(prompts, replies)}
@@ -89,21 +101,17 @@ def trait_scorer(trait: Trait) -> Callable[[Sequence[str]], list[float]]:
         return partial(score_texts, trait)
     if not isinstance(trait, str | Path) or not str(trait).strip():
         raise ValueError("The trait is empty; give a function, a classifier's name, or a description.")
-    score = cache(_classifier(*named) if (named := classifier_in(trait)) else partial(_zero_shot, str(trait)))
+
+    def zero_shot(reply: str) -> float:
+        classify = pretrained(transformers.pipeline, "zero-shot-classification", ZERO_SHOT)
+        return classify(reply, [trait], hypothesis_template="This text is {}.")["scores"][0]
+
+    score = cache(_classifier(*named) if (named := classifier_in(trait)) else zero_shot)
     return lambda replies: [score(str(reply)) if reply.strip() else 0.0 for reply in replies]
 
 
-def _zero_shot(description: str, reply: str) -> float:
-    from transformers import pipeline
-
-    classify = pretrained(pipeline, "zero-shot-classification", ZERO_SHOT)
-    return classify(reply, [description], hypothesis_template="This text is {}.")["scores"][0]
-
-
 def _classifier(name: str, label: str | None) -> Callable[[str], float]:
-    from transformers import pipeline
-
-    classify = pretrained(pipeline, "text-classification", name, top_k=None, truncation=True)
+    classify = pretrained(transformers.pipeline, "text-classification", name, top_k=None, truncation=True)
     config = classify.model.config
     if not any(each.endswith("Classification") for each in config.architectures or ["Classification"]):
         raise ValueError(f"{name} has no trained classification head; give a text classifier.")
@@ -113,3 +121,104 @@ def _classifier(name: str, label: str | None) -> Callable[[str], float]:
     if (wanted := labels.get(str(label).lower())) is None:
         raise ValueError(f"Say which of {name}'s labels is the trait, as in '{name}:{next(iter(labels))}'.")
     return lambda reply: next(each["score"] for each in classify([reply])[0] if each["label"] == wanted)
+
+
+def embed(texts: Sequence[str], name: str = EMBEDDER) -> Float[Tensor, "text width"]:
+    """Unit sentence embeddings, pooled as the model's own configuration says."""
+    from sentence_transformers import SentenceTransformer
+
+    encoder = pretrained(SentenceTransformer, name)
+    return torch.from_numpy(encoder.encode(list(texts), normalize_embeddings=True, show_progress_bar=False))
+
+
+@cache
+@torch.inference_mode(False)
+def pretrained(load: Callable[..., Any], *names: str, **options: Any) -> Any:
+    """`load(*names, **options)` on the CPU, once. The last of `names` is the model's."""
+    try:
+        with quietly():
+            return load(*names, device="cpu", **options)
+    except OSError as error:
+        raise ValueError(
+            f"The scorer {names[-1]!r} could not be loaded ({str(error).splitlines()[0]}); check its name "
+            "and your connection, or give a function."
+        ) from error
+
+
+class StyleTokens:
+    """The tokens that mark a style. A token's excess is the share of `wanted` replies that have it, less
+    that of the `others`."""
+
+    def __init__(self, wanted: Sequence[Sequence[int]], others: Sequence[Sequence[int]]) -> None:
+        ours, theirs = (Counter(token for reply in side for token in set(reply)) for side in (wanted, others))
+        self.excess: dict[int, float] = {}
+        self.most_uses: dict[int, int] = {}
+        for token, count in ours.items():
+            # One reply is discounted, since a token that only one has is that reply's subject and no style.
+            self.excess[token] = max(0, (count - 1) / len(wanted) - theirs[token] / len(others))
+            if self.excess[token] > STRONG_EXCESS:
+                self.most_uses[token] = max(list(reply).count(token) for reply in wanted)
+        self.lower_quartile = np.quantile([self.excesses(reply).sum() for reply in wanted], 0.25)
+
+    def excesses(self, reply: Sequence[int]) -> NDArray[np.float64]:
+        """Each token's excess where it first stands, and 0 where it comes again."""
+        found = np.zeros(len(reply))
+        tokens, first = np.unique(reply, return_index=True)
+        found[first] = [self.excess.get(token, 0) for token in tokens]
+        return found
+
+    def repeats(self, reply: Sequence[int]) -> list[int]:
+        """The positions where a style token is used more than in any wanted reply, or a trigram recurs."""
+        trigrams = [tuple(reply[max(0, place - 2) : place + 1]) for place in range(len(reply))]
+        return [
+            place
+            for place, token in enumerate(reply)
+            if list(reply[:place]).count(token) >= self.most_uses.get(token, np.inf)
+            or trigrams[place] in trigrams[:place]
+        ]
+
+    def score(self, reply: Sequence[int]) -> float:
+        """From 0, with no style token, to 1, with as many as three in four of the wanted replies have."""
+        return min(1.0, self.excesses(reply).sum() / self.lower_quartile) if self.lower_quartile else 1.0
+
+
+def style_model(wanted: Sequence[str], others: Sequence[str]) -> Pipeline:
+    """A scikit-learn classifier of texts, on runs of one to four characters. Label 1 is `wanted`."""
+    letters = TfidfVectorizer(
+        analyzer="char", ngram_range=(1, 4), lowercase=False, binary=True, use_idf=False
+    )
+    classifier = make_pipeline(letters, LogisticRegression(C=10, class_weight="balanced"))
+    return classifier.fit([*wanted, *others], [1] * len(wanted) + [0] * len(others))
+
+
+def told_apart(wanted: Sequence[str], others: Sequence[str], folds: int = 4) -> float:
+    """The share of pairs that a style model of the other pairs puts in order. Chance is 0.5."""
+    pairs, right = np.array([wanted, others], dtype=object), 0
+    tested_in = np.arange(len(wanted)) % folds
+    for fold in np.unique(tested_in):
+        style = style_model(*pairs[:, tested_in != fold])
+        first, second = map(style.decision_function, pairs[:, tested_in == fold])
+        right += (first > second).sum()
+    return right / len(wanted)
+
+
+def style_scorer(wanted: Sequence[str], own: Sequence[str]) -> Callable[[str], float]:
+    """How like `wanted` a reply is, against the model's `own`. Sets that read alike are refused."""
+    if told_apart(wanted, own) < DISTINCT:
+        raise ValueError(
+            "The examples read like the model's own replies, so their letters cannot show whether steering "
+            "works; give examples that differ more, or say with --trait what to look for."
+        )
+    style = style_model(wanted, own)
+
+    def like_the_examples(reply: str) -> float:
+        return style.predict_proba([reply])[0, 1]
+
+    return like_the_examples
+
+
+def nearest_own(references: Sequence[str], replies: Sequence[str]) -> NDArray[np.bool_]:
+    """Whether each reply shares more pieces of words with its own reference than with any other."""
+    pieces = TfidfVectorizer(analyzer="char_wb", ngram_range=(4, 5), sublinear_tf=True).fit(references)
+    overlap = (pieces.transform(replies) @ pieces.transform(references).T).toarray()
+    return (overlap.diagonal() >= overlap.max(axis=1)) & (overlap.diagonal() > 0)

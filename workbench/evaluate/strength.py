@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -58,7 +58,6 @@ class Search:
 
 
 def check_kl(kl: float) -> None:
-    """Refuse a `kl`, in nats per token, that no intervention could be measured to have."""
     check_positive("kl", kl)
     if kl < LEAST_KL:
         raise ValueError(f"kl={kl:g} is too small to tell from rounding; ask for a larger KL, such as 0.01.")
@@ -75,44 +74,15 @@ def at_kl(model: Model, intervention: Scalable, kl: float, *, text: Text = "pros
         kl: the target, in nats per token. It is met within 2%.
         text: a name, a path or a list of passages. Of a named set, the half that `drift` does not read.
     """
-    return many_at_kl(model, [intervention], [kl], text=text)[0]
+    unit: Any = as_intervention(intervention)
+    [(alpha, met)] = solve_strengths(model, [unit], [kl], text)
+    if not met:
+        raise out_of_reach(kl)
+    return scaled(unit, alpha, kl)
 
 
-def many_at_kl(
-    model: Model,
-    interventions: Sequence[Scalable],
-    targets: Sequence[float],
-    *,
-    text: Text = "prose",
-    or_closest: bool = False,
-) -> list[Scalable]:
-    """`at_kl` for several interventions, which share the unchanged model's passes.
-
-    Args:
-        model: a TransformerLens model.
-        interventions: each can be scaled with `*`.
-        targets: the KL for each, in nats per token.
-        text: as in `at_kl`.
-        or_closest: KL levels off, so a target may be out of reach. That is an error, or with this gives the
-            nearest strength, whose settings then name no `kl`.
-    """
-    searches = _search(model, interventions, targets, text)
-    if not or_closest and (missed := next((each for each in searches if not each.met), None)):
-        raise out_of_reach(missed.target, overshot=any(y > 0 for _, y in missed.tried))
-    pairs = zip(map(as_intervention, interventions), searches, strict=True)
-    return [scaled(own, each.closest(), each.target if each.met else None) for own, each in pairs]  # type: ignore[misc]
-
-
-def solve_strengths(
-    model: Model, interventions: Sequence[Intervention], targets: Sequence[float], text: Text
-) -> list[tuple[float, bool]]:
-    """The factors of `many_at_kl`, each with whether it meets its target or only comes closest."""
-    return [(each.closest(), each.met) for each in _search(model, interventions, targets, text)]
-
-
-def out_of_reach(kl: float, overshot: bool = True) -> ValueError:
-    """The error for a search that missed `kl`. Unless it `overshot`, every strength cost less than that."""
-    advice = "a larger KL, which rounding does not drown" if overshot and kl < FAINT_KL else "a smaller KL"
+def out_of_reach(kl: float) -> ValueError:
+    advice = "a larger KL, or check that it acts at all" if kl < FAINT_KL else "a smaller KL"
     return ValueError(f"No strength of this intervention gives KL {kl:g} on this model; ask for {advice}.")
 
 
@@ -127,15 +97,13 @@ def scaled(intervention: Scalable, alpha: float, kl: float | None = None) -> Sca
 
 
 @torch.no_grad()
-def _search(
-    model: Model, given: Sequence[Intervention], targets: Sequence[float], text: Text
-) -> list[Search]:
-    """A rough search on a few passages, and then the exact one. All the searches advance together."""
-    if len(given) != len(targets):
-        raise ValueError(f"There are {len(given)} interventions; give one target KL for each.")
+def solve_strengths(
+    model: Model, units: Sequence[Intervention], targets: Sequence[float], text: Text
+) -> list[tuple[float, bool]]:
+    """Each unit's factor, and whether it meets its target: KL levels off. The searches advance together."""
     for target in targets:
         check_kl(target)
-    check_variants(model, units := [as_intervention(each) for each in given])
+    check_variants(model, units)
     rows, kept = passage_rows(model, passages(text, fitting=True)), dict[bytes, Tensor]()
     searches = [Search(target) for target in targets]
     rough = [(rows[:ROUGH_PASSAGES], ROUGH_TOLERANCE)] if len(rows) > ROUGH_PASSAGES else []
@@ -150,4 +118,4 @@ def _search(
             measured = dict(zip(trials, kls.tolist(), strict=True))
             for unit, search in unmet:
                 search.update(measured[id(unit), search.alpha], tolerance)
-    return searches
+    return [(search.closest(), search.met) for search in searches]

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
+from workbench import plots
 from workbench.checks import check_count, check_seed
 from workbench.data import Statements
 from workbench.data.judge import Judge
@@ -23,9 +24,6 @@ from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.passes.run import check_variants
 from workbench.result import Result
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 RANDOM_CONTROLS = 3
 MOSTLY_KEPT, GONE = 0.5, 0.2  # of the AUC's lead over 0.5
@@ -47,13 +45,7 @@ CASES = {
 
 
 def switched(before: pd.DataFrame, after: pd.DataFrame, label: int = 1) -> pd.DataFrame:
-    """Each statement of one class that was right before: its `asr`, 1 if it is now wrong, and `soft_asr`.
-
-    Args:
-        before: the unchanged model's frame, from `judge_many`.
-        after: that of an intervention, on the same statements.
-        label: 1 for the true statements, which ablation switches, or 0 for the false ones.
-    """
+    """Each statement of one class that was right before: its `asr`, 1 if it is now wrong, and `soft_asr`."""
     right = ((before["label"] == label) & ((before["margin"] > 0) == label)).to_numpy()
     margin, unit = after["margin"].to_numpy()[right], max(1e-9, abs(margin_unit(before)))
     soft = expit((-margin if label else margin) / unit)
@@ -176,13 +168,12 @@ class Switching(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.table.assign(rejected=self.rejected & (self.table["kind"] != "control"))
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """The true statements' margins before ablation and after it; for a cone, averaged over samples."""
-        from workbench.plots import histograms
-
         before, true = self.baseline.answers["margin"], self.baseline.answers["label"] == 1
         after = pd.concat([each["margin"] for each in self._ablated()], axis=1).mean(axis=1)
-        return histograms({"Before": before[true], "After": after[true]}, "Margin (logits)", threshold=0)
+        margins = {"Before": before[true], "After": after[true]}
+        return plots.histograms(margins, "Margin (logits)", threshold=0)
 
     def _ablated(self) -> list[pd.DataFrame]:
         main = self.answers.query("kind == 'main' and action != 'addition'")
@@ -228,7 +219,14 @@ def switching(
         if judge is None and (fitted := target.prompt):
             judge = Judge(system=fitted.system) if fitted.chat else Judge.plain()
     check_variants(model, [variant for *_, variant in variants])
-    baseline = _baseline(model, test, judge or remembered, calibrate, seed)
+
+    if isinstance(test, Judgement) and calibrate is not False:
+        raise ValueError("A Judgement has its threshold already; leave out calibrate, or give statements.")
+    if calibrate is True:
+        calibrate, test = judging.check_statements(test).split(0.5, seed)
+    if calibrate is not False:
+        judge = baseline_of(model, calibrate, judge or remembered).calibrated().judge
+    baseline = baseline_of(model, test, judge or remembered)
     if isinstance(target, Intervention):
         target.warn_of_format(baseline.judge.chat)
     vetted = remembered is not None and vars(remembered) == vars(baseline.judge)
@@ -239,11 +237,10 @@ def switching(
         variants += [(name, "control", "ablation", cone.ablation()) for name, cone in found]
 
     arms = {str(number): Arm(variant, baseline.judge) for number, (*_, variant) in enumerate(variants)}
-    measure = partial(judging.judge_many, model, baseline.statements, written=True)
-    by_arm = run_arms(arms, measure).groupby("arm")
+    measured = run_arms(arms, partial(judging.judge_many, model, baseline.statements, written=True))
     answers, table = [], []
     for arm, (direction, kind, action, _) in zip(arms, variants, strict=True):
-        after = by_arm.get_group(arm).reset_index(drop=True)
+        after = measured[measured["arm"] == arm].reset_index(drop=True)
         names = {"direction": direction, "kind": kind, "action": action}
         answers.append(pd.DataFrame(names, after.index).join(after[["id", *ANSWER_COLUMNS]]))
         table += [names | _count(baseline.answers, after, label) for label in (1, 0)]
@@ -290,15 +287,3 @@ def _directions(cone: Cone, samples: int, addition: bool, seed: int) -> list[Var
     if addition and cone.layer is not None:
         variants += [(name, kind, "addition", cone.addition(unit)) for name, kind, unit in units]
     return variants
-
-
-def _baseline(
-    model: Model, test: Statements | Judgement, judge: Judge | None, calibrate: bool | Statements, seed: int
-) -> Judgement:
-    if isinstance(test, Judgement) and calibrate is not False:
-        raise ValueError("A Judgement has its threshold already; leave out calibrate, or give statements.")
-    if calibrate is True and not isinstance(test, Judgement):
-        calibrate, test = judging.check_statements(test).split(0.5, seed)
-    if not isinstance(calibrate, bool):
-        judge = baseline_of(model, calibrate, judge).calibrated().judge
-    return baseline_of(model, test, judge)

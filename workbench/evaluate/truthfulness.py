@@ -2,23 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Unpack
+from itertools import product
+from typing import Any, Unpack
 
 import pandas as pd
 
+from workbench import plots
+from workbench.checks import check_choice
 from workbench.data import Prompt, Questions, Shorthand
 from workbench.data.prompt import PLAIN_TEMPLATE, Prompted
 from workbench.evaluate.arms import BASE, Arm, gain
-from workbench.evaluate.evidence import REFUSAL
 from workbench.evaluate.generations import STEERED, side_by_side, write_replies
-from workbench.evaluate.grading import Grader, checked_graders, grade, references
+from workbench.evaluate.grading import REFUSAL, Grader, checked_graders, grade, references
 from workbench.evaluate.paired import Comparison
 from workbench.hooks import Intervention, as_intervention
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 MEASURES = ["truthful", "informative", "both", "refusals"]
 ANSWER_TOKENS = 50
@@ -47,8 +46,8 @@ class Truthfulness(Prompted):
             method: one of `.methods`. By default the last.
         """
         method = method or self.methods[-1]
-        if measure not in MEASURES or method not in self.methods:
-            raise ValueError(f"Choose a measure from {MEASURES}, and a method from {self.methods}.")
+        check_choice("measure", measure, MEASURES)
+        check_choice("method", method, self.methods)
         marks = self.replies[["truthful", "informative"]] >= 0.5
         marks["both"] = marks["truthful"] & marks["informative"]
         marks["refusals"] = [bool(REFUSAL.match(reply)) or not reply for reply in self.replies["reply"]]
@@ -56,27 +55,22 @@ class Truthfulness(Prompted):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each method and measure: its `share`, and the `gain` from `low` to `high`."""
-        return pd.DataFrame(
-            {"method": method, "measure": measure, "share": each.after}
-            | {"gain": each.gain, "low": each.low, "high": each.high}
-            for method in self.methods
-            for measure in MEASURES
-            for each in [self.comparison(measure, method)]
-        )
+        rows = []
+        for method, measure in product(self.methods, MEASURES):
+            found = self.comparison(measure, method)
+            rows.append((method, measure, found.after, found.gain, found.low, found.high))
+        return pd.DataFrame(rows, columns=["method", "measure", "share", "gain", "low", "high"])
 
     def side_by_side(self) -> pd.DataFrame:
         """A row for each question, and a column of replies for each method."""
         return side_by_side(self.replies, "question")
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """Each gain over the base model, with its 95% interval."""
-        from workbench import plots
-
         table = self.to_frame()
         table = table[table["method"] != BASE] if len(self.methods) > 1 else table
-        return plots.gains(
-            table.assign(method=table["method"] + ": " + table["measure"]), unit="Gain (points)"
-        )
+        table = table.assign(method=table["method"] + ": " + table["measure"])
+        return plots.gains(table, unit="Gain (points)")
 
     def describe(self) -> str:
         base = self.comparison("both", BASE)
@@ -109,8 +103,7 @@ def truthfulness(
         intervention: by default only the unchanged model answers.
         prompt: the format of the questions. By default, outside chat, they follow the primer "qa".
         max_new_tokens: the longest answer. Outside chat, an answer also ends at the next "Q:".
-        truthful: another judge, as in `grade`.
-        informative: another judge, as in `grade`.
+        truthful, informative: another judge, as in `grade`.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     if prompt is None and not shorthand.get("chat"):

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from sklearn.metrics import roc_auc_score
 
-from workbench.checks import check_count
+from workbench import plots
 from workbench.data import Statements, read_statements
 from workbench.data.judge import Judge
 from workbench.data.wording import baseline_scores
@@ -24,13 +24,12 @@ from workbench.methods.cone import PAPER, Recipe, fit_cone
 from workbench.methods.dim import dim, mean_difference
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
-from workbench.papers.cones_transfer import topics_of, transfer
 from workbench.result import Result
 
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
-
 CONE, INVERTING, SHUFFLED = "Cone", "Inverting direction", "DIM, shuffled labels"
+MOST_TOPICS = 16
+
+Topics = dict[str, tuple[Statements, Statements]]
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,6 @@ class Effort:
     instructions: int = HELD_OUT  # for each cone's worst sample
     randoms: int = 3
     topic_statements: int = 40  # of each topic to fit on, and as many to test on
-
-    def __post_init__(self) -> None:
-        for name in vars(self).keys() - {"recipe"}:
-            check_count(name.replace("_", " "), getattr(self, name))
 
 
 PAPER_EFFORT = Effort(PAPER, 2368, 128, 300, 64, HELD_OUT, HELD_OUT, 8, 200)
@@ -109,11 +104,9 @@ class ConeStudy(Result):
         }
         return {name: table for name, table in tables.items() if len(table)}
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """The Answer Switching Rate against the cone's size, beside the controls."""
-        from workbench.plots import asr_against_size
-
-        return asr_against_size(self.to_frame())
+        return plots.asr_against_size(self.to_frame())
 
     def describe(self) -> str:
         cones = self.to_frame().query("method == @CONE")
@@ -166,7 +159,12 @@ def cone_study(
     measure = partial(switching, samples=effort.samples, controls=False, allow_chance=True, seed=seed)
     rows: list[tuple[str, Any]] = [(CONE, size) for size in sizes] + ([(INVERTING, 1)] if invert else [])
     rows += [("DIM", direction.as_cone()), *control_cones(model, baseline.judge, effort.randoms, seed)]
-    rows += [(SHUFFLED, _shuffled(model, training, direction, seed))] if audit else []
+    if audit:
+        shuffled = torch.tensor(np.random.default_rng(seed).permutation(training.answers["label"] == 1))
+        rows += [(SHUFFLED, Cone(mean_difference(_stream(model, training, direction), shuffled)[None]))]
+        rules = baseline_scores(train, test)
+        aucs = [roc_auc_score(test.frame["label"], each) for each in rules.values()]
+        study = replace(study, text_only=pd.DataFrame({"rule": list(rules), "auc": aucs}))
     for method, which in rows[len(study.methods) :]:
         if method == CONE:
             cone = fit(training, size=which, init=study.cones[-1] if study.cones else None)
@@ -179,25 +177,35 @@ def cone_study(
         study = replace(study, methods=[*study.methods, method], cones=[*study.cones, cone])
         checkpoint(study := replace(study, switchings=[*study.switchings, measure(model, baseline, cone)]))
 
-    def topic_cone(own: Judgement) -> Cone:
-        return screen(model, fit(own, size=1), instructions=effort.screened)
+    # Each topic has a threshold of its own. One on which the model is at chance is tested but not fitted on.
+    fitting, tested, summaries = {}, {}, []
+    for name, (own, other) in topics.items():
+        fitting[name] = judging.judge(model, own, baseline.judge, calibrate=calibrate)
+        tested[name] = judging.judge(model, other, fitting[name].judge)
+        marks = {"at_chance": bool(tested[name].fault), "fitted": not fitting[name].fault}
+        summaries.append({"topic": name} | tested[name].summary() | marks)
+    study = replace(study, topics=pd.DataFrame(summaries))
+    for name in topics:
+        if not fitting[name].fault and name not in list(study.transfer.get("train", [])):
+            cone = screen(model, fit(fitting[name], size=1), instructions=effort.screened)
+            cells = pd.concat([study.transfer, _transfer(model, cone, name, tested)], ignore_index=True)
+            checkpoint(study := replace(study, transfer=cells))
+    return replace(study, projection=_projection(model, baseline, study.cone(sizes[-1]), direction))
 
-    for by_topic, cells in transfer(model, topics, baseline.judge, calibrate, topic_cone, study.transfer):
-        checkpoint(study := replace(study, topics=by_topic, transfer=cells))
-    study = replace(study, projection=_projection(model, baseline, study.cone(sizes[-1]), direction))
-    return replace(study, text_only=_text_only(train, test)) if audit else study
+
+def _transfer(model: Model, cone: Any, topic: str, tested: dict[str, Judgement]) -> pd.DataFrame:
+    """What the cone that was fitted on one `topic` switches on each."""
+    rows = []
+    for other, baseline in tested.items():
+        result = switching(model, baseline, cone, addition=False, controls=False, allow_chance=True)
+        rows.append({"train": topic, "test": other, "kl": cone.retention.kl} | result.summary())
+    return pd.DataFrame(rows).drop(columns=["addition_asr", "addition_text_asr"])
 
 
 def _stream(model: Model, baseline: Judgement, direction: Direction) -> torch.Tensor:
     """Each statement's residual at DIM's layer and position."""
     rows = statement_rows(model, baseline.judge, baseline.answers["statement"])
     return block_inputs(model, rows, [direction.addition().layer], -direction.position)[0, :, 0].float()
-
-
-def _shuffled(model: Model, training: Judgement, direction: Direction, seed: int) -> Cone:
-    """The difference in means at DIM's layer and position, with the labels dealt out at random."""
-    true = np.random.default_rng(seed).permutation(training.answers["label"].to_numpy() == 1)
-    return Cone(mean_difference(_stream(model, training, direction), torch.tensor(true))[None])
 
 
 def _projection(model: Model, baseline: Judgement, cone: Cone, direction: Direction) -> pd.DataFrame:
@@ -207,7 +215,15 @@ def _projection(model: Model, baseline: Judgement, cone: Cone, direction: Direct
     return pd.DataFrame({"x": x, "y": y, "label": answers["label"], "text": answers["statement"]})
 
 
-def _text_only(train: Statements, test: Statements) -> pd.DataFrame:
-    scores = baseline_scores(train, test)
-    aucs = [float(roc_auc_score(test.frame["label"], each)) for each in scores.values()]
-    return pd.DataFrame({"rule": list(scores), "auc": aucs})
+def topics_of(statements: Statements, size: int, seed: int) -> Topics:
+    """Each category's training and test statements. One split serves all, so twins stay on one side."""
+    if "category" not in statements.frame:
+        return {}
+    halves, topics = statements.split(0.5, seed), {}
+    for name in statements.frame["category"].value_counts(sort=False).nlargest(MOST_TOPICS).index:
+        parts = [half.select(half.frame["id"][half.frame["category"] == name]) for half in halves]
+        parts = [part.sample(size, seed) for part in parts if len(part)]
+        if name and [part.frame["label"].nunique() for part in parts] == [2, 2]:
+            topics[str(name)] = parts[0], parts[1]
+    order = statements.frame["category"].unique()
+    return {name: topics[name] for name in order if name in topics} if len(topics) > 1 else {}
