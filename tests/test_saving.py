@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import workbench as wb
 from workbench.evaluate.generations import fingerprint
 from workbench.model.identity import provenance
-from workbench.shipping import format, migrations
+from workbench.shipping import format
 from workbench.storage import store
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*/*.safetensors"))
@@ -62,13 +62,13 @@ def test_a_file_that_lacks_a_field_is_refused_and_not_given_the_default(tmp_path
 
 
 def test_a_version_2_ablation_stays_rejected():
-    fields = migrations.intervention({"provenance": {"rejected": True}})
+    fields = format.MIGRATIONS[2]["Ablation"]({"provenance": {"rejected": True}})
     assert wb.Ablation(torch.ones(3), **fields).rejected
 
 
 def test_each_earlier_version_has_its_migrations():
-    assert set(migrations.MIGRATIONS) == set(range(1, format.VERSION))
-    assert all(own.keys() <= format.KINDS.keys() for own in migrations.MIGRATIONS.values())
+    assert set(format.MIGRATIONS) == set(range(1, format.VERSION))
+    assert all(own.keys() <= format.KINDS.keys() for own in format.MIGRATIONS.values())
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "gguf"])

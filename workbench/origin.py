@@ -41,12 +41,11 @@ MATRICES = {
 }
 KINDS = [*MATRICES, "embed", "unembed"]
 
-Provenance = dict[str, Any]
 # Hugging Face's model types that llama.cpp calls by another name, both without punctuation.
 IN_LLAMA_CPP = {"mistral": "llama", "mixtral": "llama", "phi": "phi2", "cohere": "commandr", "olmo3": "olmo2"}
 IN_LLAMA_CPP |= {"deepseekv2": "deepseek2", "deepseekv3": "deepseek2", "gptbigcode": "starcoder"}
 
-Relation = Literal["same", "nearby", "unrelated", "unknown"]
+Provenance = dict[str, Any]
 
 _warned: "WeakKeyDictionary[Any, dict[int, Provenance]]" = WeakKeyDictionary()
 
@@ -56,21 +55,15 @@ def check_origin(provenance: Provenance, model: Any, what: str) -> None:
 
     Nearby weights get one warning. A hand-made thing has no record, and passes.
     """
-    if (hint := provenance.get("model_hint")) and _names_another_family(hint, model):
-        raise ValueError(
-            f"{what} comes from another model: its file's model_hint is {hint!r}, and this one is a "
-            f"{_model_type(model)}; load a model of that family, or fit it again on this one."
-        )
+    if hint := provenance.get("model_hint"):
+        _check_family(hint, model, what)
     theirs, name = provenance.get("model_sketches"), provenance.get("model")
-    ours: Provenance = {"model_sketches": sketch(model)} if theirs else {}
-    if provenance.get("model_sketch"):
-        ours["model_sketch"] = _corners(model)
-    relation = _relation(provenance, ours) if ours else "same"
+    if not theirs and not provenance.get("model_sketch"):
+        return
+    ours = {"model_sketches": sketch(model)} if theirs else {"model_sketch": _corners(model)}
+    relation = _relation(provenance, ours)
     if relation == "unrelated":
-        raise ValueError(
-            f"{what} comes from another model ({name}), whose weights differ from this "
-            "one's; load that model, or fit it again on this one."
-        )
+        raise ValueError(f"{what} comes from another model ({name}); load that, or fit it again on this one.")
     if relation == "unknown":
         warnings.warn(
             f"{what} comes from {name}, and this model's quantised or offloaded weights cannot be compared "
@@ -91,62 +84,52 @@ def same_model(first: Provenance, second: Provenance) -> bool:
     return _relation(first, second) in ("same", "unknown")
 
 
-def _names_another_family(hint: str, model: Any) -> bool:
+def _check_family(hint: str, model: Any, what: str) -> None:
     """repeng's hint is Hugging Face's model type, and llama.cpp's is its own name. Others tell nothing."""
-    from gguf import MODEL_ARCH_NAMES
-    from transformers import CONFIG_MAPPING
+    import gguf
+    import transformers
 
     def bare(name: str) -> str:
         return re.sub(r"_text$|[\W_]", "", name.lower())
 
-    known = {bare(name) for name in (*CONFIG_MAPPING.keys(), *MODEL_ARCH_NAMES.values())}
-    own = bare(_model_type(model))
-    return {bare(hint), own} <= known and bare(hint) not in (own, IN_LLAMA_CPP.get(own))
-
-
-def _model_type(model: Any) -> str:
-    if hasattr(model, "original_model"):
-        return model.original_model.config.model_type
-    import transformers
-
+    known = {bare(name) for name in (*transformers.CONFIG_MAPPING.keys(), *gguf.MODEL_ARCH_NAMES.values())}
     architecture = getattr(transformers, str(model.cfg.original_architecture), None)
-    return architecture.config_class.model_type if architecture else "unknown"
+    plain = getattr(model, "original_model", architecture)  # a bridge has the model itself
+    own = "unknown" if plain is None else bare(plain.config_class.model_type)
+    if {bare(hint), own} <= known and bare(hint) not in (own, IN_LLAMA_CPP.get(own)):
+        raise ValueError(f"{what} comes from another model, a {hint!r} and not a {own}; load such a model.")
 
 
-def _relation(first: Provenance, second: Provenance) -> Relation:
-    corners = [np.array(each.get("model_sketch", []), dtype=float) for each in (first, second)]
-    by_corners: Relation = "unknown"
-    if all(map(len, corners)):
-        gap = np.linalg.norm(np.subtract(*corners)) if len(corners[0]) == len(corners[1]) else np.inf
-        by_corners = "unrelated" if gap > SKETCH_TOLERANCE * np.linalg.norm(corners[1]) else "same"
+def _relation(first: Provenance, second: Provenance) -> Literal["same", "nearby", "unrelated", "unknown"]:
     one, other = first.get("model_sketches"), second.get("model_sketches")
     if not one or not other:
-        return by_corners
-    if one == other:
-        return "same"
+        a, b = (np.array(each.get("model_sketch", [])) for each in (first, second))  # format version 1's
+        if not (a.size and b.size):
+            return "unknown"
+        close = a.size == b.size and np.linalg.norm(a - b) <= SKETCH_TOLERANCE * np.linalg.norm(b)
+        return "same" if close else "unrelated"
     if one["shape"] != other["shape"]:
         return "unrelated"
     a, b = _rows(one), _rows(other)
     if not (both := np.isfinite(a + b).all(axis=1)).any():
-        return by_corners
-    a, b = a[both], b[both]
-    a, b = np.stack([a, b]) / np.maximum(a, b)[:, :1].clip(min=1e-12)  # in units of each patch's size
+        return "same" if one == other else "unknown"
+    a, b = np.stack([a[both], b[both]]) / np.maximum(a, b)[both, :1].clip(min=1e-12)  # by each patch's size
     tolerance = EXACT_TOLERANCE if one["rounding"] == other["rounding"] else SKETCH_TOLERANCE
     if np.square(a - b).mean(axis=1).max() <= tolerance**2:
         return "same"
     related = (a * b)[:, 1:].sum() >= RELATED * np.linalg.norm(a[:, 1:]) * np.linalg.norm(b[:, 1:])
-    return "nearby" if related or by_corners == "same" else "unrelated"
+    return "nearby" if related else "unrelated"
 
 
 def sketch(model: Any) -> Record:
     """What tells a model from others, whatever its name or dtype. An unreadable matrix's row is NaN."""
-    found = sorted(_patches(model), key=lambda each: KINDS.index(each[0]))
-    patches = np.stack([np.full((GRID, GRID), np.nan) if each is None else each for _, each in found])
+    kinds, grids = zip(*sorted(_patches(model), key=lambda each: KINDS.index(each[0])), strict=True)
+    patches = np.stack(grids)
     if str(model.cfg.normalization_type).startswith("LN"):  # which is blind to a mean over d_model
         patches -= patches.mean(axis=1, keepdims=True)
-    patches = patches.reshape(len(found), -1)
+    patches = patches.reshape(len(kinds), -1)
     rows = np.column_stack([np.linalg.norm(patches, axis=1), patches @ SIGNS]) / GRID
-    for (kind, _), row in zip(found, rows, strict=True):
+    for kind, row in zip(kinds, rows, strict=True):
         if kind == "embed" and row[0] > 0:  # one class keeps Gemma's scale in the embedding, and one not
             row /= row[0]
     dtype = next(model.embed.parameters()).dtype
@@ -178,10 +161,10 @@ def is_processed(model: Any) -> bool:
     return bool(getattr(model, "compatibility_mode", str(model.cfg.normalization_type).endswith("Pre")))
 
 
-def _patches(model: Any) -> Iterator[tuple[str, np.ndarray | None]]:
+def _patches(model: Any) -> Iterator[tuple[str, np.ndarray]]:
     """Each matrix's grid as [d_model, other], times the gain of the norm that comes before it."""
     cfg, bridge = model.cfg, hasattr(model, "original_model")
-    rows = _spread(cfg.d_model)
+    rows, offset = _spread(cfg.d_model), bool(bridge and getattr(cfg, "rmsnorm_uses_offset", False))
 
     def gain(owner: Any, name: str | None) -> Any:
         weight = getattr(getattr(owner, name, None), "weight" if bridge else "w", None) if name else None
@@ -189,11 +172,11 @@ def _patches(model: Any) -> Iterator[tuple[str, np.ndarray | None]]:
             return 1.0
         if not _readable(weight) or weight.shape != (cfg.d_model,):
             return np.nan
-        return _values(weight[rows])[:, None] + bool(bridge and getattr(cfg, "rmsnorm_uses_offset", False))
+        return _values(weight[rows])[:, None] + offset
 
-    def grid(matrix: Tensor | None, columns: np.ndarray | None = None) -> np.ndarray | None:
+    def grid(matrix: Tensor | None, columns: np.ndarray | None = None) -> np.ndarray:
         if matrix is None or len(matrix) != cfg.d_model:
-            return None
+            return np.full((GRID, GRID), np.nan)
         columns = _spread(matrix.shape[1:].numel()) if columns is None else columns
         return _values(matrix[rows[:, None], *np.unravel_index(columns, matrix.shape[1:])])
 
@@ -202,7 +185,7 @@ def _patches(model: Any) -> Iterator[tuple[str, np.ndarray | None]]:
         for kind, (sublayer, name, norm) in MATRICES.items():
             owner = getattr(block, sublayer, None)
             found = grid(_bridged(getattr(owner, kind, None), not norm) if bridge else _hooked(owner, name))
-            yield kind, None if found is None else found * gains[norm]
+            yield kind, found * gains[norm]
 
     # The same tokens are read after a fine-tune has added some to the vocabulary.
     tokens = _spread(min(4096, 2 ** (cfg.d_vocab.bit_length() - 1)), GRID * TOKEN_PATCHES)
@@ -211,7 +194,7 @@ def _patches(model: Any) -> Iterator[tuple[str, np.ndarray | None]]:
     for columns in tokens.reshape(TOKEN_PATCHES, GRID):
         yield "embed", grid(embed, columns)
         found = grid(unembed, columns)
-        yield "unembed", None if found is None else (found - found.mean(1)[:, None]) * gain(model, "ln_final")
+        yield "unembed", (found - found.mean(1)[:, None]) * gain(model, "ln_final")
 
 
 def _bridged(component: Any, writes: bool) -> Float[Tensor, "d_model other"] | None:

@@ -23,9 +23,6 @@ class Record(dict[str, Any]):
         """`value`, with each dictionary in it made a `Record`."""
         return cls({key: cls.of(item) for key, item in value.items()}) if isinstance(value, dict) else value
 
-    def copy(self) -> "Record":
-        return Record(self)
-
     def __or__(self, other: Any) -> Any:
         return Record({**self, **other})
 

@@ -7,7 +7,7 @@ import torch
 from command_line import run
 
 import workbench as wb
-from workbench.cli.generate import side_by_side
+from workbench.cli.files import side_by_side
 
 
 @pytest.fixture

@@ -161,13 +161,14 @@ def test_the_rest_of_the_generation_config_is_refused_by_name(name, value, tmp_p
 
 
 @needs_lm_eval
-def test_a_template_with_no_system_role_loses_that_message_as_in_hflm():
+def test_a_template_with_no_system_role_loses_that_message_as_in_hflm(caplog):
     ours, theirs = wb.lm_eval_model(wb.load(tiny.folder("llama"))), hflm(tiny.folder("llama"))
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
     ours.tokenizer.chat_template = theirs.tokenizer.chat_template = refusal + tiny.TEMPLATE
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
-    with pytest.warns(UserWarning, match="no system role"):
-        assert ours.apply_chat_template(messages) == theirs.apply_chat_template(messages)
+    text = ours.apply_chat_template(messages)
+    assert "system role" in caplog.text and "Be brief." not in text
+    assert text == theirs.apply_chat_template(messages)
 
 
 @needs_lm_eval
@@ -179,7 +180,7 @@ def test_what_cannot_be_followed_is_refused():
         lm.generate_until(requests(("A", {"max_gen_toks": 20})))
     with pytest.raises(ValueError, match="raise max_length"):
         lm.loglikelihood(requests(("A", " long answer" * 20)))
-    with pytest.raises(ValueError, match="past the model's context"):
+    with pytest.raises(ValueError, match="max_length=10000 is too many"):
         wb.lm_eval_model(tiny.model("gpt2"), max_length=10_000)
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import workbench as wb
 from workbench.model.identity import provenance
-from workbench.shipping import baking, biases, writers
+from workbench.shipping import baking, weights
 
 TOKENS = torch.arange(7, 47)[None]  # longer than the tiny sliding windows
 
@@ -225,8 +225,8 @@ def test_an_ablations_rounded_matrices_may_cost_what_float32_does(tmp_path, monk
     monkeypatch.setattr(baking, "TOLERANCE", 1e-12)
     wb.bake(tiny.folder("gpt2"), wb.Ablation(U), tmp_path / "rounded")
     assert "in float64" in (tmp_path / "rounded" / "README.md").read_text()
-    project = writers.project
-    monkeypatch.setattr(writers, "project", lambda plain, _, x: project(plain, [wb.Ablation(U, 0.999)], x))
+    project = weights._project_writers
+    monkeypatch.setattr(weights, "_project_writers", lambda plain, _: project(plain, [wb.Ablation(U, 0.999)]))
     with pytest.raises(ValueError, match="logits differ"):
         wb.bake(tiny.folder("gpt2"), wb.Ablation(U), tmp_path / "wrong")
 
@@ -313,13 +313,14 @@ def test_a_direction_is_baked_once_it_has_one_reading(tmp_path):
 
 
 def test_a_bias_that_the_reloaded_model_drops_is_caught_and_leaves_nothing(tmp_path, monkeypatch):
-    write = biases.write_biases
+    write = weights.write
 
-    def forget_the_flag(plain, config, parts):
-        write(plain, config, parts)
+    def forget_the_flag(*arguments):
+        config = write(*arguments)
         config.attention_bias = False
+        return config
 
-    monkeypatch.setattr(biases, "write_biases", forget_the_flag)
+    monkeypatch.setattr(weights, "write", forget_the_flag)
     with pytest.raises(ValueError, match="logits differ"):
         wb.bake(tiny.folder("llama"), tiny.random_shift(tiny.model("llama")), tmp_path / "new" / "baked")
     assert not list(tmp_path.iterdir())

@@ -32,7 +32,7 @@ def test_what_was_read_outlives_its_file(tmp_path):
     store.write(tmp_path / "twos", {"a": 2}, {"x": torch.full((100_000,), 2.0)})
     _, tensors = store.read(tmp_path / "ones")
     shutil.copyfile(tmp_path / "twos", tmp_path / "ones")
-    assert tensors["x"].eq(1).all() and store.read_header(tmp_path / "ones") == {"a": 2}
+    assert tensors["x"].eq(1).all() and store.read(tmp_path / "ones")[0] == {"a": 2}
     (tmp_path / "ones").write_bytes(b"")  # a mapped tensor would now end the process with SIGBUS
     assert tensors["x"].eq(1).all()
 

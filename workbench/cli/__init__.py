@@ -3,11 +3,10 @@
 import io
 import sys
 import warnings
-from collections.abc import Callable
 
 import typer
 
-from workbench.cli import bake, cache, cones, detect, files, generate, steer, studies
+from workbench.cli import cones, detect, files, output, steer, studies
 
 app = typer.Typer(
     help="Find where a concept lives in a language model, steer it, and see whether the effect is real.",
@@ -16,19 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-COMMANDS: list[Callable[..., None]] = [
-    studies.iti,
-    studies.paper,
-    steer.steer,
-    cones.cones,
-    detect.detect,
-    files.check,
-    generate.generate,
-    bake.bake,
-    files.show,
-    cache.cache,
-]
-for command in COMMANDS:
+STUDIES = (studies.iti, studies.paper, steer.steer, cones.cones, detect.detect)
+ON_FILES = (files.check, files.generate, files.bake, files.show, files.cache)
+for command in (*STUDIES, *ON_FILES):
     app.command()(command)
 
 
@@ -39,8 +28,5 @@ def main() -> None:
     try:
         app(prog_name="workbench")
     except (ValueError, OSError) as error:
-        print(files.printable(str(error)), file=sys.stderr)  # messages quote from files
+        print(output.printable(str(error)), file=sys.stderr)  # messages quote from files
         sys.exit(2)
-    finally:
-        if folders := sys.modules.get("workbench.storage.folders"):  # which help does not import
-            folders.release_all()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,38 +15,25 @@ from torch import Tensor
 from workbench.data import Prompt
 from workbench.hooks import Ablation, Addition, Combined, HeadShift, Intervention, as_intervention
 from workbench.record import Record, public
-from workbench.shipping import migrations
-from workbench.shipping.format import VERSION, Reader, Writer
+from workbench.shipping.format import MIGRATIONS, VERSION, Reader, Writer
 from workbench.storage import store
 
 OURS, HINT = "workbench.record", "controlvector.model_hint"
-INSTEAD = {
-    HeadShift: "it acts inside the blocks, before each MLP. wb.bake writes it exactly",
-    Ablation: "it depends on the activations. wb.bake writes it exactly",
-}
 
 
-def directions_of(thing: Intervention) -> dict[int, Float[Tensor, " d_model"]]:
+def _directions(thing: Intervention) -> dict[int, Float[Tensor, " d_model"]]:
     """What is added to each block's output. Whatever the format cannot hold exactly is refused."""
     directions: dict[int, Tensor] = {}
     for part in thing.parts:
-        if not isinstance(part, Addition) or type(part) is not Addition:
-            why = INSTEAD.get(
-                type(part), "it holds only additions that always act. Save an Addition, or use .safetensors"
-            )
-            raise ValueError(f"A GGUF control vector cannot hold a {type(part).__name__}: {why}.")
+        if type(part) is not Addition:
+            nearest = "wb.bake writes it" if isinstance(part, HeadShift | Ablation) else "use .safetensors"
+            raise ValueError(f"GGUF holds additions that always act, no {type(part).__name__}; {nearest}.")
         if part.start != "all":
-            raise ValueError(
-                f"A GGUF control vector acts at every position, and this starts at {part.start!r}; the "
-                "nearest is its .starting('all')."
-            )
+            raise ValueError("A GGUF control vector acts at every position; give its .starting('all').")
         if (block := part.enters - 1) < 1:
-            raise ValueError(
-                "A GGUF control vector adds nothing before the output of block 1; the nearest is an "
-                "Addition at layer 2."
-            )
+            raise ValueError("A GGUF control vector cannot act before layer 2; add it at layer 2 or later.")
         vector = part.vector.detach().cpu().float()
-        if vector.shape != thing.parts[0].vector.shape:  # type: ignore[attr-defined]
+        if any(vector.shape != other.shape for other in directions.values()):
             raise ValueError("The additions have different widths; save those of one model.")
         directions[block] = directions.get(block, 0) + vector
     return dict(sorted(directions.items()))
@@ -54,46 +42,35 @@ def directions_of(thing: Intervention) -> dict[int, Float[Tensor, " d_model"]]:
 def write(thing: Any, path: str | Path) -> None:
     """The file is made for sharing, so it holds no text of the user's: of the prompt, only the switches."""
     thing = as_intervention(thing, "addition")
-    directions, provenance = directions_of(thing), public(thing.parts[0].provenance | thing.provenance)
+    directions, provenance = _directions(thing), public(thing.parts[0].provenance | thing.provenance)
     prompt = thing.prompt and Prompt(chat=thing.prompt.chat, thinking=thing.prompt.thinking)
     top = max(directions)
     after = any(isinstance(part, Addition) and part.after and part.layer == top for part in thing.parts)
     record = {"format_version": VERSION, "provenance": provenance, "prompt": prompt, "seen": thing.seen}
     record = Writer().encode_each((record | {"last_block": top if after else None}).items(), "")
-    with store.atomic(path) as temporary:
-        file = gguf.GGUFWriter(temporary, "controlvector")
+    with store.atomic(path) as temporary, closing(gguf.GGUFWriter(temporary, "controlvector")) as file:
         file.add_string(HINT, str(provenance.get("model_hint") or provenance.get("model", "unknown")))
         file.add_uint32("controlvector.layer_count", len(directions))
         file.add_string(OURS, json.dumps(record))
         for block, vector in directions.items():
             file.add_tensor(f"direction.{block}", vector.numpy())
-        try:
-            file.write_header_to_file()
-            file.write_kv_data_to_file()
-            file.write_tensors_to_file()
-        finally:
-            file.close()
+        file.write_header_to_file()
+        file.write_kv_data_to_file()
+        file.write_tensors_to_file()
 
 
 def read(path: str | Path) -> Intervention:
     """An `Addition`, or a sum. In another tool's file the top one is `after`, since it may be the last."""
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"There is no file {path}; check the path.")
     try:
         file = gguf.GGUFReader(path)
         fields = _recorded(file)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is truncated, damaged or not a GGUF file ({error}); copy or save it again."
-        ) from error
+        raise ValueError(f"{path} is truncated, damaged or not GGUF ({error}); copy it again.") from error
     directions = {}
     for tensor in file.tensors:
         named = re.fullmatch(r"direction\.([1-9]\d*)", tensor.name)
         if not named or tensor.data.dtype != np.float32 or tensor.data.ndim != 1:
-            raise ValueError(
-                f"{path} is not a control vector: it holds {tensor.name!r:.60}; give one from wb.save "
-                f"or repeng."
-            )
+            raise ValueError(f"{path} holds {tensor.name!r:.60}, and is not a control vector; give one.")
         if tensor.data.any():
             directions[int(named[1])] = torch.tensor(tensor.data)
     if not directions:
@@ -113,6 +90,6 @@ def _recorded(file: gguf.GGUFReader) -> dict[str, Any]:
     record = json.loads(file.fields[OURS].contents())
     version = record.pop("format_version", 2)
     fields = Reader({}, version).decode_each(record)
-    fields = migrations.intervention(fields) if version == 2 else fields
+    fields = MIGRATIONS[2]["Addition"](fields) if version == 2 else fields
     kept = {name: fields[name] for name in ("prompt", "seen", "last_block")}
     return kept | {"provenance": Record.of(fields["provenance"])}

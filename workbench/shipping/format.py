@@ -1,21 +1,26 @@
-"""The saved-file format: the kinds that it holds, each stored as its dataclass's fields.
+"""The saved-file format: its kinds, each stored as its dataclass's fields, and the way up from older ones.
 
-To change those fields, raise `VERSION`, add to `migrations.py`, and run `tests/fixtures/make.py`.
+To change those fields, raise `VERSION`, add to `MIGRATIONS`, and run `tests/fixtures/make.py`.
 """
 
 import dataclasses
 import importlib
+import math
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
-from torch import Tensor
 
+from workbench.data import Prompt
+from workbench.data.splits import digest
+from workbench.data.table import identity
+from workbench.geometry import Retention
 from workbench.probes import Slab
 from workbench.record import Record
-from workbench.shipping.migrations import MIGRATIONS
 from workbench.storage.codec import Codec
 
 VERSION = 3
+Fields = dict[str, Any]
 
 # The kinds, by module. Classes are looked up here alone, so a file cannot name other code to run.
 MODULES = {
@@ -74,22 +79,20 @@ class Writer(Codec):
         if isinstance(value, Slab):
             return {"slab": self.keep(value.to_tensor().contiguous(), place)}
         if (kind := kind_of(value)) is None:
-            raise ValueError(
-                f"{place} is a {type(value).__name__}, which cannot be saved; use plain values, and the "
-                "built-in interventions."
-            )
+            name = type(value).__name__
+            raise ValueError(f"{place} is a {name}, which cannot be saved; use plain or built-in values.")
         fields = [(name, getattr(value, name)) for name in _stored(type(value))]
         return {"kind": kind, "fields": self.encode_each(fields, place)}
 
 
 class Reader(Codec):
-    def __init__(self, tensors: dict[str, Tensor], version: int) -> None:
+    def __init__(self, tensors: Fields, version: int) -> None:
         super().__init__(tensors)
         self.version = version
 
     def decode_object(self, value: dict[str, Any]) -> Any:
         if "slab" in value:
-            return Slab.of(self.tensors[value["slab"]])
+            return Slab(self.tensors[value["slab"]])
         kind, fields = value["kind"], self.decode_each(value["fields"])
         make = class_of(kind)
         for version in range(self.version, VERSION):
@@ -104,3 +107,62 @@ class Reader(Codec):
         if fields.keys() != set(_stored(make)):
             raise ValueError(f"its fields do not fit a {kind}")
         return make(**fields)
+
+
+def _moved(fields: Fields, **defaults: Any) -> Fields:
+    """Version 2 kept the prompt, and the fields that `defaults` names, among the settings."""
+    settings = fields["provenance"].get("settings", {})
+    known = {each.name: settings[each.name] for each in dataclasses.fields(Prompt) if each.name in settings}
+    moved = {name: settings.get(name, default) for name, default in defaults.items()}
+    return fields | moved | {"prompt": Prompt(**known) if "chat" in known else None}
+
+
+def _fitted(fields: Fields) -> Fields:
+    """Version 2 kept examples verbatim. Only their fingerprints go on, so they are never saved again."""
+    provenance = dict(fields["provenance"])
+    seen = {digest(identity(prompt)) for prompt, _ in provenance.pop("replies", ())}
+    seen.update(provenance.pop("instructions_seen", ()))
+    return _moved(fields) | {"provenance": provenance, "seen": sorted(seen)}
+
+
+def _intervention(fields: Fields) -> Fields:
+    """Version 2 kept the KL filter's verdict, but none of its figures."""
+    rejection = Retention(pd.DataFrame({"kl": []}), math.inf, 0, 0, limit=0.0, provenance={})
+    return _fitted(fields) | {"retention": rejection if fields["provenance"].get("rejected") else None}
+
+
+def _activations(fields: Fields) -> Fields:
+    window = fields["slab"].shape[2] - 1
+    return _moved(fields, site="heads", window=window, follow_up=False) | {"intervention": None}
+
+
+def _head_map(fields: Fields) -> Fields:
+    moved = _moved(fields, site="heads", seed=None, folds=None)
+    recipe = "paper" if fields["kind"] == "mlp" else None
+    return moved | {"fingerprint": fields["provenance"].get("examples"), "recipe": recipe}
+
+
+def _monitor(fields: Fields) -> Fields:
+    """Version 2 kept the rate that was asked for, even where its texts were too few to vouch for it."""
+    rate = max(fields["false_positive_rate"], 1 / (fields["ordinary"] + 1))
+    return fields | {"false_positive_rate": rate, "worst_rate": None}
+
+
+MIGRATIONS: dict[int, dict[str, Callable[[Fields], Fields]]] = {
+    1: {
+        "Addition": lambda fields: fields | {"after": False},
+        "Audit": lambda fields: fields | {"written": None},
+        "HeadMap": lambda fields: fields | {"luck": None, "majority": None, "agreement": None},
+    },
+    2: {
+        **dict.fromkeys(MODULES["hooks"].split(), _intervention),
+        **dict.fromkeys(("Direction", "Cone"), _fitted),
+        "CausalMap": _moved,
+        "Activations": _activations,
+        "HeadMap": _head_map,
+        "Detector": lambda fields: _moved(fields, held_out="groups") | {"luck": None},
+        "Monitor": _monitor,
+        "Patching": lambda fields: _moved(fields, site=None, exact=None),
+    },
+}
+"""For each earlier version, by kind: from its stored fields to those of the next version."""

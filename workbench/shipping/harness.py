@@ -1,5 +1,6 @@
 """Run EleutherAI's lm-evaluation-harness (the `lm-eval` extra) on a steered model."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from workbench.checks import check_count
@@ -23,20 +24,11 @@ def lm_eval_model(
             Face model, a longer one loses its first tokens.
         batch_tokens: tokens in a batch. The default suits the device.
     """
-    try:
-        from workbench.shipping.harness_model import SteeredLM
-    except ModuleNotFoundError as error:
-        if not (error.name or "").startswith("lm_eval"):
-            raise
-        raise ModuleNotFoundError(
-            "lm-eval is not installed; run `pip install lm-eval`, or install the `lm-eval` extra."
-        ) from error
+    if find_spec("lm_eval") is None:
+        raise ModuleNotFoundError("lm-eval is not installed; run `pip install lm-eval`.")
+    from workbench.shipping.harness_model import SteeredLM
+
     [intervention] = check_variants(model, [intervention])
-    if batch_tokens is not None:
-        check_count("batch_tokens", batch_tokens)
-    context = context_length(model)
-    max_length = context if max_length is None else max_length
-    check_count("max_length", max_length, least=2)
-    if max_length > context:
-        raise ValueError(f"max_length={max_length} is past the model's context; give {context} or less.")
+    max_length = context_length(model) if max_length is None else max_length
+    check_count("max_length", max_length, least=2, most=context_length(model))
     return SteeredLM(model, intervention and intervention.starting("all"), max_length, batch_tokens)

@@ -3,23 +3,19 @@
 Tokens, truncation and stop strings follow lm-eval's own `HFLM`, so that the two give the same scores.
 """
 
-import json
-import warnings
-from collections import defaultdict
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from itertools import groupby
+from typing import Any, cast
 
 import numpy as np
 import torch
-from jinja2 import TemplateError
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from transformers import GenerationConfig
 
-from workbench.hooks import Intervention
 from workbench.model.classes import Model, context_length, device_of, is_bridge, logits
 from workbench.model.identity import model_name, provenance
 from workbench.model.rows import Row
@@ -48,45 +44,24 @@ NOT_FOLLOWED_IN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_
 class SteeredLM(TemplateLM):
     """What `lm_eval_model` returns; its arguments are explained there."""
 
-    def __init__(
-        self, model: Model, intervention: Intervention | None, max_length: int, batch_tokens: int | None
-    ) -> None:
+    apply_chat_template = HFLM.apply_chat_template
+    loglikelihood_rolling = HFLM.loglikelihood_rolling
+    batch_size = sys.maxsize  # our passes make their own batches
+    eot_token_id = prefix_token_id = tokenizer_name = cast(Any, None)  # lm-eval's are read-only properties
+
+    def __init__(self, model: Model, intervention: Any, max_length: int, batch_tokens: int | None) -> None:
         super().__init__()
         self.model, self.intervention, self.tokenizer = model, intervention, tokenizer_of(model)
         self.max_length, self.batch_tokens, self._device = max_length, batch_tokens, device_of(model)
-
-    @property
-    def eot_token_id(self) -> int:
-        return self.tokenizer.eos_token_id
-
-    @property
-    def prefix_token_id(self) -> int:
-        return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
-
-    @property
-    def tokenizer_name(self) -> str:
-        return model_name(self.model).replace("/", "__")
+        self.eot_token_id, bos = self.tokenizer.eos_token_id, self.tokenizer.bos_token_id
+        self.prefix_token_id = self.eot_token_id if bos is None else bos
+        self.tokenizer_name = model_name(model).replace("/", "__")
+        self.chat_template_args: dict[str, Any] = {}
 
     def get_model_info(self) -> dict[str, Any]:
         """What lm-eval records under "config" in its results."""
         record = provenance(self.model)
         return {"model_name": record["model"], "dtype": record["dtype"], "steering": repr(self.intervention)}
-
-    def apply_chat_template(
-        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
-    ) -> str:
-        render = partial(
-            self.tokenizer.apply_chat_template,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-        )
-        try:
-            return render(chat_history)
-        except TemplateError:
-            text = render([message for message in chat_history if message["role"] != "system"])
-        warnings.warn("The chat template has no system role, so that message is left out.", stacklevel=2)
-        return text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         ids, leading = self.tokenizer(string, add_special_tokens=False).input_ids, leading_ids(self.model)
@@ -94,28 +69,12 @@ class SteeredLM(TemplateLM):
             add_special_tokens = ids[: len(leading)] != leading
         return leading + ids if add_special_tokens else ids
 
-    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
-        return self._score([(context, continuation) for _, context, continuation in requests])
-
-    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        windows = [
-            (number, make_disjoint_window(window))
-            for number, request in enumerate(requests)
-            for window in get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, context_len=1
-            )
-        ]
-        totals = [0.0] * len(requests)
-        for (number, _), (logprob, _) in zip(windows, self._score([w for _, w in windows]), strict=True):
-            totals[number] += logprob
-        return totals
-
     @torch.no_grad()
-    def _score(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether greedy decoding would write it."""
-        if not pairs:
+        if not requests:
             return []
-        rows = [self._scored_row(*pair) for pair in pairs]
+        rows = [self._scored_row(context, continuation) for _, context, continuation in requests]
         targets = torch.from_numpy(np.concatenate([row.ids[row.read.start + 1 :] for row in rows])).long()
         logprob, greedy = torch.zeros(len(targets), dtype=torch.float64), torch.zeros(len(targets)).bool()
         chunk = logit_rows(self.model)
@@ -145,15 +104,10 @@ class SteeredLM(TemplateLM):
         return Row(ids, last_prompt, range(last_prompt, len(ids) - 1))
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        alike = defaultdict(list)
-        for number, request in enumerate(requests):
-            alike[json.dumps(request.args[1], sort_keys=True)].append(number)
-        replies: dict[int, str] = {}
-        for numbers in alike.values():
-            settings = self._settings(requests[numbers[0]].args[1])
-            prompts = [requests[number].args[0] for number in numbers]
-            replies.update(zip(numbers, self._generate(prompts, settings), strict=True))
-        return [replies[number] for number in range(len(requests))]
+        replies = []
+        for asked, alike in groupby(requests, key=lambda request: request.args[1]):
+            replies += self._generate([request.args[0] for request in alike], self._settings(asked))
+        return replies
 
     def _settings(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The task's settings, over those of the model's generation config, over the defaults."""
@@ -187,20 +141,16 @@ class SteeredLM(TemplateLM):
                 "past its context; remove that setting, or give a smaller max_length."
             )
         stops, decode = [stop for stop in settings["until"] if stop], self.tokenizer.decode
-        sampling = Sampling(
-            temperature=float(settings.get("temperature") or 0) if settings["do_sample"] else 0.0,
-            seed=None,  # torch's global generator, which lm-eval seeds
-            **{key: settings[key] for key in DECODING},
-        )
+        temperature = float(settings.get("temperature") or 0) if settings["do_sample"] else 0.0
+        # With no seed it draws from torch's global generator, which lm-eval seeds.
+        sampling = Sampling(temperature=temperature, seed=None, **{key: settings[key] for key in DECODING})
 
         def stopped(draft: Draft) -> bool:
             whole = decode(draft.written)  # a stop string may be a special token
             return any(stop in whole for stop in stops)
 
-        [written] = write(
-            self.model, rows, [self.intervention], new_tokens, sampling, stopped, self.batch_tokens
-        )
-        texts = [decode(tokens, skip_special_tokens=True) for tokens in written]
+        found = write(self.model, rows, [self.intervention], new_tokens, sampling, stopped, self.batch_tokens)
+        texts = [decode(tokens, skip_special_tokens=True) for tokens in found[0]]
         for stop in stops:
             texts = [text.partition(stop)[0] for text in texts]
         return texts

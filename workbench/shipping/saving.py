@@ -5,8 +5,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from workbench.shipping import control_vector
 from workbench.shipping.format import VERSION, Reader, Writer, kind_of
 from workbench.storage import store
@@ -23,19 +21,13 @@ def save(thing: Any, path: str | Path) -> None:
             are made.
     """
     if kind_of(thing) is None:
-        raise ValueError(
-            f"A {type(thing).__name__} cannot be saved; give a workbench result or a built-in intervention."
-        )
-    if is_gguf(path):
+        raise ValueError(f"A {type(thing).__name__} cannot be saved; give a built-in result or intervention.")
+    if Path(path).suffix.lower() == ".gguf":
         return control_vector.write(thing, path)
     writer = Writer()
     content = json.loads(json.dumps(writer.encode(thing)))
-    header = {
-        "format_version": VERSION,
-        "written_by": version("concept-workbench"),
-        "content": content,
-        "checksum": _checksum(content, writer.tensors),
-    }
+    header = {"format_version": VERSION, "written_by": version("concept-workbench"), "content": content}
+    header["checksum"] = digest(json.dumps(content), writer.tensors)  # as text, so that order counts
     store.write(path, header, writer.tensors)
 
 
@@ -45,28 +37,19 @@ def restore(path: str | Path) -> Any:
     Args:
         path: the file. One that ends in .gguf is read as a control vector, also if repeng wrote it.
     """
-    if is_gguf(path):
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {path}; check the path.")
+    if Path(path).suffix.lower() == ".gguf":
         return control_vector.read(path)
     header, tensors = store.read(path)
     found = header.get("format_version") if isinstance(header, dict) else None
     if isinstance(found, int) and found > VERSION:
-        raise ValueError(
-            f"{path} has format version {found}, newer than the {VERSION} that this release reads; "
-            "upgrade workbench."
-        )
+        raise ValueError(f"{path} has format version {found}, newer than {VERSION}; upgrade workbench.")
     try:
         if not isinstance(found, int) or found < 1 or header["content"].keys() != {"kind", "fields"}:
             raise ValueError("it has no format version or no kind")
-        if found > 1 and header["checksum"] != _checksum(header["content"], tensors):
+        if found > 1 and header["checksum"] != digest(json.dumps(header["content"]), tensors):
             raise ValueError("its checksum does not match")
         return Reader(tensors, found).decode(header["content"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged or not from this release ({error}); save it again.") from error
-
-
-def is_gguf(path: str | Path) -> bool:
-    return Path(path).suffix.lower() == ".gguf"
-
-
-def _checksum(content: dict[str, Any], tensors: dict[str, Tensor]) -> str:
-    return digest(json.dumps(content), tensors)  # as text, so that the order of columns counts

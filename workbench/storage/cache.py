@@ -6,7 +6,6 @@ counts as missing. Past a size limit, the oldest entries are dropped.
 
 import hashlib
 import json
-import math
 import os
 import re
 import tempfile
@@ -14,19 +13,14 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from workbench.storage import store
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Entry = tuple[dict[str, Any], dict[str, "Tensor"]]
-"""JSON values and tensors."""
+Entry = tuple[dict[str, Any], store.Tensors]  # JSON values and tensors
 
 KINDS = ("activations", "heads", "shift", "scores", "drift", "answers", "temporary")
 OWN_NAME = re.compile(rf"([0-9a-f]{{32}}|{re.escape(store.PARTIAL)}[0-9a-f]{{12}})\.(npy|safetensors)")
-DEFAULT_LIMIT_GB = 20
 ABANDONED_AFTER = 24 * 3600  # seconds; until then an unfinished file may belong to a running job
 
 
@@ -37,7 +31,7 @@ def default_folder() -> Path:
 def digest(*values: Any) -> str:
     """A hash of JSON values and tensors."""
 
-    def tensor_hash(tensor: "Tensor") -> str:
+    def tensor_hash(tensor: Any) -> str:
         import torch
 
         raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
@@ -48,9 +42,9 @@ def digest(*values: Any) -> str:
 
 def size_limit() -> float:
     """In bytes."""
-    given = os.environ.get("WORKBENCH_CACHE_GB") or DEFAULT_LIMIT_GB
+    given = os.environ.get("WORKBENCH_CACHE_GB") or "20"
     with suppress(ValueError):
-        if 0 <= float(given) <= math.inf:
+        if float(given) >= 0:
             return float(given) * 1e9
     raise ValueError(f"WORKBENCH_CACHE_GB is {given!r}; set it to a number of gigabytes, such as 20.")
 
@@ -60,10 +54,8 @@ def check_writable(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise ValueError(
-            f"The cache folder {folder} cannot be written ({error.strerror}); "
-            "set WORKBENCH_CACHE to one that can."
-        ) from error
+        message = f"The cache folder {folder} cannot be written ({error.strerror}); change WORKBENCH_CACHE."
+        raise ValueError(message) from error
 
 
 @cache

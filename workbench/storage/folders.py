@@ -11,20 +11,27 @@ from workbench.storage import store
 
 MANIFEST = "run.json"
 LOCK = ".run.lock"
-PATIENCE = 1.0  # seconds, since another rank of the same run may hold the lock for a moment
 
 _held: dict[tuple[int, Path], BaseFileLock] = {}  # by process too, since a fork inherits this
 
 
-def check_ours(folder: str | Path) -> None:
+def check_ours(folder: Path) -> Path:
     """Refuse a folder that holds other things. It needs no model, so a command can ask first."""
-    folder = Path(folder)
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise ValueError(f"{folder} is a file or lies under one; give a new or empty folder.")
-    if _contents(folder) and "workbench_run" not in _manifest(folder):
-        raise ValueError(
-            f"{folder} holds other things, which are left as they are; give a new or empty folder."
-        )
+    if _contents(folder) and _recorded_run(folder) is None:
+        raise ValueError(f"{folder} holds other things, and is left as it is; give a new or empty folder.")
+    return folder
+
+
+def check_unused(folder: str | Path) -> Path:
+    """The absolute path of a folder that holds nothing, and so can be replaced."""
+    target = Path(folder).expanduser().resolve()
+    if any(path.is_file() for path in (target, *target.parents)) or any(target.glob("*")):
+        raise ValueError(f"{folder} is a file or holds other things; give a new or empty folder.")
+    if target == Path.cwd().resolve():
+        raise ValueError("The current folder cannot be replaced by the model's; give a new folder inside it.")
+    return target
 
 
 def claim(folder: str | Path, run: dict[str, Any]) -> Path:
@@ -33,26 +40,19 @@ def claim(folder: str | Path, run: dict[str, Any]) -> Path:
     Other processes are refused until this one ends or calls `release`. Under torchrun, rank 0 holds the
     folder for all. `run` has, as JSON values, every setting and data that a written file depends on.
     """
-    folder, run = Path(folder), json.loads(json.dumps(run))
-    _check_same(folder, run)
-    first = os.environ.get("RANK", "0") == "0"
-    try:
-        _lock(folder, PATIENCE if first else 0)
-    except Timeout:
-        if not first:
-            return folder
+    folder, run = check_ours(Path(folder)), json.loads(json.dumps(run))
+    if first := os.environ.get("RANK", "0") == "0":
+        _lock(folder)
+    earlier = _recorded_run(folder)
+    changed = earlier and sorted(key for key in earlier | run if earlier.get(key) != run.get(key))
+    if changed and _contents(folder) != [MANIFEST]:
+        release(folder)
         raise ValueError(
-            f"{folder} is in use by another run, and is left as it is; wait for it, or give a new folder."
-        ) from None
-    try:
-        _check_same(folder, run)  # another run may have come and gone since
-        if _manifest(folder) != {"workbench_run": run}:
-            store.write_text(folder / MANIFEST, json.dumps({"workbench_run": run}, indent=2) + "\n")
-    except BaseException:
-        release(folder)
-        raise
-    if not first:
-        release(folder)
+            f"{folder} holds a run with other settings or data ({', '.join(changed)}), and is left as it is; "
+            "give a new folder, or the same settings to resume."
+        )
+    if earlier is None or (first and earlier != run):
+        store.write_text(folder / MANIFEST, json.dumps({"workbench_run": run}, indent=2) + "\n")
     return folder
 
 
@@ -62,41 +62,25 @@ def release(folder: str | Path) -> None:
         lock.release()
 
 
-def release_all() -> None:
-    for _, folder in list(_held):
-        release(folder)
-
-
-def _lock(folder: Path, seconds: float) -> None:
+def _lock(folder: Path) -> None:
     """The operating system drops the lock with its process, so a killed run leaves none to clear."""
-    key = os.getpid(), folder.resolve()
-    if key in _held and (folder / LOCK).exists():
-        return
-    release(folder)  # it was deleted under us
+    release(folder)  # an earlier lock's file may have been deleted
     with store.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(key[1] / LOCK, thread_local=False)
-    lock.acquire(timeout=seconds)
-    _held[key] = lock
-
-
-def _check_same(folder: Path, run: dict[str, Any]) -> None:
-    check_ours(folder)
-    earlier = _manifest(folder).get("workbench_run", run)
-    changed = sorted(key for key in earlier.keys() | run.keys() if earlier.get(key) != run.get(key))
-    if changed and _contents(folder) != [MANIFEST]:
-        raise ValueError(
-            f"{folder} holds a run with other settings or data ({', '.join(changed)}), and is left as it is; "
-            "give a new folder, or the same settings to resume."
-        )
+    lock = FileLock(folder.resolve() / LOCK, thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"{folder} is in use by another run; wait for it, or give a new folder.") from None
+    _held[os.getpid(), folder.resolve()] = lock
 
 
 def _contents(folder: Path) -> list[str]:
     return [path.name for path in folder.glob("*") if not path.name.startswith((store.PARTIAL, LOCK))]
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
+def _recorded_run(folder: Path) -> dict[str, Any] | None:
     try:
-        return dict(json.loads((folder / MANIFEST).read_bytes()))
-    except (OSError, TypeError, ValueError):
-        return {}
+        return dict(json.loads((folder / MANIFEST).read_bytes())["workbench_run"])
+    except (KeyError, OSError, TypeError, ValueError):
+        return None

@@ -15,6 +15,8 @@ from safetensors import SafetensorError, safe_open
 if TYPE_CHECKING:
     from torch import Tensor
 
+Tensors = dict[str, "Tensor"]
+
 HEADER_KEY = "workbench"
 PARTIAL = ".partial-"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -43,8 +45,7 @@ def atomic(path: str | Path) -> Iterator[Path]:
     temporary = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        # The file gets the user's usual permissions.
-        # The umask cannot be read without changing it for every thread, but a new file shows it.
+        # The file gets the user's usual permissions, which a new file shows and safetensors would not keep.
         temporary.touch()
         mode = temporary.stat().st_mode
         temporary.unlink()
@@ -63,7 +64,7 @@ def write_text(path: str | Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", newline="")
 
 
-def write(path: str | Path, header: dict[str, Any], tensors: "dict[str, Tensor]") -> None:
+def write(path: str | Path, header: dict[str, Any], tensors: Tensors) -> None:
     """Write one safetensors file, with the JSON `header` in its metadata."""
     from safetensors.torch import save_file
 
@@ -71,32 +72,14 @@ def write(path: str | Path, header: dict[str, Any], tensors: "dict[str, Tensor]"
         save_file(tensors, temporary, metadata={HEADER_KEY: json.dumps(header)})
 
 
-def read(path: str | Path) -> "tuple[dict[str, Any], dict[str, Tensor]]":
-    """The header and tensors that `write` stored. Nothing that later happens to the file changes them."""
-    with _opened(path) as file:
-        names = file.keys()
-        # safetensors gives views of the mapped file, so they are copied.
-        return json.loads(file.metadata()[HEADER_KEY]), {
-            name: file.get_tensor(name).clone() for name in names
-        }
-
-
-def read_header(path: str | Path) -> dict[str, Any]:
-    """The header that `write` stored, without reading the tensors."""
-    with _opened(path) as file:
-        return json.loads(file.metadata()[HEADER_KEY])
-
-
-@contextmanager
-def _opened(path: str | Path) -> Iterator[Any]:
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"There is no file {path}; check the path.")
+def read(path: str | Path) -> tuple[dict[str, Any], Tensors]:
+    """The header and tensors that `write` stored. They are copies, not views of the mapped file."""
     try:
         with safe_open(path, "pt") as file:
-            if HEADER_KEY not in (file.metadata() or {}):
+            metadata, names = file.metadata() or {}, file.keys()
+            if HEADER_KEY not in metadata:
                 raise ValueError(f"{path} was not written by workbench; give a file made by wb.save.")
-            yield file
+            return json.loads(metadata[HEADER_KEY]), {name: file.get_tensor(name).clone() for name in names}
     except (SafetensorError, json.JSONDecodeError) as error:
-        raise ValueError(
-            f"{path} is truncated, damaged or not a workbench file ({error}); copy or save it again."
-        ) from error
+        message = f"{path} is truncated, damaged or not a workbench file ({error}); copy or save it again."
+        raise ValueError(message) from error
