@@ -49,9 +49,7 @@ def imported_rooms(path, package):
             modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
         for parts in (module.split(".") for module in modules):
             if parts[0] == "workbench":
-                yield (
-                    parts[1] if parts[1:] and parts[1] in ROOMS else "__main__"
-                )  # the API is above them all
+                yield parts[1] if parts[1:] and parts[1] in ROOMS else "cli"  # which alone may use the API
 
 
 def upward_imports(package):

@@ -42,9 +42,11 @@ def iti(
 ) -> None:
     """Head maps, ITI, NL-ITI and a random control at one KL, as one HTML page."""
     given = SimpleNamespace(**locals())
+    from workbench.checks import check_positive
+
+    check_positive("kl", kl)
     folds = _prepare(given, start=start)
 
-    from workbench.checks import check_positive
     from workbench.papers.iti import CURVE, PROBED, SIZE, iti_study
     from workbench.probes import check_k
     from workbench.report.iti import iti_page, verdict
@@ -52,7 +54,6 @@ def iti(
     from workbench.studies.audit import OTHER_QUESTIONS
     from workbench.studies.benchmarks import read_benchmarks, transfer
 
-    check_positive("kl", kl)
     run = {"command": "iti", "kl": kl, "k": check_k(k, folds.study.head_count), "curve": curve}
     others = read_benchmarks(folds.study, [harm] if harm else [], OTHER_QUESTIONS, required=True)[0]
     _claim(given, folds, SIZE, run | {"harm": [each.fingerprint for each in others.values()]})
