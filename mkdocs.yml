@@ -26,6 +26,7 @@ nav:
       - cones.md
       - learned-shift.md
       - imitate.md
+      - statistics.md
       - passes.md
   - Reference:
       - api.md
@@ -43,3 +44,4 @@ nav:
       - findings/speed.md
   - Course:
       - teaching.md
+  - Changelog: changelog.md

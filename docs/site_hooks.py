@@ -1,4 +1,4 @@
-"""For MkDocs: the README is the first page, linked files come along, and linked notebooks are run."""
+"""For MkDocs: the README and the changelog are pages, linked files come along, and notebooks are run."""
 
 import os
 import posixpath
@@ -11,19 +11,20 @@ from nbclient import NotebookClient
 from nbconvert import HTMLExporter
 
 ROOT = Path(__file__).parent.parent
+OUTSIDE = {ROOT / "README.md": "index.md", ROOT / "CHANGELOG.md": "changelog.md"}
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+")
 SOLUTION = re.compile(r"```python\n(.*)```", re.DOTALL)
 WARNED_FROM = re.compile(r"^\S+\.py:\d+: (?=\w*Warning: )", re.MULTILINE)
 
 
 def source_of(page: File) -> Path:
-    return ROOT / "README.md" if page.src_uri == "index.md" else Path(page.abs_src_path)
+    return Path(page.abs_src_path)
 
 
 def place_of(path: Path) -> str:
     """Where a file of the repository stands in the site."""
-    if path == ROOT / "README.md":
-        return "index.md"
+    if path in OUTSIDE:
+        return OUTSIDE[path]
     if path.is_relative_to(ROOT / "docs"):
         return path.relative_to(ROOT / "docs").as_posix()
     name = path.relative_to(ROOT).as_posix()
@@ -53,7 +54,8 @@ def with_outputs(path: Path) -> str:
 
 
 def on_files(files, config):
-    files.append(File.generated(config, "index.md", abs_src_path=str(ROOT / "README.md")))
+    for path, place in OUTSIDE.items():
+        files.append(File.generated(config, place, abs_src_path=str(path)))
     for source in map(source_of, list(files.documentation_pages())):
         for link in LINK.findall(source.read_text("utf-8")):
             path = (source.parent / link).resolve()

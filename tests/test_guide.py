@@ -35,8 +35,7 @@ def test_the_way_from_a_spreadsheet_to_an_exported_vector_is_short():
 def test_the_guide_and_its_commands_run_on_a_tiny_model(tmp_path, monkeypatch):
     # Four examples as earlier turns, and a reply, would overrun the tiny model's context.
     blocks = [
-        block.replace('instruction="Talk', 'examples=examples[:1], max_new_tokens=8, instruction="Talk')
-        for block in BLOCKS
+        block.replace("examples=examples", "examples=examples[:1], max_new_tokens=8") for block in BLOCKS
     ]
     made = follow_the_guide(tiny.folder("llama"), tmp_path, monkeypatch, blocks)
     assert len(made["result"].to_frame()) == len(made["test"]) == 20
