@@ -8,7 +8,7 @@ import traceback
 import types
 import typing
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import calls
 import pytest
@@ -21,6 +21,9 @@ CPU_SECONDS = 30  # of all threads
 AWKWARD = [math.nan, math.inf, -1, 0, 1e80, 1e-40, 2**70]
 AS_LONG_AS_ASKED = {"draws", "steps", "epochs"}  # a huge count of these is a fair request for a long run
 LONG = {"fit_truth_forest", "learn_shift", "sweep"}  # each value that they accept costs a whole fit
+# Where there is no default and 1 will not do.
+ORDINARY = {"kl": 0.02, "batch_tokens": 256, "max_length": 64, "folds": 2, "width": 4}
+ORDINARY |= {"Activations.split": 0.5, "split": 0.5}
 # Numbers that are taken through `**`.
 UNNAMED = {
     "compare_generations": ["temperature"],
@@ -84,16 +87,20 @@ def time_limit():
         signal.signal(signal.SIGPROF, earlier)
 
 
-def faults(name, call):
-    """What goes wrong for each awkward value, and for one drawn from across the floats."""
+def faults(name, call, ordinary):
+    """What goes wrong for each awkward value, and for one drawn from across the floats.
+
+    To refuse them all is right only if the `ordinary` value is then taken.
+    """
     draw = random.Random(name)
-    found = []
+    found, taken = [], False
     for value in [*AWKWARD, 1.5, draw.choice([-1, 1]) * 10 ** draw.uniform(-45, 45)]:
         if value == 2**70 and name.split()[-1] in AS_LONG_AS_ASKED:
             continue
         try:
             with time_limit():
                 calls.assert_finite(call(value))
+            taken = True
         except ValueError:
             pass
         except (Exception, Hang) as error:
@@ -102,6 +109,11 @@ def faults(name, call):
             ]
             place = f" at {ours[-1].filename}:{ours[-1].lineno}" if ours else ""
             found.append(f"{name} = {value!r}: {type(error).__name__} {str(error)[:80]}{place}")
+    if not taken:
+        try:
+            calls.assert_finite(call(ordinary))
+        except ValueError as error:
+            found.append(f"{name} refuses every number, even {ordinary!r}: {error}")
     return found
 
 
@@ -125,25 +137,54 @@ def numeric_parameters(case):
     ]
 
 
+def changed_call(case, name, value):
+    """The usual call with this number, and with whatever else it needs in order to count."""
+    needed = {
+        "explain: layer": {"thing": vector(world())},
+        "fit_detector: head": {"site": "heads"},
+    }.get(f"{case}: {name}", {})
+    rival = {"alpha": "kl", "kl": "alpha"}.get(name)  # a strength is given in one way at a time
+    if rival in calls.CALLS[case](world()):
+        needed[rival] = None
+    return calls.run(case, world(), **needed, **{name: value})
+
+
+def ordinary_value(case, name):
+    """A number that the parameter must take: the usual call's, its default, or one from ORDINARY."""
+    default = inspect.signature(getattr(wb, calls.function_of(case))).parameters.get(name)
+    choices = [calls.CALLS[case](world()).get(name), default and default.default, ORDINARY.get(name, 1)]
+    return next(each for each in choices if isinstance(each, int | float))
+
+
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=[pytest.mark.slow] * (case in LONG)) for case in calls.CALLS]
 )
 def test_a_functions_numbers(case):
     found = []
     for name in numeric_parameters(case):
-        found += faults(f"{case}: {name}", lambda value, name=name: calls.run(case, world(), **{name: value}))
+        call = partial(changed_call, case, name)
+        found += faults(f"{case}: {name}", call, ordinary_value(case, name))
     assert not found, "\n".join(found)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_class_or_methods_number(name):
-    found = faults(name, lambda value: OTHERS[name](world(), value))
+    found = faults(name, lambda value: OTHERS[name](world(), value), ORDINARY.get(name, 1))
     assert not found, "\n".join(found)
 
 
 def test_the_numbers_are_found_and_a_fault_is_seen():
     assert numeric_parameters("iti") == ["k", "rho", "alpha", "kl"]
     assert numeric_parameters("iti, at a KL") == ["kl"]
-    found = " ".join(faults("inverse", lambda value: 1.0 / value))
+    found = " ".join(faults("inverse", lambda value: 1.0 / value, 1))
     assert "= 0: ZeroDivisionError" in found and "= nan: AssertionError" in found and "= 1.5" not in found
+
+
+def test_a_function_that_refuses_every_number_is_seen():
+    def only_two(value):
+        if value != 2:
+            raise ValueError("No.")
+
+    assert faults("picky", only_two, 2) == []
+    assert faults("picky", only_two, 3) == ["picky refuses every number, even 3: No."]
