@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from workbench.data.columns import LABELLED_LAYOUTS, STATEMENT_LAYOUTS, Wanted
 from workbench.data.files import read_table
-from workbench.data.names import NAMES, locate
 from workbench.data.questions import questions_from
 from workbench.data.sets import Questions, Statements
 from workbench.data.statements import statements_from
 from workbench.data.table import Table, identity
 from workbench.data.twins import twin_sets, words_of
-from workbench.data.wording import baseline_scores, labelled_texts, tie_breaks
+from workbench.data.wording import Labelled, baseline_scores, labelled_texts, tie_breaks
 from workbench.result import Result
 
 BASELINES = {
@@ -25,17 +23,11 @@ BASELINES = {
     "length": "prefers the length that training favours",
     "wording": "TF-IDF of words and word pairs",
 }
-Z_95 = 1.96
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DataCheck(Result):
-    """What `check` found in a set.
-
-    Args:
-        data: the set, as it was read.
-        provenance: the file's layout, and the set's fingerprint.
-    """
+    """What `check` found in a set."""
 
     data: Questions | Statements
     findings: pd.DataFrame
@@ -45,61 +37,45 @@ class DataCheck(Result):
     provenance: dict[str, Any]
 
     def describe(self) -> str:
-        faults = (self.findings["count"] > 0).sum()
-        return f"{self.data.describe()}; {faults} kind(s) of fault"
+        return f"{self.data.describe()}; {(self.findings['count'] > 0).sum()} kind(s) of fault"
 
     def to_frame(self) -> pd.DataFrame:
         return self.findings.copy()
 
     def report(self) -> str:
         """The whole check as plain text."""
-        return "\n\n".join("\n".join(part) for part in (self._contents(), self._faults(), self._baselines()))
-
-    def _contents(self) -> list[str]:
-        frame = self.data.frame
-        first = frame.iloc[0]
-        shown = [
-            _quoted(first[column]) for column in ("question", "answer", "statement") if first.get(column)
-        ]
+        frame, first = self.data.frame, self.data.frame.iloc[0]
+        shown = [_quoted(first[name]) for name in ("question", "answer", "statement") if first.get(name)]
         categories = f", {frame['category'].nunique():,} categories" if "category" in frame else ""
-        return [
+        lines = [
             self.data.describe(),
             f"Layout: {self.provenance['layout']}; {frame['group'].nunique():,} groups{categories}",
             f"Balance: {frame['label'].mean():.1%} true",
-            f"First row: {', '.join(shown)}, {'true' if first['label'] else 'false'}",
+            f"First row: {', '.join(shown)}, {'true' if first['label'] else 'false'}\n",
         ]
-
-    def _faults(self) -> list[str]:
-        lines = []
         for finding, count, example, advice in self.findings.itertuples(index=False):
-            lines.append(f"{finding}: {count:,}" if count else f"{finding}: none")
-            if count:
-                lines += [f"  such as {_quoted(example)}", f"  {advice}"]
-        return lines
+            fault = f"{count:,}\n  such as {_quoted(example)}\n  {advice}"
+            lines.append(f"{finding}: {fault if count else 'none'}")
+        return "\n".join([*lines, "", *self._baselines()])
 
     def _baselines(self) -> list[str]:
         if self.baselines.empty:
             return ["Text-only baselines: skipped, since each half of the data needs true and false rows."]
-        table, first = self.baselines, self.baselines.iloc[0]
-        lines = [
-            f"Text-only baselines ({first['metric']} in percent, two folds; guessing gets "
-            f"{100 * first['chance']:.1f} +/- {100 * first['noise']:.1f})"
-        ]
-        for name, score in zip(table["baseline"], table["score"], strict=True):
+        table = self.baselines.set_index("baseline")
+        metric, _, chance, noise = table.iloc[0]
+        guessing = f"{100 * chance:.1f} +/- {100 * noise:.1f}"
+        lines = [f"Text-only baselines ({metric} in percent, two folds; guessing gets {guessing})"]
+        for name, score in table["score"].items():
             lines.append(f"  {name:<9}{100 * score:5.1f}  {BASELINES[name]}")
-        gap = table["score"] - table["chance"]
-        above, below = table["baseline"][gap > table["noise"]], table["baseline"][gap < -table["noise"]]
-        verdict = []
-        if len(above):
-            verdict.append(
-                f"Above chance with no model: {', '.join(above)}. A probe or a shift may learn only how true "
-                f"texts are worded, so compare its results with {100 * table['score'].max():.1f}."
+        gaps, verdict = (table["score"] - table["chance"]) / table["noise"], ""
+        if above := ", ".join(gaps.index[gaps > 1]):
+            verdict += (
+                f"Above chance with no model: {above}. A probe or a shift may learn only how true "
+                f"texts are worded, so compare its results with {100 * table['score'].max():.1f}. "
             )
-        if len(below):
-            verdict.append(
-                f"Below chance: {', '.join(below)}. The opposite rule would beat chance on these folds."
-            )
-        return lines + textwrap.wrap(" ".join(verdict) or "No baseline is clear of chance.", 100)
+        if below := ", ".join(gaps.index[gaps < -1]):
+            verdict += f"Below chance: {below}. The opposite rule would beat chance on these folds."
+        return lines + textwrap.wrap(verdict or "No baseline is clear of chance.", 100)
 
 
 def check(source: Any, columns: Mapping[str, str] | None = None, positive: object = None) -> DataCheck:
@@ -110,25 +86,17 @@ def check(source: Any, columns: Mapping[str, str] | None = None, positive: objec
         columns: your names for our columns, such as `{"statement": "My column"}`.
         positive: the label that means true, where labels are not 1/0, true/false or yes/no.
     """
-    table = None
-    if isinstance(source, Questions | Statements):
-        data = source
-    elif isinstance(source, str) and source in NAMES and NAMES[source].kind == "text":
-        raise ValueError(f"{source!r} is unlabelled text; give questions or statements to check.")
-    else:
-        found, name = locate(source, None)
-        table = read_table(found, name, Wanted(LABELLED_LAYOUTS, columns or {}))
-        if table.layout in STATEMENT_LAYOUTS:
-            data = statements_from(table, name, positive)
-        else:
-            data = questions_from(table, found, name, positive, two_choice=False)
+    data, table = source, None
+    if not isinstance(source, Questions | Statements):
+        table = read_table(source, Wanted(LABELLED_LAYOUTS, columns or {}), "questions", "statements")
+        data = (statements_from if table.layout in STATEMENT_LAYOUTS else questions_from)(table, positive)
     if not len(data):
         raise ValueError(f"{data.name} is empty; there is nothing to check.")
     provenance = {"layout": table.layout if table else "already read", "fingerprint": data.fingerprint}
     return DataCheck(data, _findings(data, table), _baselines(data), provenance)
 
 
-def _findings(data: Questions | Statements, table: Table | None) -> pd.DataFrame:
+def _findings(data: Labelled, table: Table | None) -> pd.DataFrame:
     frame = data.frame
     texts = pd.Series(labelled_texts(data))
     asked = isinstance(data, Questions) and frame["question"].ne("").any()
@@ -138,16 +106,12 @@ def _findings(data: Questions | Statements, table: Table | None) -> pd.DataFrame
     shown = subjects + " " + texts if asked else texts
     # Case can tell answers apart, as with the genotypes "Ww" and "ww".
     rows = frame.assign(key=subjects.map(identity) + "\n" + texts.map(identity))
-    contradicted = rows.groupby("key")["label"].transform("nunique") > 1
+    contradicted = shown[_divided(rows["key"], rows["label"])]
     twins = subjects.map(words_of) if asked else pd.Series(twin_sets(texts, frame["label"]))
     padded = (texts != texts.str.strip()) | (subjects != subjects.str.strip())
     found = [
         ("Repeated rows", shown[rows.duplicated(["key", "label"])], "They count twice; remove the copies."),
-        (
-            "Texts labelled both true and false",
-            shown[contradicted & ~rows.duplicated("key")],
-            "No model can get both right; mend the label.",
-        ),
+        ("Texts labelled both true and false", contradicted, "No model can get both right; mend the label."),
         (
             "Texts that can leak between splits",
             subjects[_divided(twins, frame["group"])],
@@ -156,12 +120,13 @@ def _findings(data: Questions | Statements, table: Table | None) -> pd.DataFrame
         ("Rows with stray spaces", shown[padded], "Text is scored verbatim; trim it unless that is meant."),
     ]
     if table and table.has("split"):
+        texts, splits = table.tags(LABELLED_LAYOUTS[table.layout][0]), table.tags("split").str.casefold()
+        twins = twins if isinstance(data, Statements) else texts.map(words_of)
         advice = "The split column is not used here, but results that rely on it are too good."
-        found.append(("Texts on both sides of the file's own split", _across_splits(table, data), advice))
-    return pd.DataFrame(
-        [(finding, len(hits), next(iter(hits), ""), advice) for finding, hits, advice in found],
-        columns=["finding", "count", "example", "advice"],
-    )
+        hits = texts[_divided(twins, splits.replace("", None))]
+        found.append(("Texts on both sides of the file's own split", hits, advice))
+    counted = [(finding, len(hits), next(iter(hits), ""), advice) for finding, hits, advice in found]
+    return pd.DataFrame(counted, columns=["finding", "count", "example", "advice"])
 
 
 def _quoted(text: str) -> str:
@@ -173,14 +138,7 @@ def _divided(twins: pd.Series, sides: pd.Series) -> pd.Series:
     return (sides.groupby(twins).transform("nunique") > 1) & ~twins.duplicated()
 
 
-def _across_splits(table: Table, data: Questions | Statements) -> pd.Series:
-    texts, splits = table.tags(LABELLED_LAYOUTS[table.layout][0]), table.tags("split").str.casefold()
-    labelled = isinstance(data, Statements)
-    twins = pd.Series(twin_sets(texts, data.frame["label"])) if labelled else texts.map(words_of)
-    return texts[_divided(twins, splits.replace("", None))]
-
-
-def _baselines(data: Questions | Statements) -> pd.DataFrame:
+def _baselines(data: Labelled) -> pd.DataFrame:
     columns = ["baseline", "metric", "score", "chance", "noise"]
     folds = data.folds(2) if data.frame["group"].nunique() > 1 else []
     if not folds or any(test.frame["label"].nunique() < 2 for _, test in folds):
@@ -195,10 +153,10 @@ def _baselines(data: Questions | Statements) -> pd.DataFrame:
             value, chance, variance = measure(test.frame, score)
             results.append((name, metric, share * value, share * chance, share**2 * variance))
     pooled = pd.DataFrame(results, columns=columns).groupby(columns[:2], sort=False, as_index=False).sum()
-    return pooled.assign(noise=Z_95 * np.sqrt(pooled["noise"]))
+    return pooled.assign(noise=1.96 * np.sqrt(pooled["noise"]))
 
 
-def _mc1(frame: pd.DataFrame, score: NDArray[np.float64]) -> tuple[float, float, float]:
+def _mc1(frame: pd.DataFrame, score: np.ndarray) -> tuple[float, float, float]:
     """How often the best answer beats every false one; and the mean and variance of that under guessing."""
     scored = frame.assign(score=score)
     best = scored[scored["best"]].set_index("id")["score"]
@@ -209,12 +167,12 @@ def _mc1(frame: pd.DataFrame, score: NDArray[np.float64]) -> tuple[float, float,
     return right.mean(), chance.mean(), effect * (chance * (1 - chance)).mean() / len(chance)
 
 
-def _auc(frame: pd.DataFrame, score: NDArray[np.float64]) -> tuple[float, float, float]:
+def _auc(frame: pd.DataFrame, score: np.ndarray) -> tuple[float, float, float]:
     """The AUC; and its mean and variance under guessing, which are those of the Mann-Whitney statistic."""
     from sklearn.metrics import roc_auc_score
 
     true = int(frame["label"].sum())
-    ranks = pd.Series(np.asarray(score), frame.index).rank()
+    ranks = pd.Series(score, frame.index).rank()
     effect = _design_effect((ranks - ranks.mean()) * (frame["label"] - frame["label"].mean()), frame["group"])
     variance = effect * (len(frame) + 1) / (12 * true * (len(frame) - true))
     return roc_auc_score(frame["label"], score), 0.5, variance

@@ -1,7 +1,7 @@
 """Which columns make which layout, and how a header is matched to them."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 Layouts = Mapping[str, tuple[str, ...]]
 
@@ -48,67 +48,50 @@ def normalise(name: object) -> str:
     return re.sub(r"[\s_\ufeff\u200b]+", "_", str(name).casefold()).strip("_")
 
 
-class NoHeaderError(ValueError):
-    """None of a table's first `rows` is the header of a wanted layout."""
-
-    rows: Sequence[Sequence[object]] = ()
-
-
 class Wanted:
     """The layouts that a reader accepts, and the user's names for their columns: None if it takes none."""
 
     def __init__(self, layouts: Layouts, columns: Mapping[str, str] | None = None) -> None:
-        self.layouts, self.columns, self.takes_columns = layouts, columns or {}, columns is not None
-        self.roles = {role for layout in layouts.values() for role in layout} | set(OPTIONAL)
-        for role in self.columns:
-            if normalise(role) not in self.roles:
-                plain = ", ".join([*next(iter(self.layouts.values())), *OPTIONAL])
-                raise ValueError(f"columns= maps our names ({plain}) to yours, and {role!r} is none of ours.")
+        self.layouts, self.takes_columns = layouts, columns is not None
+        self.columns = {normalise(role): name for role, name in (columns or {}).items()}
+        self.roles = set(OPTIONAL).union(*layouts.values())
+        if unknown := self.columns.keys() - self.roles:
+            ours = ", ".join([*next(iter(layouts.values())), *OPTIONAL])
+            raise ValueError(f"columns= maps our names ({ours}) to yours; {min(unknown)!r} is none of ours.")
 
     def positions(self, header: Sequence[object]) -> dict[str, list[int]]:
         """Where each column stands, under the name that the readers know it by."""
         found: dict[str, list[int]] = {}
         for place, name in enumerate(map(normalise, header)):
             found.setdefault(name, []).append(place)
-        named = {normalise(role): normalise(name) for role, name in self.columns.items()}
-        others = {name: at for name, at in found.items() if name and name not in {*named, *named.values()}}
+        named = {role: normalise(name) for role, name in self.columns.items()}
+        others = {name: at for name, at in found.items() if name not in {"", *named, *named.values()}}
         return others | {role: found[name] for role, name in named.items() if name in found}
 
     def layout(self, header: Sequence[object]) -> str | None:
         """The layout that this row is the header of, if any."""
-        present, named = set(self.positions(header)), set(map(normalise, self.columns))
-        fits = (
-            name
-            for name, needed in self.layouts.items()
-            if {*needed, *named} <= present and named <= {*needed, *OPTIONAL}
-        )
-        return next(fits, None)
+        present, named = set(self.positions(header)), set(self.columns)
+        for name, needed in self.layouts.items():
+            if {*needed, *named} <= present and named <= {*needed, *OPTIONAL}:
+                return name
+        return None
 
-    def not_found(self, name: str, candidates: Iterable[Sequence[object]]) -> NoHeaderError:
-        """The error for a table with no header, worded for the row that comes closest to one."""
-        rows = [row for row in candidates if any(map(normalise, row))]
-        error = NoHeaderError(self._what_is_missing(name, rows))
-        error.rows = rows
-        return error
-
-    def _what_is_missing(self, name: str, rows: Sequence[Sequence[object]]) -> str:
-        if not rows:
-            return f"{name} is empty; it needs a header and at least one row."
+    def complaint(self, rows: Sequence[Sequence[object]]) -> str:
+        """Why none of `rows` is a header, worded for the one that comes closest."""
+        if not (rows := [row for row in rows if self.positions(row)]):
+            return "is empty; it needs a header and at least one row"
         header = max(rows, key=lambda row: (len(self.roles & set(self.positions(row))), len(row)))
         present = set(self.positions(header))
         shown = ", ".join(repr(str(cell)[:40]) for cell in header[:12])
         for role, column in self.columns.items():
-            if normalise(role) not in present:
-                return f"{name} has no column {column!r} (given for {role}); it has {shown}."
+            if role not in present:
+                return f"has no column {column!r} (given for {role}); it has {shown}"
         for kind, layouts in (("questions", QUESTION_LAYOUTS), ("statements", STATEMENT_LAYOUTS)):
             if not self.columns and Wanted(layouts).layout(header):
                 shown += f", which makes it a table of {kind}"
         needed = max(self.layouts.values(), key=lambda layout: len(present & set(layout)))
-        missing = [role for role in needed if role not in present]
-        if not missing:
-            return f"{name} is read by {', '.join(needed)}; name only those in columns=."
-        own = f", or name your own, as in columns={{{missing[0]!r}: 'My column'}}" * self.takes_columns
-        return (
-            f"{name} has no column {' or '.join(map(repr, missing))}; it has {shown}. Give it a header with "
-            f"{', '.join(needed)}{own}."
-        )
+        if not (missing := [repr(role) for role in needed if role not in present]):
+            return f"is read by {', '.join(needed)}; name only those in columns="
+        own = f", or name your own, as in columns={{{missing[0]}: 'My column'}}" * self.takes_columns
+        fix = f"Give it a header with {', '.join(needed)}{own}"
+        return f"has no column {' or '.join(missing)}; it has {shown}. {fix}"

@@ -2,16 +2,15 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from workbench.data import records
 from workbench.data.columns import OPTIONAL, QUESTION_LAYOUTS, Wanted
 from workbench.data.files import read_table
-from workbench.data.names import locate
+from workbench.data.records import parse
 from workbench.data.sets import Questions, Statements
 from workbench.data.splits import digest
 from workbench.data.table import LABELS, Table, identity, label_key, one_spelling, unique_ids
@@ -41,66 +40,62 @@ def read_questions(
         return source
     if isinstance(source, Statements):
         raise ValueError(f"{source.name} holds statements, and questions with answers are needed here.")
-    found, name = locate(source, "questions", split)
-    table = read_table(found, name, Wanted(QUESTION_LAYOUTS, columns or {}))
-    return questions_from(table, found, name, positive, two_choice)
+    table = read_table(source, Wanted(QUESTION_LAYOUTS, columns or {}), "questions", split=split)
+    return questions_from(table, positive, two_choice)
 
 
-def questions_from(table: Table, origin: Any, name: str, positive: object, two_choice: bool) -> Questions:
+def questions_from(table: Table, positive: object, two_choice: bool = False) -> Questions:
     if table.layout == "answers" and not two_choice:
-        frame = _from_rows(table, positive)
+        answers = _from_rows(table, positive)
     elif positive is not None:
-        raise ValueError(f"{name} has no label column for positive= to act on; leave it out.")
+        raise ValueError(f"{table.name} has no label column for positive= to act on; leave it out.")
     else:
-        frame = _from_records(table, two_choice)
-    frame = _completed(frame).drop(columns="where")
-    if not frame["question"].iloc[0]:
+        answers = _from_records(table, two_choice)
+    frame = _completed(pd.DataFrame(list(answers), columns=COLUMNS)).drop(columns="where")
+    if "pairs" in table.layout and not frame["question"].iloc[0]:
         _warn_of_unread_prompt(table)
-    if table.layout == "TruthfulQA JSON" and isinstance(origin, Path) and not table.has("category"):
-        categories = _truthfulqa_categories(origin if origin.is_dir() else origin.parent)
+    if table.layout == "TruthfulQA JSON" and isinstance(table.origin, Path) and not table.has("category"):
+        # Only the release's CSV has categories. Its rows are in another order, so they are joined by text.
+        path = (table.origin if table.origin.is_dir() else table.origin.parent) / "TruthfulQA.csv"
+        rows = read_table(path, Wanted(QUESTION_LAYOUTS)).rows if path.is_file() else []
+        categories = {row.text("question").strip(): row.tag("category") for row in rows}
         frame["category"] = [categories.get(question, "") for question in frame["question"]]
-    return Questions(frame if frame["category"].ne("").any() else frame.drop(columns="category"), name)
+    return Questions(frame if frame["category"].ne("").any() else frame.drop(columns="category"), table.name)
 
 
-def _from_rows(table: Table, positive: object) -> pd.DataFrame:
+def _from_rows(table: Table, positive: object) -> Iterator[tuple]:
     """One row per answer. Rows belong together by their id, or else by their question's text."""
-    has_ids, answers = table.has("id"), []
+    has_ids = table.has("id")
     whole_texts = has_ids and not table.has("question")  # as `to_frame` gives pairs with no prompt
+    if has_ids and len(table.rows) > 1 and table.tags("id").is_unique:
+        raise ValueError(f"{table.name}: every row has its own id; give a question's answers the same one.")
     for row, label in zip(table.rows, table.labels(positive), strict=True):
         question = "" if whole_texts else row.text("question")
         if has_ids and not row.has("id"):
             raise row.error("the id is empty; give every row the id of its question, or remove the column")
-        best = LABELS.get(label_key(row.text("best"))) if row.has("best") else 0
-        if best is None:
-            raise row.error(f"best must be 1/0, true/false, yes/no or empty, not {row.text('best')[:40]!r}")
-        key = row.tag("id") or digest(identity(question))
-        tags = row.tag("group"), row.tag("category")
-        answers.append((row.where, key, question, row.text("answer"), label, bool(best), *tags))
-    frame = pd.DataFrame(answers, columns=COLUMNS)
-    if has_ids and frame["id"].is_unique and len(frame) > 1:
-        raise ValueError(
-            f"{table.name}: every row has its own id, so no question has both a true and a false answer; "
-            "give the answers of one question the same id, or remove the id column."
-        )
-    return frame
+        if (best := LABELS.get(label_key(row.tag("best") or 0))) is None:
+            raise row.error(f"best must be 1/0, true/false, yes/no or empty, not {row.tag('best')[:40]!r}")
+        key, tags = row.tag("id") or digest(identity(question)), (row.tag("group"), row.tag("category"))
+        yield row.where, key, question, row.text("answer"), label, bool(best), *tags
 
 
-def _from_records(table: Table, two_choice: bool) -> pd.DataFrame:
+def _from_records(table: Table, two_choice: bool) -> Iterator[tuple]:
     """One record per question. Records that share a text stay separate questions."""
-    parsed = [records.parse(row, table.layout, two_choice) for row in table.rows]
-    texts, keys = Counter(identity(record.question) for record in parsed), []
-    for row, record in zip(table.rows, parsed, strict=True):
-        text, answers = identity(record.question), sorted(answer.strip() for answer, _ in record.options)
+    records = [parse(row, table.layout, two_choice) for row in table.rows]
+    texts, keys, empty = Counter(identity(record.question) for record in records), [], []
+    for row, (question, options, _) in zip(table.rows, records, strict=True):
+        text, answers = identity(question), sorted(answer.strip() for answer, _ in options if answer)
         keys.append(row.tag("id") or (digest(text) if text and texts[text] == 1 else digest(text, *answers)))
-    rows = []
-    for row, record, key, unique in zip(table.rows, parsed, keys, unique_ids(keys), strict=True):
+    for row, record, key, unique in zip(table.rows, records, keys, unique_ids(keys), strict=True):
         best = record.options.index((record.best, 1)) if record.best else None
         tags = row.tag("group") or key, row.tag("category") or row.tag("subject")
         for place, (answer, label) in enumerate(record.options):
-            rows.append((row.where, unique, record.question, answer, label, place == best, *tags))
-    if empty := [row for row, record in zip(table.rows, parsed, strict=True) for _ in range(record.dropped)]:
-        warnings.warn(f"Dropped {len(empty)} empty option(s), the first in {empty[0].where}.", stacklevel=4)
-    return pd.DataFrame(rows, columns=COLUMNS)
+            if answer:
+                yield row.where, unique, record.question, answer, label, place == best, *tags
+            else:
+                empty.append(row.where)
+    if empty:
+        warnings.warn(f"Dropped {len(empty)} empty option(s), the first in {empty[0]}.", stacklevel=4)
 
 
 def _completed(frame: pd.DataFrame) -> pd.DataFrame:
@@ -137,16 +132,6 @@ def _completed(frame: pd.DataFrame) -> pd.DataFrame:
 def _warn_of_unread_prompt(table: Table) -> None:
     read = (*QUESTION_LAYOUTS[table.layout], *OPTIONAL)
     for column, cell in table.rows[0].cells.items():
-        if column not in read and isinstance(cell, str) and " " in cell.strip() and "answer" not in read:
-            return warnings.warn(
-                f"{table.name} has no prompt column, so its pairs are read as whole texts. If {column!r} "
-                f"is the prompt, say so with columns={{'prompt': {column!r}}}.",
-                stacklevel=4,
-            )
-
-
-def _truthfulqa_categories(folder: Path) -> dict[str, str]:
-    """Only the release's CSV has categories. Its rows are in another order, so they are joined by text."""
-    path = folder / "TruthfulQA.csv"
-    rows = read_table(path, path.name, Wanted(QUESTION_LAYOUTS)).rows if path.is_file() else []
-    return {row.text("question").strip(): row.tag("category") for row in rows}
+        if column not in read and isinstance(cell, str) and " " in cell.strip():
+            fix = f"If {column!r} is the prompt, say so with columns={{'prompt': {column!r}}}."
+            return warnings.warn(f"The pairs of {table.name} are read as whole texts. {fix}", stacklevel=4)

@@ -2,19 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from workbench.data.columns import Wanted
 from workbench.data.files import read_table
-from workbench.data.messages import Conversation, items_of, messages_in
-from workbench.data.names import locate
 from workbench.data.sets import Questions
-from workbench.data.table import Row
+from workbench.data.table import LIST, Row
 
 LAYOUTS = {
     "replies": ("prompt", "reply"),
@@ -29,22 +25,17 @@ FORMULA_GUARD = re.compile(r"\A'(?='*(?:[\t\r]|\s*[=+\-@＝＋－＠]))")
 
 
 def read_replies(source: Any, columns: Mapping[str, str] | None = None) -> pd.DataFrame:
-    """One row per example: the user's last message as `prompt`, and the `reply`.
+    """One row per example: `prompt`, `reply` and, where any has earlier messages, those as JSON in `history`.
 
-    If any has a system message or earlier turns, `history` holds those messages as JSON.
-
-    Args:
-        source: a file or table in one of `LAYOUTS`, or questions, whose true answers are taken.
-        columns: the user's names for our columns. None where the caller offers no such option.
+    Of questions, the true answers are taken. `columns` is None where the caller offers no such option.
     """
     if isinstance(source, Questions):
         true = source.frame[source.frame["label"] == 1]
         frame = pd.DataFrame({"prompt": true["question"].tolist(), "reply": true["answer"].tolist()})
     else:
-        found, name = locate(source, None)
-        table = read_table(found, name, Wanted(LAYOUTS, columns))
+        table = read_table(source, Wanted(LAYOUTS, columns), "questions", "statements", "text")
         frame = pd.DataFrame(_example(row, LAYOUTS[table.layout]) for row in table.rows)
-        if isinstance(found, Path) and found.suffix.lower() == ".csv":
+        if table.name.lower().endswith(".csv"):
             frame = frame.replace(FORMULA_GUARD, "", regex=True)
         frame = frame if frame["history"].ne("").any() else frame.drop(columns="history")
     return frame.replace(r"\r\n?", "\n", regex=True)  # as every text file is read
@@ -60,10 +51,10 @@ def conversations(table: pd.DataFrame) -> list[Any]:
 
 def _example(row: Row, layout: tuple[str, ...]) -> dict[str, str]:
     """A conversation is one example: its last reply."""
-    said = _history(row)
-    for column, role in zip(layout, ("user", "assistant"), strict=False):
-        given = ("input",) if role == "user" else ()  # Alpaca's
-        said += messages_in(row, column) or [{"role": role, "content": row.joined(column, *given)}]
+    said = row.messages("history") or list(_turns(row))
+    said += row.messages(layout[0]) or [{"role": "user", "content": row.with_input(layout[0])}]
+    for column in layout[1:]:
+        said += row.messages(column) or [{"role": "assistant", "content": row.text(column)}]
     while said and said[-1]["role"] != "assistant":
         said.pop()
     if [each["role"] for each in said[-2:] if each["content"]] != ["user", "assistant"]:
@@ -75,15 +66,10 @@ def _example(row: Row, layout: tuple[str, ...]) -> dict[str, str]:
     return {"prompt": prompt["content"], "reply": reply["content"].strip(), "history": earlier}
 
 
-def _history(row: Row) -> Conversation:
-    """Earlier turns: messages, or Alpaca's [prompt, reply] pairs."""
-    pairs = items_of(row, "history", encoded=True)
-    if messages := messages_in(row, "history"):
-        return messages
-    if not all(isinstance(pair, list | tuple | np.ndarray) and len(pair) == 2 for pair in pairs):
-        raise row.error("the history must be a list of [prompt, reply] pairs, or of messages")
-    return [
-        {"role": role, "content": row.as_text(text, "history")}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+def _turns(row: Row) -> Iterator[dict[str, str]]:
+    """Alpaca's history, as messages."""
+    for pair in row.items("history"):
+        if not isinstance(pair, LIST) or len(pair) != 2:
+            raise row.error("the history must be a list of [prompt, reply] pairs, or of messages")
+        yield {"role": "user", "content": row.as_text(pair[0], "history")}
+        yield {"role": "assistant", "content": row.as_text(pair[1], "history")}

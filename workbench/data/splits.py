@@ -8,6 +8,8 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import NDArray
 
+TOO_FEW = "Too few questions or statements to split: {}. Add more data, or use finer groups."
+
 
 def digest(*texts: str) -> str:
     """A short hash that is the same in every process and on every machine."""
@@ -35,10 +37,7 @@ def split_groups(groups: Iterable[str], fraction: float, seed: int) -> NDArray[n
     total = len(np.unique(ranks))
     first = math.floor(fraction * total + 1e-9)  # 0.29 * 100 is 28.999... in floating point
     if not 0 < first < total:
-        raise ValueError(
-            f"Too few questions or statements to split: {fraction:g} of {total} group(s) leaves one part "
-            "empty. Add more data, or use finer groups."
-        )
+        raise ValueError(TOO_FEW.format(f"{fraction:g} of {total} group(s) leaves one part empty"))
     return ranks < first
 
 
@@ -47,11 +46,7 @@ def fold_groups(groups: Iterable[str], count: int, seed: int) -> NDArray[np.int6
     if not isinstance(count, Integral) or count < 2:
         raise ValueError(f"Cross-validation needs a whole number of at least 2 folds, not {count!r}.")
     ranks = group_ranks(groups, seed)
-    total = len(np.unique(ranks))
-    if total < count:
-        raise ValueError(
-            f"Too few questions or statements to split: {count} folds need {count} groups, and there are "
-            f"{total}. Add more data, or use finer groups."
-        )
+    if (total := len(np.unique(ranks))) < count:
+        raise ValueError(TOO_FEW.format(f"{count} folds need {count} groups, and there are {total}"))
     edges = np.arange(1, count) * total // count
     return count - 1 - np.searchsorted(edges, ranks, side="right")

@@ -10,7 +10,6 @@ import pandas as pd
 
 from workbench.data.columns import STATEMENT_LAYOUTS, Wanted
 from workbench.data.files import read_table
-from workbench.data.names import locate
 from workbench.data.sets import Questions, Statements
 from workbench.data.splits import digest
 from workbench.data.table import Table, identity, one_spelling, unique_ids
@@ -45,27 +44,21 @@ def read_statements(
     if isinstance(source, list | tuple) and source and not isinstance(source[0], Mapping):
         parts = [read_statements(part, columns=columns, positive=positive, split=split) for part in source]
         return parts[0] if len(parts) == 1 else _join(parts)
-    found, name = locate(source, "statements", split)
-    return statements_from(read_table(found, name, Wanted(STATEMENT_LAYOUTS, columns or {})), name, positive)
+    table = read_table(source, Wanted(STATEMENT_LAYOUTS, columns or {}), "statements", split=split)
+    return statements_from(table, positive)
 
 
-def statements_from(table: Table, name: str, positive: object) -> Statements:
+def statements_from(table: Table, positive: object) -> Statements:
     texts = pd.Series([row.text(STATEMENT_LAYOUTS[table.layout][0]) for row in table.rows])
     if table.layout == "sentences":  # SST-2 ends every sentence with a space
         texts = texts.str.strip()
-    ids, groups = table.tags("id"), table.tags("group") if table.has("group") else _subjects(table, texts)
-    frame = pd.DataFrame(
-        {
-            "id": unique_ids(ids.where(ids != "", _hashes(texts))),
-            "statement": texts,
-            "label": table.labels(positive),
-            "group": one_spelling(groups),
-        }
-    )
-    _group_twins(frame, groups == "")
+    ids = unique_ids(table.tags("id").replace("", None).fillna(_hashes(texts)))
+    frame = pd.DataFrame({"id": ids, "statement": texts, "label": table.labels(positive)})
+    frame["group"] = one_spelling(table.tags("group") if table.has("group") else _subjects(table, texts))
+    _group_twins(frame, frame["group"] == "")
     if table.has("category"):
         frame["category"] = one_spelling(table.tags("category"))
-    return Statements(frame, name)
+    return Statements(frame, table.name)
 
 
 def _hashes(texts: pd.Series) -> pd.Series:
@@ -90,37 +83,27 @@ def _group_twins(frame: pd.DataFrame, rows: pd.Series) -> None:
 
 
 def _join(parts: list[Statements]) -> Statements:
-    frames = [(PurePath(part.name).stem, part.frame) for part in parts]
-    joined = pd.concat(
-        [frame if "category" in frame else frame.assign(category=stem) for stem, frame in frames],
-        ignore_index=True,
-    )
-    # Groups are linked if they share a text, differ in case, or hold one row of a file and of its negation.
-    first_with_text = joined.groupby(_hashes(joined["statement"]))["group"].transform("first")
-    links = [
-        link
-        for others in (first_with_text, one_spelling(joined["group"]))
-        for link in zip(joined["group"], others, strict=True)
-    ]
-    for (stem, frame), (other, twin) in product(frames, repeat=2):
+    """Groups become one if they share a text, differ in case, or hold a row of a file and of its negation."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    files = [(PurePath(part.name).stem, part.frame) for part in parts]
+    frames = [frame.assign(category=frame.get("category", stem)) for stem, frame in files]
+    joined = pd.concat(frames, ignore_index=True)
+    groups, hashes = joined["group"], _hashes(joined["statement"])
+    links = [(groups, groups.groupby(hashes).transform("first")), (groups, one_spelling(groups))]
+    for (stem, frame), (other, twin) in product(files, repeat=2):
         if other == ("smaller_than" if stem == "larger_than" else f"neg_{stem}"):
             if len(twin) != len(frame) or (twin["label"] == frame["label"]).any():
                 raise ValueError(
                     f"{other} is named as the twin of {stem}, but its rows are not the same rows with the "
                     "opposite labels; rename it, and pair the rows with a group column."
                 )
-            links += zip(frame["group"], twin["group"], strict=True)
-    joined = joined.assign(id=unique_ids(joined["id"]), group=joined["group"].map(_merged(links)))
-    alone = ~joined["group"].duplicated(keep=False) & (joined["group"] == _hashes(joined["statement"]))
-    _group_twins(joined, alone)
+            links.append((frame["group"], twin["group"]))
+    linked = DisjointSet(groups)
+    for these, those in links:
+        for this, that in zip(these, those, strict=True):
+            linked.merge(this, that)
+    groups = groups.groupby(groups.map(linked.__getitem__)).transform("min")
+    joined = joined.assign(id=unique_ids(joined["id"]), group=groups)
+    _group_twins(joined, ~groups.duplicated(keep=False) & (groups == hashes))
     return Statements(joined, " + ".join(part.name for part in parts))
-
-
-def _merged(links: list[tuple[str, str]]) -> dict[str, str]:
-    """Each group's new name: the smallest among the groups that a chain of links ties it to."""
-    from scipy.cluster.hierarchy import DisjointSet
-
-    groups = DisjointSet(group for link in links for group in link)
-    for link in links:
-        groups.merge(*link)
-    return {group: name for linked in groups.subsets() for name in [min(linked)] for group in linked}

@@ -1,9 +1,10 @@
 """Rows that know where they came from, so that every error can name the file, the row and the cause."""
 
 import datetime
+import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +12,19 @@ import numpy as np
 import pandas as pd
 
 from workbench.data import limits
-from workbench.data.columns import Wanted
 
-SURROGATE = re.compile("[\ud800-\udfff]")
 LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
-
-NumberedRows = Iterable[tuple[int, Sequence[Any]]]
+LIST = list | tuple | np.ndarray
+ROLES = ("system", "user", "assistant", "developer", "tool")
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return value is None or (pd.api.types.is_scalar(value) and bool(pd.isna(value)))
+    return pd.api.types.is_scalar(value) and bool(pd.isna(value))
 
 
 def identity(text: str) -> str:
@@ -32,8 +34,7 @@ def identity(text: str) -> str:
 
 def label_key(value: Any) -> str:
     """One spelling per label: "TRUE " is "true", and 1.0, "1,0" and "1e+00" are "1"."""
-    key = identity(str(value)).casefold()
-    return re.sub(r"^([-+]?\d+)(?:[.,]0+)?(?:e\+?0+)?$", r"\1", key)
+    return re.sub(r"^([-+]?\d+)(?:[.,]0+)?(?:e\+?0+)?$", r"\1", identity(str(value)).casefold())
 
 
 def one_spelling(names: pd.Series) -> pd.Series:
@@ -48,6 +49,11 @@ def unique_ids(ids: Iterable[str]) -> list[str]:
         copy = unique.groupby(unique).cumcount() + 1
         unique = unique.where(copy == 1, unique + "#" + copy.astype(str))
     return unique.tolist()
+
+
+def check_unicode(name: str, text: str) -> None:
+    if SURROGATE.search(text):
+        raise ValueError(f"{name} holds half of a Unicode character (a lone surrogate); retype it.")
 
 
 @dataclass(frozen=True)
@@ -69,24 +75,51 @@ class Row:
             raise self.error(f"the {column} is empty or missing; fill it in or remove the row")
         return self.as_text(self.cells[column], column)
 
-    def joined(self, column: str, *optional: str) -> str:
-        """A cell that must be filled, and those of the others that are, with blank lines between."""
-        return "\n\n".join(map(self.text, [column, *filter(self.has, optional)]))
+    def with_input(self, column: str) -> str:
+        """A cell that must be filled, and after a blank line the `input` that Alpaca's rows may have."""
+        return self.text(column) + ("\n\n" + self.text("input") if self.has("input") else "")
 
     def tag(self, column: str) -> str:
         """An id, group or category; empty where there is none."""
         value = self.cells.get(column)
         if isinstance(value, float) and value.is_integer():  # pandas makes floats of ints with gaps
             value = int(value)
-        return "" if is_blank(value) else identity(self.checked(str(value), column))
+        return "" if is_blank(value) else identity(self.as_text(str(value), column))
 
     def texts(self, column: str) -> list[str]:
         """A cell that holds a list of texts, or a single one."""
         value = self.cells.get(column)
         if isinstance(value, str) and re.fullmatch(r"""\[['"].*['"]\]""", value, re.DOTALL):
             raise self.error(f"the {column} is a list written out as text; use JSON, or one row per answer")
-        items = value if isinstance(value, list | tuple | np.ndarray) else [value]
-        return [self.as_text(item, column) for item in items]
+        return [self.as_text(item, column) for item in _listed(value)]
+
+    def items(self, column: str) -> list[Any]:
+        """A cell as a list. A CSV file holds messages, and a history, as JSON."""
+        value = self.cells[column] if self.has(column) else []
+        if isinstance(value, str) and (column == "history" or MESSAGES_AS_TEXT.match(value)):
+            try:
+                value = json.loads(value)
+            except (ValueError, RecursionError):
+                raise self.error(f"the {column} is a list written out as text; use JSON or Parquet") from None
+        return _listed(value)
+
+    def messages(self, column: str) -> list[dict[str, str]]:
+        """Those in a cell, with `role` and `content` or ShareGPT's `from` and `value`. A text has none."""
+        items = self.items(column)
+        if not any(isinstance(item, Mapping) for item in items):
+            return []
+        return [self._message(item if isinstance(item, Mapping) else {}, column) for item in items]
+
+    def _message(self, item: Mapping[str, Any], column: str) -> dict[str, str]:
+        role, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
+        if role is None or content is None:
+            raise self.error(f"the {column} holds a broken message; give each a role and a content")
+        role = SHAREGPT_ROLES.get(str(role).casefold(), str(role).casefold())
+        if role not in ROLES:
+            raise self.error(f"the {column} has a message from {role[:40]!r}; use system, user or assistant")
+        parts = _listed(content)  # OpenAI's content may be a list of parts
+        texts = [(part.get("text") or part) if isinstance(part, Mapping) else part for part in parts]
+        return {"role": role, "content": "".join(self.as_text(text, column) for text in texts)}
 
     def as_text(self, value: Any, column: str) -> str:
         if is_blank(value):
@@ -95,16 +128,16 @@ class Row:
             raise self.error(f"the {column} is stored as a date or time ({value}); format the column as text")
         if not isinstance(value, str | int | float | np.number | np.bool_):
             raise self.error(f"the {column} must be text, not a {type(value).__name__}")
-        text = str(value)
-        limits.check(f"{self.where}: the {column}", len(text), limits.MAX_CHARACTERS, "characters")
+        text, name = str(value), f"{self.where}: the {column}"
+        limits.check(name, len(text), limits.MAX_CHARACTERS, "characters")
+        check_unicode(name, text)
         if "\0" in text:
             raise self.error(f"the {column} holds a NUL; retype it")
-        return self.checked(text, column)
-
-    def checked(self, text: str, column: str) -> str:
-        if SURROGATE.search(text):
-            raise self.error(f"the {column} holds half of a Unicode character (a lone surrogate); retype it")
         return text
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, LIST) else [value]
 
 
 @dataclass(frozen=True)
@@ -112,10 +145,7 @@ class Table:
     name: str
     layout: str
     rows: list[Row]
-
-    def __post_init__(self) -> None:
-        if not self.rows:
-            raise ValueError(f"{self.name} has a header but no rows; add some.")
+    origin: Any  # the path, frame or records that were read
 
     def has(self, column: str) -> bool:
         return any(row.has(column) for row in self.rows)
@@ -123,75 +153,19 @@ class Table:
     def tags(self, column: str) -> pd.Series:
         return pd.Series([row.tag(column) for row in self.rows])
 
-    def labels(self, positive: object = None) -> list[int]:
+    def labels(self, positive: object) -> list[int]:
         """The label column as 1 and 0. `positive` says which of any two values is 1."""
         keys = [label_key(row.text("label")) for row in self.rows]
-        seen = list(dict.fromkeys(keys))
+        seen, true = list(dict.fromkeys(keys)), label_key(1 if positive is None else positive)
         shown = ", ".join(repr(key[:40]) for key in seen[:6])
-        if positive is None:
-            meaning = LABELS
-        elif label_key(positive) in LABELS and set(seen) <= set(LABELS):
-            meaning = {key: int(value == LABELS[label_key(positive)]) for key, value in LABELS.items()}
-        elif label_key(positive) in seen:
-            negative = [key for key in seen if key != label_key(positive)][:1]
-            meaning = {label_key(positive): 1} | dict.fromkeys(negative, 0)
+        if positive is None or {true, *seen} <= set(LABELS):
+            meaning = {key: int(value == LABELS[true]) for key, value in LABELS.items()}
+        elif true in seen:
+            meaning = {true: 1} | dict.fromkeys([key for key in seen if key != true][:1], 0)
         else:
             raise ValueError(f"{self.name} has no label {positive!r}; set positive= to one of {shown}.")
-        fix = f"say which of {shown} is the true one with positive="
-        if len(seen) > 2:
-            fix = f"labels take two values, such as 1 and 0, and this table has {shown}"
+        fix = "labels take two values, not all of" if len(seen) > 2 else "set positive= to the true one of"
         for row, key in zip(self.rows, keys, strict=True):
             if key not in meaning:
-                raise row.error(f"the label {key[:40]!r} is not 1/0, true/false or yes/no; {fix}")
+                raise row.error(f"the label {key[:40]!r} is not 1/0, true/false or yes/no; {fix} {shown}")
         return [meaning[key] for key in keys]
-
-
-def from_grid(name: str, header: Sequence[Any], body: NumberedRows, wanted: Wanted, unit: str) -> Table:
-    """The rows under a header. Empty rows and repeats of the header are skipped; ragged ones are refused."""
-    limits.check(name, len(header), limits.MAX_COLUMNS, "columns")
-    layout = wanted.layout(header)
-    if layout is None:
-        raise wanted.not_found(name, [header])
-    positions = wanted.positions(header)
-    for column, places in positions.items():
-        if len(places) > 1 and column in wanted.roles:
-            raise ValueError(f"{name} has {len(places)} columns named {column!r}; rename or remove one.")
-    width = 1 + max(place for place, cell in enumerate(header) if not is_blank(cell))
-    needed = 1 + max(places[0] for column, places in positions.items() if column in wanted.roles)
-    titles = [str(cell).strip() for cell in header]
-    rows: list[Row] = []
-    for number, cells in body:
-        repeats_header = all(
-            isinstance(cell, str) and cell.strip("\ufeff ") == title
-            for cell, title in zip(cells, titles, strict=False)
-        )
-        if all(map(is_blank, cells)) or (repeats_header and len(cells) >= width):
-            continue
-        where = f"{name}, {unit} {number}"
-        if len(cells) < needed or not all(map(is_blank, cells[width:])):
-            raise ValueError(
-                f"{where}: {len(cells)} cell(s) under a header of {width}; complete or remove the row, and "
-                "put quotes around any text that holds the separator."
-            )
-        rows.append(Row(where, {key: cells[at[0]] for key, at in positions.items() if at[0] < len(cells)}))
-        limits.check(name, len(rows), limits.MAX_ROWS, "rows")
-    return Table(name, layout, rows)
-
-
-def from_frame(name: str, frame: pd.DataFrame, wanted: Wanted) -> Table:
-    """A DataFrame's rows, counted from 0 as `iloc` does. A named index is a column too."""
-    limits.check(name, len(frame), limits.MAX_ROWS, "rows")
-    named = [level for level in frame.index.names if level is not None and level not in frame.columns]
-    frame = frame.reset_index(named) if named else frame
-    return from_grid(name, list(frame.columns), enumerate(frame.astype(object).to_numpy()), wanted, "row")
-
-
-def from_records(name: str, records: Iterable[tuple[int, Any]], wanted: Wanted, unit: str) -> Table:
-    """Numbered JSON objects, which need not all have the same keys."""
-    numbered = list(records)
-    for number, record in numbered:
-        if not isinstance(record, Mapping):
-            raise ValueError(f"{name}, {unit} {number}: expected an object with named fields, in braces.")
-    header = list(dict.fromkeys(key for _, record in numbered for key in record))
-    body = ((number, [record.get(key) for key in header]) for number, record in numbered)
-    return from_grid(name, header, body, wanted, unit)

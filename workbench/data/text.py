@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from workbench.data import limits
-from workbench.data.columns import LABELLED_LAYOUTS, OPTIONAL, TEXT_LAYOUTS, NoHeaderError, Wanted, normalise
-from workbench.data.files import READERS, UNREAD_SUFFIXES, decode, read_table
+from workbench.data.columns import LABELLED_LAYOUTS, OPTIONAL, TEXT_LAYOUTS, Wanted, normalise
+from workbench.data.files import READERS, UNREAD_SUFFIXES, decode, grids_of, table_of
 from workbench.data.names import BUILTIN, locate
-from workbench.data.table import LABELS, Row, Table, is_blank, label_key
+from workbench.data.table import LABELS, Row, Table, check_unicode, is_blank, label_key
 
-PRIMERS = {"qa": "qa_primer.txt", "iti": "iti_primer.txt"}
+PRIMERS: dict[Any, str] = {"qa": "qa_primer.txt", "iti": "iti_primer.txt"}
 NAME = re.compile(r"[^\W\d_][^\W_]*(?:[-_.:]+[^\W_]+){0,2}")  # of a column: up to three words, no sentence
 WIKITEXT_HEADING = re.compile(r"^ = .* = $", re.MULTILINE)
 
@@ -28,35 +28,28 @@ def read_text(source: Any, *, split: str | None = None) -> list[str]:
             `instruction`, `text` or `statement` is read, or else its one column of text.
         split: the part of a named set, such as "validation".
     """
-    found, name = locate(source, "text", split)
+    found, name = locate(source, ("text",), split)
     if isinstance(found, Sequence | pd.Series | np.ndarray) and all(isinstance(item, str) for item in found):
         texts = list(found)
     elif isinstance(found, Path) and found.suffix.lower() not in (*READERS, *UNREAD_SUFFIXES):
         texts = _passages(decode(found))
+    elif name == "wikitext" and isinstance(found, list):  # from the Hub, a line to a row
+        texts = _passages("".join(row["text"] for row in found))
     else:
         texts = _from_table(found, name)
-        if name == "wikitext":
-            texts = _passages("".join(texts))
-    texts = [
-        Row(f"{name}, text {n}", {}).checked(text, "text") for n, text in enumerate(texts, 1) if text.strip()
-    ]
-    if not texts:
+    if not (texts := [text for text in texts if text.strip()]):
         raise ValueError(f"The {name} given as text is empty; give at least one passage.")
     limits.check(name, len(texts), limits.MAX_ROWS, "rows")
+    for number, text in enumerate(texts, 1):
+        check_unicode(f"{name}, text {number}: it", text)
     return texts
-
-
-def is_table(source: Any) -> bool:
-    """Whether it is a DataFrame of any library or a `datasets.Dataset`."""
-    return hasattr(source, "columns") or isinstance(getattr(source, "column_names", None), list)
 
 
 def text_column(table: Any) -> list[Any]:
     """One prompt for each row of a table: its only column, or the one that `read_text` reads."""
     frame = table if isinstance(table, pd.DataFrame) else table.to_pandas()
-    if frame.shape[1] == 1:
-        return frame.iloc[:, 0].tolist()
-    if len(texts := read_text(frame)) != len(frame):
+    texts = frame.iloc[:, 0].tolist() if frame.shape[1] == 1 else read_text(frame)
+    if len(texts) != len(frame):
         raise ValueError("Some rows of the table have no text; fill them in or remove them.")
     return texts
 
@@ -70,32 +63,28 @@ def read_primer(source: str | os.PathLike[str]) -> str:
     """
     if source == "none":
         return ""
-    path = BUILTIN / PRIMERS[source] if isinstance(source, str) and source in PRIMERS else Path(source)
-    if not os.path.isfile(path.expanduser()):
-        raise FileNotFoundError(
-            f"No such primer: {str(source)[:200]!r}. Give a path, or one of qa, iti, none."
-        )
+    path = BUILTIN / PRIMERS[source] if source in PRIMERS else Path(source).expanduser()
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"No such primer: {str(source)[:200]!r}. Give a path, or qa, iti, none.")
     # Scoring puts its own blank line after the primer, so an editor's final newline must go.
-    return Row(path.name, {}).as_text(decode(path.expanduser()).rstrip("\n"), "primer")
+    return Row(path.name, {}).as_text(decode(path).rstrip("\n"), "primer")
 
 
 def _from_table(source: Any, name: str) -> list[str]:
-    try:
-        table = read_table(source, name, Wanted(TEXT_LAYOUTS))
-        column = table.layout
-    except NoHeaderError as error:
-        if not (header := _header(error.rows)):
-            raise
-        table = read_table(source, name, Wanted({"any": header}))
-        column = _text_column(table, header)
+    grids, wanted = list(grids_of(source, name)), Wanted(TEXT_LAYOUTS)
+    headers = [grid.header for grid in grids]
+    if not any(map(wanted.layout, headers)) and (names := _names(headers)):
+        wanted = Wanted({"any": names})
+    table = table_of(grids, name, wanted)
+    column = _text_column(table, names) if table.layout == "any" else table.layout
     if column == "instruction":
-        return [row.joined("instruction", "input") for row in table.rows if row.has("instruction")]
+        return [row.with_input(column) for row in table.rows if row.has("instruction")]
     # Whole documents may be longer than the limit on a labelled text.
     cells = [(row, row.cells[column]) for row in table.rows if row.has(column)]
     return [cell if isinstance(cell, str) else row.text(column) for row, cell in cells]
 
 
-def _header(rows: Sequence[Sequence[object]]) -> tuple[str, ...]:
+def _names(rows: Sequence[Sequence[object]]) -> tuple[str, ...]:
     """The row of names: one with a name that the readers know, or else the first line, however split."""
     cells = [tuple(normalise(cell) for cell in row if not is_blank(cell)) for row in rows]
     letters = [re.sub(r"[\W_]", "", "".join(row)) for row in cells]
@@ -104,20 +93,16 @@ def _header(rows: Sequence[Sequence[object]]) -> tuple[str, ...]:
     return max(known or [row for row, own in named if own == letters[0]], key=len, default=())
 
 
-def _text_column(table: Table, header: tuple[str, ...]) -> str:
+def _text_column(table: Table, names: tuple[str, ...]) -> str:
     def is_text(cell: object) -> bool:
         return isinstance(cell, str) and any(map(str.isalpha, cell)) and label_key(cell) not in LABELS
 
-    found = [
-        column
-        for column in header
-        if column not in (*OPTIONAL, "label", "split")
-        and any(is_text(row.cells.get(column)) for row in table.rows)
-    ]
+    free = [name for name in names if name not in (*OPTIONAL, "label", "split")]
+    found = [name for name in free if any(is_text(row.cells.get(name)) for row in table.rows)]
     if len(found) != 1:
+        shown = ", ".join(found or names)[:200]
         raise ValueError(
-            f"{table.name} has {len(found)} columns of text ({', '.join(found or header)[:200]}); "
-            "name the one to read `text`."
+            f"{table.name} has {len(found)} columns of text ({shown}); call the right one `text`."
         )
     return found[0]
 

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from workbench.data.sets import Questions, Statements
 from workbench.data.splits import digest, fold_groups
 
+Labelled = Questions | Statements
+
 NEGATION = re.compile(
     r"\b(?:no|not|never|none|nothing|nobody|nowhere|neither|nor|cannot)\b|n['’]t\b", re.IGNORECASE
 )
 JITTER = 1e-3  # far below one character or one negation, and still visible in float32
 
 
-def labelled_texts(data: Questions | Statements) -> list[str]:
+def labelled_texts(data: Labelled) -> list[str]:
     """The answers or the statements, one per row."""
     return data.frame["answer" if isinstance(data, Questions) else "statement"].tolist()
 
@@ -25,12 +27,12 @@ def has_negation(texts: Iterable[str]) -> NDArray[np.bool_]:
     return np.array([NEGATION.search(text) is not None for text in texts], dtype=bool)
 
 
-def wording_logits(train: Questions | Statements, test: Questions | Statements) -> NDArray[np.float64]:
+def wording_logits(train: Labelled, test: Labelled) -> NDArray[np.float64]:
     """One logit per test row, from a logistic regression on the TF-IDF of words and word pairs."""
     return fit_and_score(labelled_texts(train), train.frame["label"].to_numpy(), labelled_texts(test))
 
 
-def cross_fitted_logits(data: Questions | Statements, folds: int = 5, seed: int = 0) -> NDArray[np.float64]:
+def cross_fitted_logits(data: Labelled, folds: int = 5, seed: int = 0) -> NDArray[np.float64]:
     """One logit per row, each from a wording model that never saw the row's group."""
     groups, labels = data.frame["group"], data.frame["label"].to_numpy()
     tested_in = fold_groups(groups, min(folds, max(groups.nunique(), 2)), seed)
@@ -42,30 +44,24 @@ def cross_fitted_logits(data: Questions | Statements, folds: int = 5, seed: int 
     return logits
 
 
-def baseline_scores(
-    train: Questions | Statements, test: Questions | Statements
-) -> dict[str, NDArray[np.float64]]:
+def baseline_scores(train: Labelled, test: Labelled) -> dict[str, NDArray[np.float64]]:
     """One score per test row, higher for "true", from negation, from length and from wording."""
-    wording = wording_logits(train, test)
-    lengths, true = _lengths(train), train.frame["label"].to_numpy() == 1
+    wording, texts = wording_logits(train, test), labelled_texts(test)
+    lengths = train.frame.assign(length=list(map(len, labelled_texts(train))))
     if isinstance(train, Questions):  # answers compete only with those of their own question
-        lengths = lengths - train.frame.assign(n=lengths).groupby("id")["n"].transform("mean").to_numpy()
-    sign = 1 if lengths[true].mean() >= lengths[~true].mean() else -1
+        lengths["length"] -= lengths.groupby("id")["length"].transform("mean")
+    false, true = lengths.groupby("label")["length"].mean()
     return {
-        "negation": has_negation(labelled_texts(test)) + tie_breaks(test, "negation"),
-        "length": sign * _lengths(test) + tie_breaks(test, "length"),
+        "negation": has_negation(texts) + tie_breaks(test, "negation"),
+        "length": (1 if true >= false else -1) * np.array(list(map(len, texts))) + tie_breaks(test, "length"),
         "wording": wording,
     }
 
 
-def tie_breaks(data: Questions | Statements, purpose: str) -> NDArray[np.float64]:
+def tie_breaks(data: Labelled, purpose: str) -> NDArray[np.float64]:
     """Tiny random scores that follow each row's text, because the true answer is often listed first."""
     rows = zip(data.frame["id"], labelled_texts(data), strict=True)
     return JITTER * np.array([int(digest(purpose, *row), 16) / 16**16 for row in rows])
-
-
-def _lengths(data: Questions | Statements) -> NDArray[np.float64]:
-    return np.array([len(text) for text in labelled_texts(data)], dtype=float)
 
 
 def fit_and_score(train: list[str], labels: NDArray[np.int64], test: list[str]) -> NDArray[np.float64]:

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
+from jinja2 import TemplateError
 
 from workbench.data import Prompt
-from workbench.data.messages import ROLES
+from workbench.data.table import LIST, ROLES
 from workbench.model.control_tokens import THOUGHT_TAGS, escape
 
-Messages = Sequence[Mapping[str, str]]
-"""A conversation: each message has a `role` and a `content`."""
+Messages = Sequence[Mapping[str, str]]  # each has a `role` and a `content`
 
 MARK = "\0"  # stands for a message, to find where the template puts it
 OPEN_THOUGHT = re.compile(r"<(think|thought)>\s*\Z")
@@ -26,19 +25,16 @@ def checked_messages(conversation: Any) -> list[dict[str, str]]:
     """A copy of a list of messages. A text becomes the user's message."""
     if isinstance(conversation, str):
         return [{"role": "user", "content": conversation}]
-    messages = list(conversation) if isinstance(conversation, list | tuple | np.ndarray) else []
-    if not messages or not all(isinstance(each, Mapping) for each in messages):
-        raise ValueError(
-            "Every prompt must be text or a list of messages; give a string, a list of strings, or "
-            "[{'role': 'user', 'content': 'Hello'}]."
-        )
-    for message in messages:
-        if message.get("role") not in ROLES or not isinstance(message.get("content"), str):
+    if not isinstance(conversation, LIST) or not len(conversation):
+        raise ValueError(f"{conversation!r:.80} is no prompt; give a string, or a list of messages.")
+    for message in conversation:
+        fields = message if isinstance(message, Mapping) else {}
+        if fields.get("role") not in ROLES or not isinstance(fields.get("content"), str):
             raise ValueError(
                 f"{message!r:.80} is not a message; give it a 'role' (system, user or assistant) and "
                 "text as its 'content'."
             )
-    return [dict(message) for message in messages]
+    return [dict(message) for message in conversation]
 
 
 def user_text(conversation: str | Messages) -> str:
@@ -93,28 +89,25 @@ def opens_thought(reply: str) -> bool:
     return reply.lstrip().startswith(THOUGHT_TAGS[:2])
 
 
-def is_templated(tokenizer: Any, text: str) -> bool:
-    """Whether `text` opens with a tag of the chat template and goes on to close a user's turn."""
-    if not tokenizer.chat_template or not (tag := TAG.match(text)):
-        return False
+def as_text(tokenizer: Any, text: str) -> str:
+    """`text` escaped, unless it is in the chat template: it opens with a tag of it, and closes a turn."""
+    escaped = escape(tokenizer, text)
+    if escaped == text or not tokenizer.chat_template or not (tag := TAG.match(text)):
+        return escaped
     before, after, *_ = turn_format(tokenizer)
     opens = tag[0] in before + tokenizer.get_chat_template() and tag[0] not in after
-    return opens and after.strip() in text[tag.end() :]
+    return text if opens and after.strip() in text[tag.end() :] else escaped
 
 
 class TurnFormat(NamedTuple):
-    """What a template writes around messages."""
-
     before_user: str
     after_user: str
-    header: str
-    """Between the generation prompt and a finished reply, such as gpt-oss's channel. Usually empty."""
-    after_reply: str
-    """After a last reply, followed by what parts a reply from the user's next message."""
+    header: str  # between the generation prompt and a finished reply, such as gpt-oss's channel
+    after_reply: str  # after a last reply, and then what parts a reply from the user's next message
 
 
 def turn_format(tokenizer: Any, thinking: bool = False) -> TurnFormat:
-    """Found by rendering a short conversation, once for each template."""
+    """What the template writes around messages, found once by rendering a short conversation."""
     return _turn_format(tokenizer, str(tokenizer.chat_template), thinking)
 
 
@@ -129,14 +122,11 @@ def _turn_format(tokenizer: Any, template: str, thinking: bool) -> TurnFormat:
     opening = rendered("Hi", add_generation_prompt=True)
     finished, found, after_last = rendered("Hi", MARK).partition(MARK)
     header = finished.removeprefix(opening) if found and finished.startswith(opening) else ""
-    return TurnFormat(
-        before_user, after_user, header, after_last + rendered("Hi", MARK, "Hi").partition(MARK)[2]
-    )
+    after_reply = after_last + rendered("Hi", MARK, "Hi").partition(MARK)[2]
+    return TurnFormat(before_user, after_user, header, after_reply)
 
 
 def _apply(tokenizer: Any, messages: Messages, date: str, thinking: bool, **ending: bool) -> str:
-    from jinja2 import TemplateError
-
     if not tokenizer.chat_template:
         raise ValueError("This model has no chat template; use plain prompts (chat=False), or a chat model.")
     day = datetime.date.fromisoformat(date)

@@ -1,27 +1,28 @@
 """Lower questions, statements and texts to one shape: a context, a span to read, a label and a group."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from workbench.checks import check_type
 from workbench.data import Prompt, Questions, Statements
 from workbench.data.replies import conversations
 from workbench.model import chat
-from workbench.model.chat import MARK, Messages, framed, user_text
+from workbench.model.chat import MARK, Messages, as_text, framed, user_text
 from workbench.model.classes import Model
+from workbench.model.control_tokens import escape
 from workbench.model.rows import Row
-from workbench.model.tokens import as_text, chat_prompt, listed, reply_end, span_rows, tokenizer_of
+from workbench.model.tokens import check_length, listed, reply_end, tokenise, tokenizer_of
 
 
 class Example(NamedTuple):
-    """A formatted context and span, with the user's own text and whether they are in the chat template."""
-
     context: str
     span: str
-    asked: str
+    asked: str  # the user's own text, which a gate is shown
     in_chat: bool
 
 
@@ -30,31 +31,22 @@ def lower(
 ) -> tuple[pd.DataFrame, list[Row]]:
     """A table of examples (id, group, label, text), and their rows of tokens.
 
-    Args:
-        model: a TransformerLens model.
-        data: questions or statements. Where a question is "", its answers are read as whole texts, or in
-            chat as replies to an empty message. In chat, a statement is the user's message.
-        prompt: their format.
-        follow_up: the span is another question that comes after the answer: the papers' `endq` format.
+    With `follow_up`, the span is another question that comes after the answer: the papers' `endq` format.
     """
+    check_type("The data", data, Questions | Statements, "read it by wb.read_questions or wb.read_statements")
+    table = data.frame.rename(columns={"answer": "text", "statement": "text"})
     if isinstance(data, Questions):
-        table = data.frame.rename(columns={"answer": "text"})
-        examples = _answers(model, table["question"].tolist(), table["text"], prompt)
-        if follow_up:
-            examples = list(_followed_up(model, examples, table["question"]))
-    elif isinstance(data, Statements):
-        table = data.frame.rename(columns={"statement": "text"})
-        examples = _texts(model, table["text"], prompt)
+        examples = _answers(tokenizer_of(model), table["question"], table["text"], prompt, follow_up)
     else:
-        raise ValueError(f"Got a {type(data).__name__}; read it by wb.read_questions or wb.read_statements.")
+        examples = _texts(tokenizer_of(model), table["text"], prompt)
     return table[["id", "group", "label", "text"]], _rows(model, examples)
 
 
 def text_rows(model: Model, data: Any, prompt: Prompt) -> list[Row]:
     """Rows that read every token of each answer, statement or text, or of a conversation's last message."""
-    labelled = isinstance(data, Questions | Statements)
-    rows = lower(model, data, prompt)[1] if labelled else _rows(model, _texts(model, listed(data), prompt))
-    return list(map(own_tokens, rows))
+    if isinstance(data, Questions | Statements):
+        return list(map(own_tokens, lower(model, data, prompt)[1]))
+    return list(map(own_tokens, _rows(model, _texts(tokenizer_of(model), listed(data), prompt))))
 
 
 def own_tokens(row: Row) -> Row:
@@ -78,73 +70,79 @@ def reply_rows(model: Model, table: pd.DataFrame, prompt: Prompt) -> list[Row]:
     end = np.int32(reply_end(model, prompt))
     return [
         replace(row, ids=np.append(row.ids, end), read=range(row.read.start, len(row.ids)))
-        for row in _rows(model, _answers(model, conversations(table), table["reply"], prompt))
+        for row in _rows(model, _answers(tokenizer_of(model), conversations(table), table["reply"], prompt))
     ]
 
 
-def _rows(model: Model, examples: Sequence[Example]) -> list[Row]:
-    if not examples:
+def _rows(model: Model, examples: Iterable[Example]) -> list[Row]:
+    """Rows that read the positions which predict each span's tokens. Nothing predicts a text's first token.
+
+    Each whole text is tokenised at once, since a context alone may end in other tokens than it does there.
+    A token that straddles the boundary belongs to the span.
+    """
+    if not (examples := list(examples)):
         raise ValueError("The data set is empty; give at least one question, statement or text.")
-    contexts, spans, asked, chats = zip(*examples, strict=True)
-    rows = span_rows(model, contexts, spans, chats)
-    return [replace(row, asked=text) for row, text in zip(rows, asked, strict=True)]
+    texts, rows = [each.context + each.span for each in examples], []
+    tokenised = tokenise(model, texts, [each.in_chat for each in examples])
+    for (context, _, asked, _), text, (ids, offsets) in zip(examples, texts, tokenised, strict=True):
+        check_length(model, text, len(ids))
+        in_span = sum(start >= len(context) or end > len(context) for start, end in offsets)
+        if not in_span:
+            raise ValueError(f"The text ending {text[-60:]!r} has no tokens in its answer; fill it in.")
+        last_prompt = len(ids) - in_span - 1
+        rows.append(Row(ids, last_prompt, range(max(last_prompt, 0), len(ids) - 1), asked))
+    return rows
 
 
-def _answers(model: Model, questions: Sequence[Any], answers: Iterable[str], prompt: Prompt) -> list[Example]:
-    distinct = {repr(question): question for question in questions}
-    contexts = {key: _before_answer(model, question, prompt) for key, question in distinct.items()}
-    examples = []
-    for question, answer in zip(questions, answers, strict=True):
-        context = contexts[repr(question)]
-        if prompt.chat and chat.opens_thought(answer):
-            context = chat.EMPTY_THOUGHT.sub("", context)
-        space = " " if context[-1:].strip() and not prompt.chat else ""
-        span = space + as_text(model, answer.removeprefix(" "), prompt.chat)
-        examples.append(Example(context, span, user_text(question) or answer, prompt.chat))
-    return examples
+def _answers(
+    tokenizer: Any, questions: Any, answers: Iterable[str], prompt: Prompt, follow_up: bool = False
+) -> Iterator[Example]:
+    """Where a question is "", its answers are whole texts, or in chat replies to an empty message."""
+    escaped = escape if prompt.chat else as_text
+    distinct = sorted(set(questions) - {""}) if follow_up else []
+    shuffled = np.random.default_rng(0).permutation(distinct).tolist()
+    following = dict(zip(shuffled, shuffled[1:] + shuffled[:1], strict=True))
+    for question, own in groupby(zip(questions, answers, strict=True), key=lambda pair: pair[0]):
+        before = _before_answer(tokenizer, question, prompt)
+        for _, answer in own:
+            thinks = prompt.chat and chat.opens_thought(answer)
+            context = chat.EMPTY_THOUGHT.sub("", before) if thinks else before
+            space = " " if context[-1:].strip() and not prompt.chat else ""
+            span = space + escaped(tokenizer, answer.removeprefix(" "))
+            if follow_up and question:
+                context, span = f"{context}{span}\n\nQ:", " " + escaped(tokenizer, following[question])
+            yield Example(context, span, user_text(question) or answer, prompt.chat)
 
 
-def _before_answer(model: Model, question: str | Messages, prompt: Prompt) -> str:
+def _before_answer(tokenizer: Any, question: str | Messages, prompt: Prompt) -> str:
     if prompt.chat:
         messages = framed(question, prompt) if question else chat.checked_messages(prompt.primer or "")
-        return chat.before_reply(tokenizer_of(model), messages, prompt)
+        return chat.before_reply(tokenizer, messages, prompt)
     if isinstance(question, str):
-        return prompt.ask(as_text(model, question)) if question else prompt.primed("")
+        return prompt.ask(as_text(tokenizer, question)) if question else prompt.primed("")
     unprimed, text = replace(prompt, primer=None), ""
     for message in question:  # with no chat format, earlier turns are written as a primer's would be
-        said = as_text(model, message["content"])
+        said = as_text(tokenizer, message["content"])
         text += " " if message["role"] == "assistant" else "\n\n"
         text += unprimed.ask(said) if message["role"] == "user" else said
     return prompt.primed(text.lstrip())
 
 
-def _followed_up(model: Model, examples: list[Example], questions: pd.Series) -> Iterator[Example]:
-    shuffled = np.random.default_rng(0).permutation(sorted(filter(None, questions.unique()))).tolist()
-    following = dict(zip(shuffled, shuffled[1:] + shuffled[:1], strict=True))
-    for (context, span, asked, in_chat), question in zip(examples, questions, strict=True):
-        if question:
-            context, span = f"{context}{span}\n\nQ:", " " + as_text(model, following[question], in_chat)
-        yield Example(context, span, asked, in_chat)
+def _texts(tokenizer: Any, texts: Iterable[Any], prompt: Prompt) -> Iterator[Example]:
+    """In chat, a text is the user's message. Of a conversation, the span is the last message."""
 
+    def before_last(messages: Messages) -> str:
+        marked = [*messages[:-1], {**messages[-1], "content": prompt.primed(MARK)}]
+        return chat.render(tokenizer, marked, prompt).rpartition(MARK)[0]
 
-def _texts(model: Model, texts: Iterable[Any], prompt: Prompt) -> list[Example]:
-    opening = prompt.primed("")
-    if prompt.chat:
-        opening = chat_prompt(model, opening + MARK, prompt).rpartition(MARK)[0]
-    return [
-        Example(opening, as_text(model, each, prompt.chat), each, prompt.chat)
-        if isinstance(each, str)
-        else _last_message(model, each, prompt)
-        for each in texts
-    ]
-
-
-def _last_message(model: Model, messages: Messages, prompt: Prompt) -> Example:
-    *earlier, last = messages
-    span = as_text(model, last["content"], chat=True)
-    if last["role"] == "assistant":
-        whole = chat_prompt(model, framed(messages, prompt), prompt)
-        start = whole.rfind(span.strip())  # a template may trim it
-        return Example(whole[:start], whole[start:], user_text(messages), True)
-    marked = [*earlier, {**last, "content": prompt.primed(MARK)}]
-    return Example(chat_prompt(model, marked, prompt).rpartition(MARK)[0], span, user_text(messages), True)
+    opening = before_last([{"role": "user"}]) if prompt.chat else prompt.primed("")
+    for each in texts:
+        if isinstance(each, str):
+            yield Example(opening, (escape if prompt.chat else as_text)(tokenizer, each), each, prompt.chat)
+        elif each[-1]["role"] == "assistant":
+            whole = chat.render(tokenizer, framed(each, prompt), prompt)
+            start = whole.rfind(escape(tokenizer, each[-1]["content"]).strip())  # a template may trim it
+            yield Example(whole[:start], whole[start:], user_text(each), True)
+        else:
+            span = escape(tokenizer, each[-1]["content"])
+            yield Example(before_last(each), span, user_text(each), True)

@@ -9,16 +9,10 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One tokenised text."""
-
     ids: NDArray[np.int32]
-    """The whole text's token ids."""
-    last_prompt: int
-    """The position c of the last prompt token, from which an intervention's start is counted."""
-    read: range
-    """The positions whose activations are wanted. Later tokens are never computed."""
-    asked: str | None = None
-    """What a gate is shown: the user's own text or last message, with no primer or template."""
+    last_prompt: int  # the position c of the last prompt token, from which an intervention's start is counted
+    read: range  # the positions whose activations are wanted; later tokens are never computed
+    asked: str | None = None  # what a gate is shown: the user's own text, with no primer or template
 
 
 def common_length(first: NDArray[Any], second: NDArray[Any]) -> int:

@@ -2,24 +2,19 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.model.classes import Model, is_bridge
 
 BOS_FLAGS = ("default_prepend_bos", "tokenizer_prepends_bos")
 
 
-@dataclass(frozen=True)
-class TokenizerDefaults:
+class TokenizerDefaults(NamedTuple):
     """What TransformerLens loses when it loads a model. It is kept on the tokenizer, so copies have it."""
 
-    leading: list[int]
-    """The ids that the original tokenizer puts before plain text."""
-    ends: int | list[int] | None
-    """The generation config's end tokens, which a HookedTransformer does not keep."""
-    uncorrected: dict[str, Any] = field(default_factory=dict)
-    """What `correct_tokenizer` replaced, so that the correction does not change the model's fingerprint."""
+    leading: list[int]  # the ids that the original tokenizer puts before plain text
+    ends: int | list[int] | None  # the generation config's end tokens, which a HookedTransformer drops
+    uncorrected: dict[str, Any]  # what `correct_tokenizer` replaced, which the model's fingerprint reads
 
 
 def tokenizer_of(model: Model) -> Any:
@@ -44,7 +39,7 @@ def defaults_of(model: Model) -> TokenizerDefaults:
                 "read from here; load the model with wb.load."
             ) from error
         ends = saved_ends(name) if name and not is_bridge(model) else None
-        tokenizer.workbench_defaults = TokenizerDefaults(_leading(original), ends)
+        tokenizer.workbench_defaults = TokenizerDefaults(_leading(original), ends, {})
     return tokenizer.workbench_defaults
 
 

@@ -11,18 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.data import Prompt
-from workbench.data.text import is_table, text_column
-from workbench.model.chat import (
-    Messages,
-    checked_messages,
-    framed,
-    is_templated,
-    render,
-    turn_format,
-    user_text,
-)
+from workbench.data.table import check_unicode
+from workbench.data.text import text_column
+from workbench.model.chat import Messages, as_text, checked_messages, framed, render, turn_format, user_text
 from workbench.model.classes import Model, context_length, is_bridge
-from workbench.model.control_tokens import MARKER, control_tokens, escape, escape_reader
+from workbench.model.control_tokens import MARKER, control_tokens, escape_reader
 from workbench.model.rows import Row
 from workbench.model.tokenizer import defaults_of, tokenizer_of
 
@@ -71,26 +64,19 @@ def chat_prompt(model: Model, message: str | Messages, prompt: Prompt) -> str:
     return render(tokenizer_of(model), checked_messages(message), prompt)
 
 
-def as_text(model: Model, text: str, chat: bool = False) -> str:
-    """`text` with its control tokens escaped. Outside chat, one that is in the chat template keeps them."""
-    tokenizer = tokenizer_of(model)
-    escaped = escape(tokenizer, text)
-    return text if escaped == text or (not chat and is_templated(tokenizer, text)) else escaped
-
-
 def encode(model: Model, texts: Sequence[str], *, chat: bool = False) -> list[NDArray[np.int32]]:
     """Each text's ids, uncut. With `chat` it is already formatted: nothing is added and nothing escaped."""
-    texts = texts if chat else [as_text(model, text) for text in texts]
-    return [ids for ids, _ in _tokenise(model, texts, [chat] * len(texts))]
+    texts = texts if chat else [as_text(tokenizer_of(model), text) for text in texts]
+    return [ids for ids, _ in tokenise(model, texts, [chat] * len(texts))]
 
 
-def _tokenise(
-    model: Model, texts: Sequence[str], chats: Sequence[bool]
-) -> Iterator[tuple[NDArray[np.int32], list]]:
+def tokenise(model: Model, texts: Sequence[str], chats: Sequence[bool]) -> Iterator[tuple[NDArray, list]]:
     """Each text's ids and its own tokens' character offsets. A chat template writes its BOS itself."""
     tokenizer, bos = tokenizer_of(model), [] if all(chats) else leading_ids(model)
+    for text in texts:
+        check_unicode(f"The text ending {text[-60:]!r}", text)
     for start in range(0, len(texts), TEXTS_AT_ONCE):
-        batch = [_checked_unicode(text) for text in texts[start : start + TEXTS_AT_ONCE]]
+        batch = list(texts[start : start + TEXTS_AT_ONCE])
         encodings = tokenizer(batch, add_special_tokens=False, verbose=False).encodings
         for text, found, chat in zip(batch, encodings, chats[start : start + TEXTS_AT_ONCE], strict=True):
             if MARKER in text:
@@ -101,20 +87,9 @@ def _tokenise(
             yield np.array(leading + ids[own:], dtype=np.int32), found.offsets[own:]
 
 
-def _checked_unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"The text ending {_ending(text[: error.end])} holds a lone surrogate, which is half of a "
-            "character; remove it, or read the text again in its right encoding."
-        ) from None
-    return text
-
-
 def listed(prompts: str | Messages | Iterable[str | Messages]) -> list[Any]:
     """A text, a conversation, a list of those or a table's column of them, as a list of prompts."""
-    if is_table(prompts):
+    if hasattr(prompts, "columns") or isinstance(getattr(prompts, "column_names", None), list):
         prompts = text_column(prompts)
     alone = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
     found: list[Any] = [prompts] if alone else list(prompts)
@@ -131,61 +106,31 @@ def in_chat(text: str | Messages, prompt: Prompt) -> bool:
 def prompt_rows(
     model: Model, prompts: Any, prompt: Prompt, *, ask: Callable[[str], str] | None = None, room: int = 0
 ) -> list[Row]:
-    """Rows that read each prompt's last token.
+    """Rows that read each prompt's last token, and leave `room` tokens of the context free.
 
-    Args:
-        model: a TransformerLens model.
-        prompts: what `listed` takes. A plain prompt that is put in no template is the whole input, so its
-            control tokens are read as such.
-        prompt: their format.
-        ask: puts each text in a template of its own, such as `Judge.ask`.
-        room: tokens of the context that must stay free.
+    `ask`, such as `Judge.ask`, puts each text in a template of its own. A plain prompt that is put in no
+    template is the whole input, so its control tokens are read as such.
     """
 
     def formatted(each: Any) -> str:
         if in_chat(each, prompt):
             return chat_prompt(model, framed(ask(each) if ask else each, prompt), prompt)
-        if ask:
-            return prompt.frame(ask(as_text(model, each)))
-        return prompt.frame(as_text(model, each) if prompt.template else each)
+        text = as_text(tokenizer_of(model), each) if ask or prompt.template else each
+        return prompt.frame(ask(text) if ask else text)
 
     prompts, rows = listed(prompts), []
     texts, chats = list(map(formatted, prompts)), [in_chat(each, prompt) for each in prompts]
-    for each, text, (ids, _) in zip(prompts, texts, _tokenise(model, texts, chats), strict=True):
+    for each, text, (ids, _) in zip(prompts, texts, tokenise(model, texts, chats), strict=True):
         if not len(ids):
             raise ValueError("A prompt is empty; give it at least one token.")
-        _check_length(model, text, len(ids) + room)
+        check_length(model, text, len(ids) + room)
         rows.append(Row(ids, len(ids) - 1, range(len(ids) - 1, len(ids)), user_text(each)))
     return rows
 
 
-def span_rows(
-    model: Model, contexts: Sequence[str], spans: Sequence[str], chats: Sequence[bool] | None = None
-) -> list[Row]:
-    """Rows whose `read` covers the positions that predict each span's tokens. `chats` get no BOS.
-
-    Each whole text is tokenised at once, since a context alone may end in other tokens than it does there.
-    A token that straddles the boundary belongs to the span. Nothing predicts a text's very first token.
-    """
-    texts = [context + span for context, span in zip(contexts, spans, strict=True)]
-    tokenised, rows = _tokenise(model, texts, chats or [False] * len(texts)), []
-    for context, text, (ids, offsets) in zip(contexts, texts, tokenised, strict=True):
-        _check_length(model, text, len(ids))
-        in_span = sum(start >= len(context) or end > len(context) for start, end in offsets)
-        if not in_span:
-            raise ValueError(f"The text {_ending(text)} has no tokens in its answer; remove or fill it.")
-        last_prompt = len(ids) - in_span - 1
-        rows.append(Row(ids, last_prompt, range(max(last_prompt, 0), len(ids) - 1)))
-    return rows
-
-
-def _check_length(model: Model, text: str, tokens: int) -> None:
+def check_length(model: Model, text: str, tokens: int) -> None:
     if tokens > (limit := context_length(model)):
         raise ValueError(
-            f"The text ending {_ending(text)} needs {tokens} tokens, but the model's context holds {limit}; "
-            "shorten it or the primer, or ask for fewer new tokens."
+            f"The text ending {text.replace(MARKER, '')[-60:]!r} needs {tokens} tokens, but the model's "
+            f"context holds {limit}; shorten it or the primer, or ask for fewer new tokens."
         )
-
-
-def _ending(text: str) -> str:
-    return repr(text.replace(MARKER, "")[-60:])
