@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 
 import workbench as wb
-from workbench.locate.detector import TOKENS, choose, pooled_activations
+from workbench.locate.detector import TOKENS, pooled_activations
 from workbench.model.examples import text_rows
 from workbench.probes import linear, topics
 from workbench.storage import store
@@ -73,7 +73,7 @@ def test(bench: Bench) -> None:
 
     def tested(train: pd.Series, new_x: torch.Tensor, new: pd.DataFrame) -> pd.DataFrame:
         own, rows = x[:, train.tolist()], examples[train].reset_index(drop=True)
-        layer, c, *_ = choose("logistic", own, rows, topics.held_out(rows, seed=0))
+        layer, c, *_ = linear.choose("logistic", own, rows, topics.held_out(rows, seed=0))
         fitted = linear.fit("logistic", own[layer, None], rows, c)
         return by_file(fitted(new_x[layer, None]), new).assign(layer=layer, c=c)
 

@@ -11,8 +11,8 @@ import pandas as pd
 import torch
 
 import workbench as wb
-from workbench.locate.detector import choose
 from workbench.probes import luck, topics
+from workbench.probes.linear import choose
 
 MAPS, EXAMPLES, GROUP = 200, 240, 4
 CASES: list[tuple[str, dict[str, Any]]] = [

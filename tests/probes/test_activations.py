@@ -27,7 +27,7 @@ def test_pooling_is_the_mean_of_the_last_tokens(activations, z, tokens, monkeypa
 def test_a_short_span_is_averaged_over_its_own_tokens():
     slots = torch.tensor([[1.0, 2, 6, 0, 0, 0, 99], [1, 2, 3, 4, 5, 6, 77]])
     examples = pd.DataFrame({"id": [0, 1], "label": [0, 1], "length": [3, 40], "row": [0, 1]})
-    activations = Activations(Slab.of(slots.view(1, 2, 7, 1, 1)), examples, {})
+    activations = Activations(Slab(slots.view(1, 2, 7, 1, 1)), examples, {})
     assert activations.pooled(6, 0).flatten().tolist() == [3, 3.5]
     assert activations.pooled("peek", 0).flatten().tolist() == [99, 77]
 

@@ -24,6 +24,11 @@ def clouds(count, width):
     return torch.tensor(x, dtype=torch.float32), torch.tensor(true), torch.tensor(negated)
 
 
+def fit(kind, x, true, negated=False, sets=0, c=1):
+    examples = pd.DataFrame({"label": np.asarray(true), "negated": negated, "set": sets})
+    return linear.fit(kind, x, examples, c)
+
+
 def reference(x, y, c):
     model = LogisticRegression(C=c, class_weight="balanced", tol=1e-10, max_iter=10_000)
     return make_pipeline(StandardScaler(), model).fit(np.asarray(x, float), y).decision_function
@@ -43,14 +48,14 @@ def test_mass_mean_is_a_regression_on_the_difference_of_means():
     x, true, _ = clouds(300, 12)
     own = x[0].double().numpy()
     along = own @ (own[true].mean(0) - own[~true].mean(0))[:, None]
-    np.testing.assert_allclose(linear.mass_mean(x, true)(x)[0], reference(along, true, 1e9)(along), atol=0.01)
+    np.testing.assert_allclose(fit("mass-mean", x, true)(x)[0], reference(along, true, 1e9)(along), atol=0.01)
 
 
 def test_the_scale_on_separable_data_is_the_converged_one():
     true = torch.arange(48) % 2 == 0
     x = 2.0 * true[:, None] + 0.01 * torch.randn(48, 1, generator=torch.Generator().manual_seed(0))
     expected = reference(x, true, linear.ALMOST_FREE)(x.double().numpy())
-    np.testing.assert_allclose(linear.mass_mean(x[None], true)(x[None])[0], expected, rtol=2e-3)
+    np.testing.assert_allclose(fit("mass-mean", x[None], true)(x[None])[0], expected, rtol=2e-3)
 
 
 def test_ttpd_follows_its_paper():
@@ -59,7 +64,7 @@ def test_ttpd_follows_its_paper():
     centred = own - pd.DataFrame(own).groupby([sets, negated.numpy()]).transform("mean").to_numpy()
     general = np.linalg.lstsq(np.stack([tau, np.where(negated, -tau, tau)], 1), centred, rcond=None)[0][0]
     two = np.stack([own @ general, reference(own, negated, 0.1)(own)], axis=1)
-    found = linear.ttpd(x, true, negated, torch.tensor(sets), 0.1)(x)[0]
+    found = fit("ttpd", x, true, negated.numpy(), sets, 0.1)(x)[0]
     np.testing.assert_allclose(found, reference(two, true, 1e9)(two), atol=0.02)
 
 

@@ -12,8 +12,8 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 import workbench as wb
 from workbench.data.splits import fold_groups, split_groups
-from workbench.locate.detector import choose
 from workbench.probes import Activations, luck, orthogonal_probes, probe, topics
+from workbench.probes.linear import choose
 
 
 def noise(examples, layers=4, heads=10, width=4, seed=0):

@@ -12,7 +12,8 @@ from sklearn.metrics import log_loss
 
 import workbench as wb
 from workbench.data.splits import split_groups
-from workbench.probes import Activations, Slab, chunks, probe
+from workbench.probes import Activations, fitting, probe
+from workbench.probes.slab import FileSlab
 
 # The benchmark holds the plain torch.nn probe that ours must equal.
 with pytest.MonkeyPatch.context() as patch:
@@ -173,10 +174,10 @@ def test_a_probe_gains_nothing_from_remembering_groups():
 def test_chunks_and_files_change_nothing(kind, tmp_path, monkeypatch):
     activations = Activations.from_tensor(*correlated(100, tokens=2, layers=3))
     whole = probe(activations, kind, tau="peek")
-    slab = Slab.empty(activations.slab.shape, tmp_path / "z.npy")
+    slab = FileSlab.new(activations.slab.shape, tmp_path / "z.npy")
     for layer in range(3):
-        slab.write(layer, None, activations.slab.read(layer))
-    monkeypatch.setattr(chunks, "CHUNK_BUDGET", 100 * 2 * 8 * 4 * (2 if kind == "logistic" else 1))
+        slab.write(layer, range(100), activations.slab.read(layer, torch.arange(100)))
+    monkeypatch.setattr(fitting, "CHUNK_BUDGET", 100 * 2 * 8 * 4 * (2 if kind == "logistic" else 1))
     chunked = probe(replace(activations, slab=slab), kind, tau="peek")
     assert torch.equal(chunked.accuracy, whole.accuracy)
     torch.testing.assert_close(chunked.weights, whole.weights, atol=1e-3, rtol=0)
@@ -185,11 +186,9 @@ def test_chunks_and_files_change_nothing(kind, tmp_path, monkeypatch):
 def test_more_data_leaves_the_mlp_as_many_heads_at_once(monkeypatch):
     activations = Activations.from_tensor(*noise(100, layers=8))
     in_memory = probe(activations, "mlp")
-    monkeypatch.setattr(chunks, "CHUNK_BUDGET", 100 * 2 * 8 * 4)
-    monkeypatch.setattr(chunks, "WRITTEN_AT_ONCE", 30 * 16 * 8 * 4)
-    for batched, heads in [(False, [2] * 8), (True, [16])]:
-        parts = chunks.chunks(activations, 1, training_rows(activations), torch.arange(100), 96, batched)
-        assert [train.z.shape[1] for train, _ in parts] == heads
+    monkeypatch.setattr(fitting, "CHUNK_BUDGET", 100 * 2 * 8 * 4)
+    for kind, heads in [("logistic", [2] * 8), ("mlp", [16])]:
+        assert [z.shape[1] for z in fitting._chunks(activations, 1, kind)] == heads
     torch.testing.assert_close(probe(activations, "mlp").weights, in_memory.weights)
 
 
@@ -226,8 +225,8 @@ def test_a_map_says_what_made_it():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kind": "svm"}, '"logistic" or "mlp"'),
-        ({"kind": "mlp", "recipe": "fast"}, '"converged" or "paper"'),
+        ({"kind": "svm"}, "logistic.*mlp"),
+        ({"kind": "mlp", "recipe": "fast"}, "converged.*paper"),
         ({"tau": 2}, "window=2"),
         ({"validation": 1}, "between 0 and 1"),
         ({"kind": "mlp", "hidden": ()}, "widths"),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from jaxtyping import Float
 from numpy.typing import NDArray
+from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
-from workbench.checks import check_count, check_seed, checked_heads, checked_layer
+from workbench import plots
+from workbench.checks import check_choice, check_count, check_seed, checked_layer
 from workbench.data import Prompt, Shorthand
 from workbench.geometry import Direction
 from workbench.hooks import HeadShift
@@ -27,15 +29,9 @@ from workbench.model.tokens import tokenizer_of
 from workbench.origin import check_origin
 from workbench.passes.capture import capture, site_shape
 from workbench.probes import linear, luck, topics
-from workbench.probes.network import Features
 from workbench.result import Result
 
-if TYPE_CHECKING:
-    import plotly.graph_objects as go
-
 TOKENS = 2  # a statement's last word and its full stop
-SEARCH_C = 0.01  # at which layers are compared
-C_GRID = (0.001, 0.01, 0.1, 1.0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,8 +78,8 @@ class Detector(Result):
             texts: a string, a conversation (its last message is scored), a list of either, a table with a
                 column of texts, or a labelled set (each statement or answer is scored).
         """
-        rows = last_tokens(self._rows(model, texts), self.window)
-        return np.array([logits.mean().item() for logits in self._logits(model, rows)])
+        ends = self._read(model, texts, slice(-self.window, None))
+        return np.array([logits.mean().item() for _, logits in ends])
 
     def tokens(self, model: Model, texts: Any) -> TokenScores:
         """A score at every token: that of the text if it ended there. A notebook shows it as coloured text.
@@ -92,10 +88,13 @@ class Detector(Result):
             model: the model that the detector was fitted on.
             texts: as for `score`.
         """
-        rows, tables = self._rows(model, texts), []
-        for number, (row, logits) in enumerate(zip(rows, self._logits(model, rows), strict=True)):
+        tables = []
+        for number, (row, logits) in enumerate(self._read(model, texts, slice(None))):
             scores = pd.Series(logits.numpy()).rolling(min(self.window, len(logits)), min_periods=1).mean()
-            table = pd.DataFrame({"text": number, "token": _pieces(model, row), "score": scores})
+            # A character of several tokens goes to the last of them.
+            stream, backend = DecodeStream(), tokenizer_of(model).backend_tokenizer
+            pieces = [stream.step(backend, token) or "" for token in row.ids[row.read.start :].tolist()]
+            table = pd.DataFrame({"text": number, "token": pieces, "score": scores})
             tables.append(table.assign(opening=(row.read.start == 0) & (table.index < self.window)))
         return TokenScores(pd.concat(tables, ignore_index=True))
 
@@ -107,7 +106,7 @@ class Detector(Result):
         text: Any = "prose",
         false_positive_rate: float = 0.01,
         label: int = 1,
-    ) -> "Monitor[Detector]":
+    ) -> Monitor:
         """Set a threshold on ordinary text, and measure the recall at it.
 
         Args:
@@ -146,37 +145,31 @@ class Detector(Result):
         layer = enters if enters < self.shape[0] else None
         return Direction(vector, layer, prompt=self.prompt, provenance=self.provenance)
 
-    def figure(self) -> "go.Figure":
+    def figure(self) -> plots.Figure:
         """Validation accuracy by layer, with the chosen one marked."""
-        from workbench.plots.detection import validation_by_layer
-
-        return validation_by_layer(self.candidates, self.layer)
+        return plots.validation_by_layer(self.candidates, self.layer)
 
     def describe(self) -> str:
         where = f"layer {self.layer}" + (f" ({self.site})" if self.head is None else f", head {self.head}")
         found = f"{self.kind} at {where}, validation accuracy {self.accuracy:.1%} on held-out {self.held_out}"
         if self.luck is None:
             return found
-        level = f"the luck level of its search ({self.luck:.1%})"
-        return (
-            f"{found}, above {level}" if self.above_luck else f"{found}, at or under {level}: it may be noise"
-        )
+        side, doubt = ("above", "") if self.above_luck else ("at or under", ": it may be noise")
+        return f"{found}, {side} the luck level of its search ({self.luck:.1%}){doubt}"
 
     def to_frame(self) -> pd.DataFrame:
         return self.validation.copy()
 
-    def _rows(self, model: Model, texts: Any) -> list[Row]:
+    def _read(self, model: Model, texts: Any, part: slice) -> list[tuple[Row, Float[Tensor, " token"]]]:
+        """Each text's row, and the logits at a `part` of its tokens."""
         check_model(model)
         if list(site_shape(model, self.site)) != list(self.shape):
             raise ValueError("This detector comes from another model, of another shape; fit it again.")
         check_origin(self.provenance, model, "This detector")
-        return text_rows(model, texts, self.prompt or Prompt())
-
-    def _logits(self, model: Model, rows: Sequence[Row]) -> list[Float[Tensor, " token"]]:
-        def project(values: Tensor) -> Tensor:
-            return values[:, 0, self.head or 0].double() @ self.weight.double() + self.bias
-
-        return capture(model, rows, self.site, [self.layer], project)
+        rows = [replace(row, read=row.read[part]) for row in text_rows(model, texts, self.prompt or Prompt())]
+        unit, w, b = self.head or 0, self.weight.double(), self.bias
+        logits = capture(model, rows, self.site, [self.layer], lambda x: x[:, 0, unit].double() @ w + b)
+        return list(zip(rows, logits, strict=True))
 
 
 def fit_detector(
@@ -217,11 +210,10 @@ def fit_detector(
     check_count("tokens", tokens)
     check_seed(seed)
     layers = range(shape[0]) if layer is None else [checked_layer(layer, shape[0])]
-    if head is not None and site != "heads":
-        raise ValueError(f"The site {site!r} has no heads; leave head= out, or pass site='heads'.")
     if head is not None:
-        check_count("head", head, least=0)
-        checked_heads([(0, head)], *shape[:2])
+        if site != "heads":
+            raise ValueError(f"The site {site!r} has no heads; leave head= out, or pass site='heads'.")
+        check_count("head", head, least=0, most=shape[1] - 1)
     sets = topics.named_sets(data)
     examples = topics.examples_of(sets)
     parts = topics.held_out(examples, seed)
@@ -232,7 +224,7 @@ def fit_detector(
     units = pd.DataFrame([(at, unit) for at in layers for unit in range(shape[1])], columns=["layer", "head"])
     if head is not None:
         x, units = x[head :: shape[1]], units[head :: shape[1]].reset_index(drop=True)
-    best, c, candidates, validation, level = choose(kind, x, examples, parts, c, seed)
+    best, c, candidates, validation, level = linear.choose(kind, x, examples, parts, c, seed)
     weight, bias = linear.fit(kind, x[best, None], examples, c)
     true = linear.marks(examples)[0]
     settings = {"kind": kind, "site": site, "tokens": int(tokens), "c": c, "seed": seed, **prompt.record()}
@@ -256,70 +248,19 @@ def fit_detector(
     )
 
 
-def choose(
-    kind: str, x: Features, examples: pd.DataFrame, parts: topics.Parts, c: float | None = None, seed: int = 0
-) -> tuple[int, float, pd.DataFrame, pd.DataFrame, float]:
-    """The best unit, its penalty, every unit's validation figures, the best one's by set, and the luck level.
-
-    The best has the highest mean accuracy over the sets; a tie goes to the lower loss.
-    """
-    by_unit = linear.cross_scores(kind, x, examples, c or SEARCH_C, parts)
-    best = _best(candidates := _mean_over_sets(by_unit, examples))
-    grid = C_GRID if c is None and kind == "logistic" else [c or SEARCH_C]
-    by_c = torch.cat([linear.cross_scores(kind, x[best, None], examples, each, parts) for each in grid])
-    chosen = _best(_mean_over_sets(by_c, examples))
-    validation = _by_set(by_c[chosen, None], examples).drop(columns="loss").reset_index(drop=True)
-    level = luck.level_of_search(torch.cat([by_unit, by_c]) > 0, examples, seed)
-    return best, float(grid[chosen]), candidates, validation, level
-
-
 def pooled_activations(
     model: Model, rows: Sequence[Row], site: str, layers: Sequence[int], tokens: int
-) -> Features:
-    """Each row's mean activation over its last tokens, for every unit of these layers, from one pass."""
-    found = capture(model, last_tokens(rows, tokens), site, layers, lambda values: values.float().mean(dim=0))
+) -> Tensor:
+    """[unit, example, width]: each row's mean activation over its last tokens, from one pass."""
+    ends = [replace(row, read=row.read[-tokens:]) for row in rows]
+    found = capture(model, ends, site, layers, lambda values: values.float().mean(dim=0))
     return rearrange(torch.stack(found, dim=2), "layer unit example width -> (layer unit) example width")
-
-
-def last_tokens(rows: Sequence[Row], count: int) -> list[Row]:
-    """The rows, reading only their ends."""
-    return [replace(row, read=row.read[-count:]) for row in rows]
 
 
 def checked_kind(kind: Any, c: Any = None) -> str:
     """The kind's own spelling. An unknown kind, or a penalty out of range, is refused."""
-    if (name := str(kind).lower().replace("_", "-")) not in linear.KINDS:
-        raise ValueError(f"kind={kind!r} is unknown; use one of {list(linear.KINDS)}.")
+    name = str(kind).lower().replace("_", "-")
+    check_choice("kind", name, linear.KINDS)
     if c is not None and not (isinstance(c, Real) and 1e-6 <= float(c) <= 1e6):
         raise ValueError(f"c={c!r} is not allowed; give a number from 1e-6 to 1e6, such as 0.01.")
     return name
-
-
-def _pieces(model: Model, row: Row) -> list[str]:
-    """What each read token adds to the text. A character of several tokens goes to the last of them."""
-    decode, ids = tokenizer_of(model).decode, row.ids[row.read.start :].tolist()
-    pieces, before, pending = [], list[int](), list[int]()
-    for token in ids:
-        pending.append(token)
-        piece = decode(before + pending)[len(decode(before)) :]  # alone, a token may lose its space
-        unfinished = piece.endswith("\ufffd") and len(pending) < 4
-        pieces.append("" if unfinished else piece)
-        before, pending = (before, pending) if unfinished else (pending, [])
-    return pieces
-
-
-def _by_set(scores: Float[Tensor, "unit example"], examples: pd.DataFrame) -> pd.DataFrame:
-    tables = []
-    for name, at in examples.groupby("set", sort=False).indices.items():
-        own, labels = scores[:, at], examples["label"].to_numpy(int)[at]
-        loss = F.softplus(own * torch.tensor(1 - 2 * labels)).mean(dim=1).numpy()
-        tables.append(pd.DataFrame({"set": name, **linear.measures(own, labels), "loss": loss}))
-    return pd.concat(tables)
-
-
-def _mean_over_sets(scores: Float[Tensor, "unit example"], examples: pd.DataFrame) -> pd.DataFrame:
-    return _by_set(scores, examples).groupby(level=0)[["accuracy", "auc", "loss"]].mean()
-
-
-def _best(figures: pd.DataFrame) -> int:
-    return int(figures.round(9).sort_values(["accuracy", "loss"], ascending=[False, True]).index[0])

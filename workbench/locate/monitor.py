@@ -4,30 +4,20 @@ import math
 import warnings
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from workbench import plots
+from workbench.checks import check_choice
 from workbench.data import read_text
 from workbench.data.names import NAMES
 from workbench.evaluate.paired import share_interval
 from workbench.model.classes import Model
 from workbench.probes import topics
 from workbench.result import Result
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
-
-
-class Scorer(Protocol):
-    """What a monitor needs of a detector."""
-
-    def score(self, model: Model, texts: Any) -> NDArray[np.float64]: ...
-
-
-D = TypeVar("D", bound=Scorer)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,17 +37,15 @@ class TokenScores(Result):
         return self.frame.copy()
 
     def _repr_html_(self) -> str:
-        from workbench.plots.detection import coloured_text
-
-        return coloured_text(self.frame)
+        return plots.coloured_text(self.frame)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Monitor(Result, Generic[D]):
+class Monitor(Result):
     """A detector with a threshold that few ordinary texts pass. `Detector.monitor` makes one."""
 
-    detector: D
-    """What scores the texts."""
+    detector: Any
+    """The `Detector` that scores the texts."""
     threshold: float
     """In logits. A text is flagged if its score is strictly above it, or for `label` 0 strictly below."""
     label: int
@@ -91,10 +79,8 @@ class Monitor(Result, Generic[D]):
         """
         return _beyond(self.detector.score(model, texts), self.threshold, self.label)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> plots.Figure:
         """Each class's test scores, with the threshold."""
-        from workbench import plots
-
         if self.tested.empty:
             raise ValueError("This monitor was not tested; give `Detector.monitor` a labelled test set.")
         scores = {f"Label {label}": own["score"] for label, own in self.tested.groupby("label")}
@@ -113,20 +99,18 @@ class Monitor(Result, Generic[D]):
         return self.tested.copy()
 
 
-def fit_monitor(
-    detector: D, model: Model, test: topics.Sets | None, text: Any, rate: float, label: int
-) -> Monitor[D]:
-    """The work of `Detector.monitor`."""
+def fit_monitor(detector: Any, model: Model, test: Any, text: Any, rate: float, label: int) -> Monitor:
     check_alarm(rate, label)
-    sets, ordinary = {} if test is None else topics.named_sets(test, to_fit=False), ordinary_texts(text)
-    # A new ordinary text passes the k-th highest of n with a chance of k / (n + 1). A repeat adds nothing.
+    sets = {} if test is None else topics.named_sets(test, to_fit=False)
+    ordinary, rate = ordinary_texts(text), float(rate)
+    # A new text passes the k-th highest of n with a chance of k / (n + 1). A repeat adds nothing.
     count = ordinary["text"].nunique()
     rank = min(math.floor(rate * (count + 1) + 1e-9), count)
     if not rank:
         rank, rate = 1, 1 / (count + 1)
         warnings.warn(
-            f"{count} ordinary texts cannot set a false-positive rate below {rate:.1%}, so the monitor has "
-            "that rate; give more text for a lower one.",
+            f"{count} ordinary texts cannot set a false-positive rate below {rate:.1%}, so the monitor "
+            "has that rate; give more text for a lower one.",
             stacklevel=3,
         )
     scores = detector.score(model, ordinary["text"].tolist())
@@ -137,7 +121,7 @@ def fit_monitor(
         scores = np.concatenate([detector.score(model, each) for each in sets.values()])
         tested = topics.examples_of(sets)[["set", "text", "label"]].assign(score=scores)
     tested["flagged"] = _beyond(tested["score"].to_numpy(), threshold, label)
-    return Monitor(detector, threshold, int(label), float(rate), count, tested, max(worst, float(rate)))
+    return Monitor(detector, threshold, int(label), rate, count, tested, max(worst, rate))
 
 
 def ordinary_texts(text: Any) -> pd.DataFrame:
@@ -152,8 +136,7 @@ def check_alarm(rate: Any, label: Any) -> None:
     """Refuse settings that no monitor can have."""
     if not isinstance(rate, Real) or not 0 < float(rate) < 1:
         raise ValueError(f"false_positive_rate={rate!r} is not allowed; give a share between 0 and 1.")
-    if label not in (0, 1):
-        raise ValueError(f"label={label!r} is not a class; give 1 or 0.")
+    check_choice("label", label, [1, 0])
 
 
 def _beyond(scores: NDArray[np.float64], threshold: float, label: int) -> NDArray[np.bool_]:

@@ -1,5 +1,7 @@
 """A tiny transformer in which the truth is known, to check a method against. See `toy_weights.py`."""
 
+import itertools
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -11,13 +13,14 @@ import pandas as pd
 from safetensors.torch import save_file
 
 from workbench.checks import check_seed
-from workbench.data import Questions, Statements
+from workbench.data import Questions, Statements, read_questions, read_statements
 from workbench.data.judge import Judge
 from workbench.model.classes import Model
 from workbench.model.loading import load
-from workbench.planted import toy_weights, toy_world
+from workbench.planted.toy_weights import ADJECTIVES, COLOURS, OWNERS, PLANTED, THINGS, build, new_tokenizer
 from workbench.result import Result
 
+PASSAGES, SENTENCES = 16, 8  # ordinary text, in this world, is runs of true sentences
 MEANINGS = {
     "causal": "carries the truth of a claim, and causes the answer",
     "decodable": "carries the truth of a claim, and causes nothing",
@@ -63,22 +66,46 @@ def toy(seed: int = 0) -> Toy:
         seed: changes the noise in the heads and the order of the data, and never the planted heads.
     """
     check_seed(seed)
-    folder, claims = Path(_saved(int(seed)).name) / "toy", toy_world.claims(int(seed))
+    folder, claims = Path(_saved(int(seed)).name) / "toy", _claims(int(seed))
+    labels = claims[["group", "label"]]
+    sentences = claims.phrase.str.capitalize() + " is " + claims.colour + "."
+    asked = {"question": "What colour is " + claims.phrase + "?", "answer": "It is " + claims.colour + "."}
+    true = sentences[claims.label == 1].sample(PASSAGES * SENTENCES, random_state=0)
     return Toy(
         model=load(folder),
-        questions=toy_world.questions_of(claims),
-        statements=toy_world.statements_of(claims),
+        questions=Questions(read_questions(labels.assign(**asked)).frame, "toy questions"),
+        statements=Statements(read_statements(labels.assign(statement=sentences)).frame, "toy statements"),
         judge=Judge.plain(),
-        text=toy_world.passages_of(claims),
-        planted=dict(toy_weights.PLANTED),
+        text=[" ".join(passage) for passage in true.to_numpy().reshape(PASSAGES, SENTENCES)],
+        planted=dict(PLANTED),
         folder=folder,
     )
 
 
+def _claims(seed: int) -> pd.DataFrame:
+    """A true and a false colour for each phrase, such as "my old cherry".
+
+    In every group of four phrases, each colour is true once and false once. So in any split the wording
+    says nothing of the label, and a model that merely likes one colour gains nothing.
+    """
+    rng = random.Random(seed)
+    phrases = []
+    for things in THINGS.values():
+        own = [f"{o} {a}{thing}" for o, a, thing in itertools.product(OWNERS, ADJECTIVES, things.split())]
+        phrases.append(rng.sample(own, len(own)))
+    rows = []
+    for group, four in enumerate(zip(*phrases, strict=True)):
+        for true, phrase in enumerate(four):
+            false = (true + 1 + group % 3) % len(COLOURS)
+            pair = [(group, phrase, COLOURS[true], 1), (group, phrase, COLOURS[false], 0)]
+            rows += rng.sample(pair, 2)
+    return pd.DataFrame(rows, columns=["group", "phrase", "colour", "label"])
+
+
 @cache  # which also keeps the folder alive
 def _saved(seed: int) -> TemporaryDirectory[str]:
-    home, tokenizer = TemporaryDirectory(prefix="workbench-"), toy_world.new_tokenizer()
-    folder, model = Path(home.name) / "toy", toy_weights.build(tokenizer, seed)
+    home, tokenizer = TemporaryDirectory(prefix="workbench-"), new_tokenizer()
+    folder, model = Path(home.name) / "toy", build(tokenizer, seed)
     tokenizer.save_pretrained(folder)
     model.config.save_pretrained(folder)
     save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})

@@ -1,4 +1,4 @@
-"""The toy model's weights: a small Llama, wired by hand.
+"""The toy model: a small Llama, wired by hand to know the colours of forty things.
 
 Each dimension of the residual stream has one meaning. On "What colour is the lemon? It is red." it works so:
 
@@ -18,9 +18,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from workbench.planted.toy_world import COLOUR_OF, COLOURS, EOS, OWNERS
+THINGS = {
+    "red": "cherry tomato ruby strawberry poppy raspberry radish brick ladybird cranberry",
+    "green": "frog pea lime emerald cucumber lawn fern lettuce leaf meadow",
+    "yellow": "lemon banana canary daffodil sunflower buttercup yolk primrose duckling dandelion",
+    "white": "swan snowball pearl tooth cloud snowdrop lamb iceberg dove bone",
+}
+COLOURS = list(THINGS)
+COLOUR_OF = {thing: colour for colour, things in THINGS.items() for thing in things.split()}
+OWNERS = ["the", "my", "your", "our", "their"]
+ADJECTIVES = ["", "big ", "small ", "old ", "new ", "fine "]
+OTHER_WORDS = "What colour is It Is this statement true Answer Yes or No Q: A: Statement: Answer:"
+BOS, EOS = "<s>", "</s>"
 
 LAYERS, HEADS, D_HEAD, D_MLP, CONTEXT = 4, 10, 8, 8, 1024
 D_MODEL = HEADS * D_HEAD
@@ -32,9 +45,8 @@ THING_COLOUR, SAID_COLOUR, NOISE = range(0, 4), range(4, 8), range(8, 24)
 FACT, CLAIM, NEXT_COLOUR = range(24, 28), range(28, 32), range(32, 36)
 CONSTANT, VERDICT, BELIEF, WARM, WARM_VERDICT = range(36, 41)
 UNREAD = range(41, 44)
-ROLE = dict(
-    zip(["thing", "colour", "A:", " It", " is", ".", "Answer:", "reply", "other"], range(44, 53), strict=True)
-)
+ROLES = ["thing", "colour", "A:", " It", " is", ".", "Answer:", "reply", "other"]
+ROLE = {role: dimension for dimension, role in enumerate(ROLES, start=44)}
 
 # CONSTANT is so large that RMSNorm divides every token by nearly the same number. It also serves as a bias.
 LEVEL = 12.0
@@ -51,10 +63,24 @@ CONVICTION = 3.0  # logits for Yes and against No, per unit of BELIEF
 WARMTH = [1.0, -1.0, 1.0, -1.0]  # red and yellow are warm
 
 
+def new_tokenizer() -> Any:
+    """Each word of the toy's world is one token. Any other text falls apart into bytes."""
+    capitals = [owner.capitalize() for owner in OWNERS]
+    words = [*OTHER_WORDS.split(), *OWNERS, *capitals, *"".join(ADJECTIVES).split(), *COLOURS, *COLOUR_OF]
+    spaced = [f"Ġ{word}" for word in words]  # byte-level tokenizers write a space as Ġ
+    openers = ["Is", "Q:", "A:", "Statement:", "Answer:", *capitals]
+    tokens = [BOS, EOS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *openers, *spaced]
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [], ignore_merges=True))
+    into_words = pre_tokenizers.Split(Regex(r" ?\w+:?"), "isolated")
+    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=BOS, eos_token=EOS, pad_token=EOS)
+
+
 def build(tokenizer: Any, seed: int) -> Any:
     """A Hugging Face Llama. The seed sets only the noise that fills the heads."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
     config = LlamaConfig(
         architectures=["LlamaForCausalLM"],
         vocab_size=len(tokenizer),
@@ -81,8 +107,7 @@ def build(tokenizer: Any, seed: int) -> Any:
 
 
 def _embed(embedding: Float[Tensor, "vocab d_model"], tokenizer: Any) -> None:
-    roles = {"A:": "A:", " It": " It", " is": " is", ".": ".", "Answer:": "Answer:"}
-    roles |= {" Yes": "reply", " No": "reply"}
+    roles = {text: text for text in ROLE} | {" Yes": "reply", " No": "reply"}
     embedding[:, CONSTANT] = LEVEL
     embedding[:, NOISE] = F.normalize(torch.randn(len(embedding), len(NOISE)), dim=-1)
     for token, vector in enumerate(embedding):

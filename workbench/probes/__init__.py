@@ -1,24 +1,13 @@
 """Activations, head maps, and every head's probe at once. Nothing here runs a model."""
 
+# ruff: noqa: F401
 import importlib
 from typing import Any
 
 from workbench.probes.activations import Activations, Tokens
 from workbench.probes.fitting import probe
-from workbench.probes.maps import CausalMap, HeadMap, check_k
-from workbench.probes.orthogonal import OrthogonalProbes
+from workbench.probes.maps import CausalMap, HeadMap, OrthogonalProbes, check_k
 from workbench.probes.slab import Slab
-
-__all__ = [
-    "Activations",
-    "CausalMap",
-    "HeadMap",
-    "OrthogonalProbes",
-    "Slab",
-    "Tokens",
-    "check_k",
-    "probe",
-]
 
 
 def __getattr__(name: str) -> Any:

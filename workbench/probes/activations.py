@@ -21,9 +21,7 @@ from workbench.data.splits import split_groups
 from workbench.probes.slab import Slab
 from workbench.result import Result
 
-Tokens = int | Literal["peek"]
-"""How an example becomes one vector: the mean over its last tokens, or its Random Peek token."""
-
+Tokens = int | Literal["peek"]  # the mean over that many last tokens, or the Random Peek token
 Labels: TypeAlias = Sequence[int] | np.ndarray | pd.Series | Tensor
 
 POOLING_BLOCK = 2**18  # values read at a time: few enough to be summed while in the CPU's cache
@@ -78,19 +76,10 @@ class Activations(Result):
         rows, z = np.arange(count), z.detach().cpu()
         peek = z[rows, np.random.default_rng(0).integers(tokens, size=count)]
         slots = torch.cat([z.flip(1), peek[:, None]], dim=1)
-        examples = pd.DataFrame(
-            {
-                "id": rows,
-                "group": rows if groups is None else np.array(_on_host(groups)),
-                "text": "",
-                "label": _checked_labels(labels, count),
-                "length": tokens,
-                "row": rows,
-            }
-        )
-        return cls(
-            Slab.of(rearrange(slots, "example slot layer ... -> layer example slot ...")), examples, {}
-        )
+        slab = Slab(rearrange(slots.float(), "example slot layer ... -> layer example slot ..."))
+        groups = rows if groups is None else np.array(_on_host(groups))
+        table = {"id": rows, "group": groups, "text": "", "label": 0, "length": tokens, "row": rows}
+        return cls(slab, pd.DataFrame(table), {}).with_labels(labels)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -136,10 +125,8 @@ class Activations(Result):
         rows = torch.tensor(self.examples["row"].to_numpy(dtype=np.int64))
         if tokens == "peek":
             return self.slab.read(layer, rows, slice(-1, None))[:, 0]
-        total = torch.empty(len(self), *self.shape[1:], dtype=torch.float32)
         block = max(1, POOLING_BLOCK // (int(tokens) * math.prod(self.shape[1:])))
-        for block_rows, block_total in zip(rows.split(block), total.split(block), strict=True):
-            torch.sum(self.slab.read(layer, block_rows, slice(tokens)), dim=1, out=block_total)
+        total = torch.cat([self.slab.read(layer, some, slice(tokens)).sum(1) for some in rows.split(block)])
         lengths = torch.tensor(self.examples["length"].to_numpy(dtype=np.int64))
         return total.div_(lengths.clamp(max=tokens)[:, None, None])
 
@@ -163,7 +150,12 @@ class Activations(Result):
 
     def with_labels(self, labels: Labels) -> "Activations":
         """The same activations under other labels, such as shuffled ones for a control."""
-        return replace(self, examples=self.examples.assign(label=_checked_labels(labels, len(self))))
+        array, count = np.asarray(_on_host(labels)), len(self)
+        if array.shape != (count,):
+            raise ValueError(f"{count} examples have labels of shape {array.shape}; give one for each.")
+        if not np.isin(array, (0, 1)).all():
+            raise ValueError("Labels must be 1 for true and 0 for false; recode the others.")
+        return replace(self, examples=self.examples.assign(label=array.astype(np.int64)))
 
     def describe(self) -> str:
         layers, heads, d_head = self.shape
@@ -179,19 +171,5 @@ class Activations(Result):
         return replace(self, examples=self.examples.iloc[which].reset_index(drop=True))
 
 
-def check_activations(activations: Activations) -> None:
-    if not isinstance(activations, Activations):
-        raise ValueError(f"Got a {type(activations).__name__}; give the result of wb.collect(model, data).")
-
-
 def _on_host(values: Any) -> Any:
     return values.tolist() if isinstance(values, Tensor) else values
-
-
-def _checked_labels(labels: Labels, count: int) -> np.ndarray:
-    array = np.asarray(_on_host(labels))
-    if array.shape != (count,):
-        raise ValueError(f"There are {count} examples and labels of shape {array.shape}; give one for each.")
-    if not np.isin(array, (0, 1)).all():
-        raise ValueError("Labels must be 1 for true and 0 for false; recode the others.")
-    return array.astype(np.int64)

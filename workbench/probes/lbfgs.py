@@ -7,25 +7,18 @@ from collections import deque
 from collections.abc import Callable
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 from torch.linalg import vecdot
 
-Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""From points [head, parameter] to their losses [head] and gradients [head, parameter]."""
-
-HISTORY = 10
+HISTORY, BACKTRACKS = 10, 20
 SUFFICIENT_DECREASE = 1e-4
-BACKTRACKS = 20
+
+Points = Float[Tensor, "head parameter"]
+Objective = Callable[[Points], tuple[Float[Tensor, " head"], Points]]  # the losses and their gradients
 
 
-def minimise(
-    objective: Objective,
-    point: Float[Tensor, "head parameter"],
-    *,
-    iterations: int,
-    tolerance: float,
-) -> tuple[Float[Tensor, "head parameter"], Bool[Tensor, " head"]]:
+def minimise(objective: Objective, point: Points, iterations: int, tolerance: float) -> tuple[Points, Tensor]:
     """The points reached, and which heads have less than `tolerance` of their loss left to gain."""
     loss, gradient = objective(point)
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=HISTORY)
@@ -61,11 +54,7 @@ def minimise(
     return point, finished
 
 
-def _inverse_hessian_times(
-    vector: Float[Tensor, "head parameter"],
-    history: deque[tuple[Tensor, Tensor, Tensor]],
-    scale: Float[Tensor, " head"],
-) -> Float[Tensor, "head parameter"]:
+def _inverse_hessian_times(vector: Points, history: deque, scale: Float[Tensor, " head"]) -> Points:
     """The two-loop recursion."""
     alphas = []
     for step, change, rho in reversed(history):

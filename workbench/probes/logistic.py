@@ -6,13 +6,12 @@ The intercept b is not penalised. It is kept as the coefficient of a last featur
 """
 
 import warnings
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import softplus
-
-from workbench.probes.network import Features, Linear, combine, project
 
 HEADS_AT_ONCE = 27  # every iteration reads their features twice, so these should stay in the CPU's cache
 NEWTON_STEPS, CONJUGATE_STEPS, HALVINGS = 100, 100, 20
@@ -20,23 +19,38 @@ TOLERANCE = 3e-6  # a unit is finished when a step gains less than this share of
 NARROW = 100  # up to this many features, the Hessian is always worth forming
 WIDE = 256  # more features than any head has: the residual stream
 
+Features = Float[Tensor, "unit example width"]
 PerExample = Float[Tensor, " example"]
 Coefficients = Float[Tensor, "unit feature"]
 Hessian = Float[Tensor, "unit feature feature"]
 
 
-def fit_logistic(
-    x: Features,
-    labels: PerExample,
-    c: float = 1,
-    counts: PerExample | None = None,
-    standardised: bool = False,
-) -> Linear:
+class Linear(NamedTuple):
+    """One weight vector and one bias for each unit. Calling it scores activations."""
+
+    weight: Float[Tensor, "unit width"]
+    bias: Float[Tensor, " unit"]
+
+    def __call__(self, x: Features) -> Float[Tensor, "unit example"]:
+        return project(x, self.weight) + self.bias[:, None]
+
+    def as_network(self) -> dict[str, Tensor]:
+        return {"weight0": self.weight[..., None], "bias0": self.bias[:, None]}
+
+
+def project(x: Features, vector: Float[Tensor, "unit width"]) -> Float[Tensor, "unit example"]:
+    return (vector[:, None] @ x.mT)[:, 0]
+
+
+def combine(x: Features, amounts: Float[Tensor, "unit example"]) -> Float[Tensor, "unit width"]:
+    return (amounts[:, None] @ x)[:, 0]
+
+
+def fit_logistic(x: Features, y: PerExample, c: float, counts: PerExample, standardised: bool) -> Linear:
     """One probe for each unit. Wide features that are `standardised` seldom need a preconditioner."""
-    counts = torch.ones_like(labels) if counts is None else counts
     (_, examples, width), (x, mean) = x.shape, with_intercept(x)
     if width <= max(WIDE, 2 * examples if standardised else examples):
-        return uncentred(_newton(x, labels, counts, c, standardised), mean)
+        return uncentred(_newton(x, y, c, counts, standardised), mean)
 
     # The penalty keeps w in the span of the examples, so a few wide ones can be rotated into fewer features.
     wide = x[..., :-1] if standardised else x[..., :-1].double()
@@ -44,7 +58,7 @@ def fit_logistic(
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal += 8 * torch.finfo(gram.dtype).eps * (1 + diagonal.sum(-1, keepdim=True))  # centred: singular
     rotated = torch.linalg.cholesky(gram)
-    small = _newton(torch.cat([rotated.float(), x[..., -1:]], dim=2), labels, counts, c, standardised)
+    small = _newton(torch.cat([rotated.float(), x[..., -1:]], dim=2), y, c, counts, standardised)
     mix = torch.linalg.solve_triangular(rotated.mT, small[:, :-1, None].to(rotated), upper=True)[..., 0]
     return uncentred(torch.cat([combine(wide, mix), small[:, -1:]], dim=1), mean)
 
@@ -54,11 +68,8 @@ def with_intercept(x: Features) -> tuple[Features, Float[Tensor, "unit width"]]:
 
     The intercept is free, so centring leaves the optimum as it is; it keeps float32 sums accurate.
     """
-    units, examples, width = x.shape
-    mean, centred = x.mean(1), x.new_empty(units, examples, width + 1)
-    torch.sub(x, mean[:, None], out=centred[..., :-1])
-    centred[..., -1] = 1
-    return centred, mean
+    mean = x.mean(1)
+    return torch.cat([x - mean[:, None], torch.ones_like(x[..., :1])], dim=2), mean
 
 
 def uncentred(coefficients: Coefficients, mean: Float[Tensor, "unit width"]) -> Linear:
@@ -67,12 +78,10 @@ def uncentred(coefficients: Coefficients, mean: Float[Tensor, "unit width"]) -> 
     return Linear(weight, (coefficients[:, -1] - (weight.double() * mean).sum(-1)).float())
 
 
-def _newton(
-    x: Features, labels: PerExample, counts: PerExample, c: float, standardised: bool
-) -> Coefficients:
+def _newton(x: Features, y: PerExample, c: float, counts: PerExample, standardised: bool) -> Coefficients:
     """Each step is solved by conjugate gradients. An earlier Hessian preconditions them while it serves."""
     units, _, size = x.shape
-    ridge, towards_wrong = x.new_tensor([1 / c] * (size - 1) + [0]), 1 - 2 * labels
+    ridge, towards_wrong = x.new_tensor([1 / c] * (size - 1) + [0]), 1 - 2 * y
 
     def loss_at(w: Tensor, logits: Tensor) -> Tensor:
         return softplus(logits * towards_wrong) @ counts + w.square() @ ridge / 2
@@ -113,12 +122,8 @@ def _conjugate_gradients(
 
     Returns v, its change to the logits, and the number of iterations.
     """
-
-    def preconditioned(vector: Tensor) -> Tensor:
-        return vector if inverse is None else combine(inverse, vector)
-
     solution, change, iterations = torch.zeros_like(target), torch.zeros_like(curvature), 0
-    residual, direction = target, preconditioned(target)
+    residual, direction = target, target if inverse is None else combine(inverse, target)
     start = size = (residual * direction).sum(-1, keepdim=True)
     while iterations < CONJUGATE_STEPS and (unfinished := size > start / 25).any():
         moved = project(x, direction)
@@ -128,7 +133,7 @@ def _conjugate_gradients(
         solution.addcmul_(length, direction)
         change.addcmul_(length, moved)
         residual = residual - length * bent
-        downhill = preconditioned(residual)
+        downhill = residual if inverse is None else combine(inverse, residual)
         earlier, size = size, (residual * downhill).sum(-1, keepdim=True)
         direction = downhill + torch.where(unfinished, size / earlier, 0) * direction
         iterations += 1
@@ -136,11 +141,8 @@ def _conjugate_gradients(
 
 
 def _inverse_hessian(x: Features, curvature: Float[Tensor, "unit example"], ridge: Tensor) -> Hessian:
-    if (curvature == curvature[0, 0]).all():  # as at the start, where a weighted copy can be spared
-        hessian = (x.mT @ x).double() * curvature[0, 0].clamp(min=1e-12)
-    else:
-        weighted = x * curvature.clamp(min=1e-12).sqrt()[..., None]
-        hessian = (weighted.mT @ weighted).double()
+    weighted = x * curvature.clamp(min=1e-12).sqrt()[..., None]
+    hessian = (weighted.mT @ weighted).double()
     # Rounding must not make the Hessian of large, collinear features indefinite.
     rounding = 2 * len(ridge) * torch.finfo(x.dtype).eps
     hessian.diagonal(dim1=1, dim2=2).mul_(1 + rounding).add_(ridge)

@@ -18,10 +18,11 @@ FALSE_ALARMS = 0.05  # the share of maps of noise that may have any unit above l
 HALVINGS = 50
 ROUNDING = 1e-6  # accuracies are float32, and one that equals the luck level is not above it
 
+Groups = Int[np.ndarray, " example"]
+Shuffled = Float[Tensor, "shuffle example"]
 
-def shuffled_labels(
-    labels: Float[Tensor, " example"], groups: Int[np.ndarray, " example"], rng: np.random.Generator
-) -> Float[Tensor, "shuffle example"]:
+
+def shuffled_labels(labels: Float[Tensor, " example"], groups: Groups, rng: np.random.Generator) -> Shuffled:
     """One random draw a group, however many rows it has, so that paraphrases do not count as more evidence.
 
     Groups of one label each trade that label among themselves. A group with both is reflected about its
@@ -40,13 +41,8 @@ def shuffled_labels(
     return torch.from_numpy(traded[:, groups] + signs[:, groups] * (own - share[groups])).float()
 
 
-def right_by_luck(
-    guesses: Bool[Tensor, "candidate unit example"], shuffled: Float[Tensor, "shuffle example"]
-) -> Float[Tensor, "unit shuffle"]:
-    """How many shuffled labels each unit gets right.
-
-    Where these examples chose among candidates, such as an MLP's epochs, luck may choose too.
-    """
+def right_by_luck(guesses: Bool[Tensor, "candidate unit example"], shuffled: Shuffled) -> Tensor:
+    """How many labels each [unit, shuffle] gets right. Where the real ones chose an epoch, luck does too."""
     signs, wrong_if_silent = 2 * shuffled.T - 1, shuffled.sum(dim=1)
     gained = torch.stack([candidate.float() @ signs for candidate in guesses]).amax(dim=0)
     return len(signs) - wrong_if_silent + gained
@@ -77,9 +73,7 @@ def level_of_search(guesses: Bool[Tensor, "candidate example"], examples: pd.Dat
     return luck_level(accuracy.mean(dim=0), cross_validated=True)
 
 
-def random_halves(
-    groups: Int[np.ndarray, " example"], rng: np.random.Generator
-) -> Float[Tensor, "example side"]:
+def random_halves(groups: Groups, rng: np.random.Generator) -> Float[Tensor, "example side"]:
     """Ways to halve the groups: 1 for the examples of each first half, and then for those of each second."""
     names, groups = np.unique(groups, return_inverse=True)
     first = rng.permuted(np.tile(np.arange(len(names)) % 2, (HALVINGS, 1)), axis=1)[:, groups]

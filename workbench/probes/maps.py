@@ -3,21 +3,20 @@
 import warnings
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from workbench import plots
+from workbench.checks import checked_heads
 from workbench.data.prompt import Prompt
 from workbench.probes.activations import Tokens
 from workbench.probes.luck import ROUNDING
-from workbench.probes.network import network_logits
+from workbench.probes.mlp import network_logits
 from workbench.result import Result
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 DEFAULT_SHARE = 0.045  # the papers steer 48 of 1024 heads
 LOPSIDED = 0.7  # from this share of one label up, 50% is no measure of chance
@@ -32,8 +31,20 @@ def check_k(k: int | None, heads: int) -> int:
     return int(k)
 
 
+class _Map(Result):
+    def top(self, k: int | None = None) -> list[tuple[int, int]]:
+        """The (layer, head) of the best units, in the order of `to_frame`.
+
+        Args:
+            k: how many units; by default 4.5% of them.
+        """
+        ranked = self.to_frame()
+        chosen = ranked.iloc[: check_k(k, len(ranked))]
+        return list(zip(chosen["layer"].tolist(), chosen["head"].tolist(), strict=True))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class HeadMap(Result):
+class HeadMap(_Map):
     """Every unit's probe, with its score on held-out examples. A unit that decodes need not matter.
 
     A unit is a head, or at the other sites a whole layer, which then counts as head 0.
@@ -101,14 +112,6 @@ class HeadMap(Result):
                 stacklevel=3,
             )
 
-    def top(self, k: int | None = None) -> list[tuple[int, int]]:
-        """The (layer, head) of the highest accuracies, best first. Ties go to the lower loss.
-
-        Args:
-            k: how many units; by default 4.5% of them.
-        """
-        return _first(self.to_frame(), k)
-
     def logits(self, z: Float[Tensor, "... d_head"], layer: int, head: int = 0) -> Float[Tensor, "..."]:
         """One unit's fitted probe: its log-odds that each `z` comes from a true example.
 
@@ -118,15 +121,9 @@ class HeadMap(Result):
             head: the head in that block. The other sites have only 0.
         """
         layers, heads, d_head, _ = self.weights["weight0"].shape
-        if not (0 <= layer < layers and 0 <= head < heads):
-            raise ValueError(
-                f"There is no head {head} in layer {layer}; "
-                f"layers run from 0 to {layers - 1} and heads from 0 to {heads - 1}."
-            )
+        [(layer, head)] = checked_heads([(layer, head)], layers, heads)
         if z.shape[-1:] != (d_head,):
-            raise ValueError(
-                f"The probe reads vectors of {d_head} numbers, but z has shape {tuple(z.shape)}."
-            )
+            raise ValueError(f"The probe reads vectors of {d_head} numbers, but z has shape {list(z.shape)}.")
         weights = {name: value[layer, head].to(z.device) for name, value in self.weights.items()}
         return network_logits(weights, z.float().reshape(-1, d_head)).reshape(z.shape[:-1])
 
@@ -137,19 +134,18 @@ class HeadMap(Result):
             other: a map of the same model and site.
             k: how many units; by default 4.5% of them.
         """
-        _check_same_shape(self.accuracy, other.accuracy if isinstance(other, HeadMap) else other.effect)
+        if self.accuracy.shape != (other.accuracy if isinstance(other, HeadMap) else other.effect).shape:
+            raise ValueError("The maps have different shapes; compare maps of one model.")
         ours = self.top(k)
         return len(set(ours) & set(other.top(k))) / len(ours)
 
-    def figure(self, k: int | None = None) -> "Figure":
+    def figure(self, k: int | None = None) -> plots.Figure:
         """A heat map of the heads' accuracies, or a curve over the layers. What luck could give is grey.
 
         Args:
             k: how many top heads are marked; by default 4.5% of them.
         """
-        from workbench import plots
-
-        chosen, accuracy = self.top(k), _array(self.accuracy)
+        chosen, accuracy = self.top(k), np.array(self.accuracy.tolist())
         title = self._setting() if self.luck is None else f"{self._setting()}\n{self._count()}"
         if self.site != "heads":
             return plots.layer_curve(accuracy[:, 0], luck=self.luck, majority=self.majority, title=title)
@@ -158,7 +154,7 @@ class HeadMap(Result):
         return plots.head_map(accuracy, chosen=chosen, luck=self.luck, title=title)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per unit, best first. `above_luck` and `majority` are there if the map knows them."""
+        """One row per unit, by accuracy and then by lower loss, with `above_luck` and `majority` if known."""
         frame = _frame(accuracy=self.accuracy, loss=self.loss)
         if self.above_luck is not None:
             frame = frame.assign(above_luck=self.above_luck.flatten().tolist(), majority=self.majority)
@@ -173,11 +169,8 @@ class HeadMap(Result):
         if self.luck is None or self.agreement is None:
             return f"{found}; no luck level is known, so probe again to get one"
         k = check_k(None, layers * heads)
-        top = (
-            f"{self.stability():.0%} of the top {k}"
-            if k > 1
-            else f"the best {self.stability():.0%} of the time"
-        )
+        share = f"{self.stability():.0%}"
+        top = f"{share} of the top {k}" if k > 1 else f"the best {share} of the time"
         return (
             f"{found} (majority rate {self.majority:.1%}); {self._count()}; "
             f"stability: resampled halves of the held-out groups agree on {top}"
@@ -199,7 +192,7 @@ class HeadMap(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CausalMap(Result):
+class CausalMap(_Map):
     """What shifting each head alone would do to the answers."""
 
     effect: Float[Tensor, "layer head"]
@@ -210,14 +203,6 @@ class CausalMap(Result):
     prompt: Prompt | None = None
     """The format of the questions, or None in a map made by hand."""
 
-    def top(self, k: int | None = None) -> list[tuple[int, int]]:
-        """The (layer, head) of the heads that raise the margin most, best first.
-
-        Args:
-            k: how many heads; by default 4.5% of them.
-        """
-        return _first(self.to_frame(), k)
-
     def correlation(self, head_map: HeadMap) -> float:
         """Spearman's rank correlation of effect and probe accuracy. NaN if either map is flat.
 
@@ -226,24 +211,19 @@ class CausalMap(Result):
         """
         return rank_correlation(self.effect, head_map.accuracy)
 
-    def figure(self, beside: HeadMap | None = None) -> "Figure":
+    def figure(self, beside: HeadMap | None = None) -> plots.Figure:
         """A heat map of the effects.
 
         Args:
             beside: probes of the same model's heads, to draw on the left.
         """
-        from workbench import plots
-
-        effect = _array(self.effect)
+        effect, label = self.effect.tolist(), "Effect (nats per σ)"
         if beside is None:
-            return plots.head_map(
-                effect, chosen=self.top(), centre=0, label="Effect (nats per σ)", percent=False
-            )
-        _check_same_shape(self.effect, beside.accuracy)
-        return plots.probe_against_causal(_array(beside.accuracy), effect, luck=beside.luck)
+            return plots.head_map(effect, chosen=self.top(), centre=0, label=label, percent=False)
+        return plots.probe_against_causal(beside.accuracy.tolist(), effect, luck=beside.luck)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per head, best first."""
+        """One row per head. The first raises the margin most."""
         frame = _frame(effect=self.effect)
         return frame.sort_values("effect", ascending=False, kind="stable", ignore_index=True)
 
@@ -254,29 +234,47 @@ class CausalMap(Result):
         return f"{layers} layers x {heads} heads, {best}"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class OrthogonalProbes(Result):
+    """Each head's probes, ordered by training loss, and the one axis that they make in Truth Forest."""
+
+    head_map: HeadMap
+    """Each head's first probe, with its validation accuracy."""
+    axis: Float[Tensor, "layer head d_head"]
+    """The unit vector along sum_j exp(-j) w_j / ||w_j||."""
+    cosines: Float[Tensor, "layer head probe probe"]
+    """Shrinking the weights also lowers the penalty, so these show whether the probes are orthogonal."""
+    provenance: dict[str, Any]
+    """The model, the data and the settings."""
+
+    @property
+    def prompt(self) -> Prompt | None:
+        """The format of the examples."""
+        return self.head_map.prompt
+
+    def figure(self) -> plots.Figure:
+        """A heat map of the first probes' accuracies."""
+        return self.head_map.figure()
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per head, best first, with the largest absolute cosine between two of its probes."""
+        frame = self.head_map.to_frame()
+        largest = self.cosines.triu(1).abs().amax((-2, -1)).numpy()
+        return frame.assign(largest_cosine=largest[frame["layer"], frame["head"]])
+
+    def describe(self) -> str:
+        return f"{self.cosines.shape[-1]} a head; {self.head_map.describe()}"
+
+
 def rank_correlation(one: Float[Tensor, "layer unit"], other: Float[Tensor, "layer unit"]) -> float:
     """Spearman's, over the cells of two maps."""
-    _check_same_shape(one, other)
     return float(_frame(one=one, other=other).corr(method="spearman").loc["one", "other"])
 
 
-def _array(values: Tensor) -> np.ndarray:
-    return values.detach().cpu().double().numpy()
-
-
 def _frame(**maps: Float[Tensor, "layer head"]) -> pd.DataFrame:
-    layer, head = np.indices(next(iter(maps.values())).shape)
-    columns = {"layer": layer, "head": head} | {name: _array(values) for name, values in maps.items()}
-    return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
-
-
-def _first(ranked: pd.DataFrame, k: int | None) -> list[tuple[int, int]]:
-    chosen = ranked.iloc[: check_k(k, len(ranked))]
-    return list(zip(chosen["layer"].tolist(), chosen["head"].tolist(), strict=True))
-
-
-def _check_same_shape(one: Tensor, other: Tensor) -> None:
-    if one.shape != other.shape:
-        raise ValueError(
-            f"The maps have shapes {tuple(one.shape)} and {tuple(other.shape)}; compare maps of one model."
-        )
+    shapes = [tuple(values.shape) for values in maps.values()]
+    if len(set(shapes)) > 1:
+        raise ValueError(f"The maps have shapes {shapes[0]} and {shapes[1]}; compare maps of one model.")
+    layer, head = np.indices(shapes[0]).reshape(2, -1)
+    columns = {name: values.flatten().tolist() for name, values in maps.items()}
+    return pd.DataFrame({"layer": layer, "head": head, **columns})

@@ -18,15 +18,15 @@ from workbench.data.table import identity
 from workbench.data.wording import NEGATION, has_negation, labelled_texts
 
 Labelled = Questions | Statements
+Named = dict[str, Labelled]
 Sets = Labelled | Mapping[str, Labelled] | Sequence[Labelled]
-Parts = list[tuple[NDArray[np.bool_], NDArray[np.bool_]]]
-"""Pairs of masks over the examples: those to fit on, and those to test that fit on."""
+Parts = list[tuple[NDArray[np.bool_], NDArray[np.bool_]]]  # the examples to fit on, and those to test it on
 
 FOLDS = 5
 FEWEST = 4  # examples of each label in a set
 
 
-def named_sets(data: Sets, *, to_fit: bool = True) -> dict[str, Labelled]:
+def named_sets(data: Sets, *, to_fit: bool = True) -> Named:
     """The sets by name. If they are `to_fit` on, one that is too small or has only one label is refused."""
     given: Any = list(data.values()) if isinstance(data, Mapping) else data
     given = given if isinstance(given, list | tuple) else [given]
@@ -37,35 +37,30 @@ def named_sets(data: Sets, *, to_fit: bool = True) -> dict[str, Labelled]:
         raise ValueError("Two sets have the same name; name them in a dictionary, as {'cities': cities}.")
     for name, each in zip(names, given, strict=True) if to_fit else ():
         true, false = (int((each.frame["label"] == label).sum()) for label in (1, 0))
-        counts = f"{name!r} has {true} examples with label 1 and {false} with label 0"
-        if not true or not false:
-            raise ValueError(f"{counts}; a probe needs both classes in every set.")
         if min(true, false) < FEWEST:
-            raise ValueError(f"{counts}, which is too few; give at least {FEWEST} of each, and better 50.")
+            raise ValueError(
+                f"{name!r} has {true} examples with label 1 and {false} with label 0, which is too few; "
+                f"a probe needs both classes in every set: at least {FEWEST} of each, and better 50."
+            )
     return dict(zip(names, given, strict=True))
 
 
-def by_category(data: Labelled) -> dict[str, Labelled]:
+def by_category(data: Labelled) -> Named:
     """A set for each category, or the set itself if it has none."""
     if "category" not in data.frame:
         return {data.name: data}
-    return {
-        str(name) or data.name: replace(data, frame=rows.reset_index(drop=True))
-        for name, rows in data.frame.groupby("category", sort=False, dropna=False)
-    }
+    categories = data.frame.groupby("category", sort=False, dropna=False)
+    return {str(name) or data.name: _rows(data, rows) for name, rows in categories}
 
 
-def examples_of(sets: Mapping[str, Labelled]) -> pd.DataFrame:
+def examples_of(sets: Named) -> pd.DataFrame:
     """One row for each statement or answer: `set`, `topic`, `group`, `text`, `label` and `negated`.
 
     Rows share a group if they did in their sets, or if their texts are the same but for a negation. Sets
     share a topic if one is named `neg_` and the other's name, or if most of one's groups are in the other.
     """
-    frames = [
-        pd.DataFrame({"question": "", **each.frame}).assign(set=name, text=labelled_texts(each))
-        for name, each in sets.items()
-    ]
-    table = pd.concat(frames, ignore_index=True)
+    frames = [each.frame.assign(set=name, text=labelled_texts(each)) for name, each in sets.items()]
+    table = pd.concat([pd.DataFrame({"question": "", **frame}) for frame in frames], ignore_index=True)
     whole = (table["question"] + "\n" + table["text"]).map(identity)
     if not (shared := table["set"].groupby(whole).nunique().loc[lambda count: count > 1].index).empty:
         warnings.warn(
@@ -74,14 +69,17 @@ def examples_of(sets: Mapping[str, Labelled]) -> pd.DataFrame:
             stacklevel=3,
         )
     codes, names = pd.factorize(table["group"].astype(str), sort=True)
-    table["group"] = names[_linked(pd.Series(codes), whole.map(_affirmed))]
+    groups, twins = pd.Series(codes), whole.map(_affirmed)
+    while not (lowest := groups.groupby(twins).transform("min")).equals(groups):
+        groups = lowest.groupby(groups).transform("min")  # follows each chain of twins to its end
+    table["group"] = names[groups]
 
     held = {name: set(own) for name, own in table.groupby("set")["group"]}
     topic = dict(zip(sets, sets, strict=True))
     for first, second in combinations(sets, 2):
         overlap = len(held[first] & held[second]) / min(len(held[first]), len(held[second]))
-        stems = [PurePath(sets[name].name).stem for name in (first, second)]
-        if overlap > 0.5 or _named_as_twins(first, second) or _named_as_twins(*stems):
+        namings = [(first, second), [PurePath(sets[name].name).stem for name in (first, second)]]
+        if overlap > 0.5 or any(a == f"neg_{b}" or b == f"neg_{a}" for a, b in namings):
             topic = {name: topic[first] if own == topic[second] else own for name, own in topic.items()}
     table = table.assign(topic=table["set"].map(topic), negated=has_negation(table["text"]))
     return table[["set", "topic", "group", "text", "label", "negated"]]
@@ -106,22 +104,14 @@ def held_out(examples: pd.DataFrame, seed: int) -> Parts:
     return [(~examples["group"].isin(examples["group"][test]).to_numpy(), test) for test in tested]
 
 
-def train_and_test(
-    sets: Mapping[str, Labelled], seed: int
-) -> tuple[dict[str, Labelled], dict[str, Labelled]]:
+def train_and_test(sets: Named, seed: int) -> tuple[Named, Named]:
     """Every set less one fold of its groups, and that fold. Twins stay together, across sets too."""
     examples = examples_of(sets)
-    tested = pd.Series(folds_of(examples, seed) == 0).groupby(examples["set"])
-    train, test = (
-        {
-            name: replace(
-                each, frame=each.frame[tested.get_group(name).to_numpy() == side].reset_index(drop=True)
-            )
-            for name, each in sets.items()
-        }
-        for side in (False, True)
-    )
-    return train, {name: each for name, each in test.items() if len(each)}
+    fold, train, test = folds_of(examples, seed), {}, {}
+    for name, data in sets.items():
+        tested = fold[examples["set"] == name] == 0
+        train[name], test[name] = _rows(data, data.frame[~tested]), _rows(data, data.frame[tested])
+    return train, {name: data for name, data in test.items() if len(data)}
 
 
 def each_set_against_all(examples: pd.DataFrame, seed: int, kind: str) -> dict[str, Parts]:
@@ -149,7 +139,7 @@ def check_parts(examples: pd.DataFrame, parts: Parts, kind: str, name: str) -> N
             )
 
 
-def record_of(sets: Mapping[str, Labelled]) -> dict[str, str]:
+def record_of(sets: Named) -> dict[str, str]:
     """The sets' names and one fingerprint, for a result's provenance."""
     fingerprints = [each.fingerprint for each in sets.values()]
     fingerprint = fingerprints[0] if len(sets) == 1 else digest(*fingerprints)
@@ -163,14 +153,5 @@ def _affirmed(text: str) -> str:
     return " ".join(re.sub(r"(?<=\w\w)(ed|es|e|s)$", "", w) for w in words if w not in ("do", "does", "did"))
 
 
-def _named_as_twins(first: str, second: str) -> bool:
-    return first == f"neg_{second}" or second == f"neg_{first}"
-
-
-def _linked(groups: pd.Series, twins: pd.Series) -> pd.Series:
-    """Each row's group, merged with all that a chain of twins ties it to."""
-    while True:
-        merged = groups.groupby(twins).transform("min").groupby(groups).transform("min")
-        if merged.equals(groups):
-            return merged
-        groups = merged
+def _rows(data: Labelled, rows: pd.DataFrame) -> Labelled:
+    return replace(data, frame=rows.reset_index(drop=True))

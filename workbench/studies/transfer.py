@@ -1,20 +1,23 @@
 """Train a probe on each set and test it on every set, at every layer, from one pass of the model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Unpack
+from itertools import groupby
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 from numpy.typing import NDArray
+from scipy.special import ndtri
+from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
+from workbench import plots
 from workbench.checks import check_seed, checked_layer
-from workbench.data import Prompt, Shorthand, Statements
+from workbench.data import Prompt, Shorthand
 from workbench.data.prompt import Prompted
-from workbench.data.wording import wording_logits
+from workbench.data.wording import fit_and_score
 from workbench.evaluate.paired import auc_z
 from workbench.hooks import site_name
 from workbench.locate.detector import checked_kind
@@ -25,11 +28,10 @@ from workbench.model.rows import Row
 from workbench.passes.capture import site_shape
 from workbench.passes.run import check_finite, read, read_logprobs, retry_on_oom
 from workbench.probes import linear, topics
-from workbench.probes.linear import Features
-from workbench.studies.transfer_verdict import findings, with_outcomes
 
-if TYPE_CHECKING:
-    import plotly.graph_objects as go
+GOOD_AUC, GOOD_ACCURACY, INVERTED_AUC, RIVAL_AUC = 0.8, 0.7, 0.35, 0.7
+RIVALS = {"wording_auc": "The wording alone", "logprob_auc": "The text's probability"}
+FALSE_FINDINGS = 0.05  # the chance that noise alone gives the verdict a finding
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,52 +66,68 @@ class Transfer(Prompted):
     @property
     def verdict(self) -> str:
         """The findings in plain sentences, one to a line."""
-        return "\n".join(findings(self.at(), self._by_layer()))
+        cells = self.at()
+        own, across = cells[cells["train"] == cells["test"]], cells[cells["train"] != cells["test"]]
+        lines = [
+            f"On held-out rows of their own sets, probes do best at {self._place()}: "
+            f"mean AUC {own['auc'].mean():.2f}, accuracy {own['accuracy'].mean():.0%}."
+        ]
+        if not (unread := own[own["outcome"] == "unclear"]).empty:
+            lines.append(f"There, {_listed(unread)} cannot be told from chance with this many groups.")
+        if not across.empty:
+            counts = across["outcome"].value_counts()
+            lines.append(
+                f"On other sets the mean AUC is {across['auc'].mean():.2f}, and {counts.get('works', 0)} of "
+                f"{len(across)} pairs work (AUC {GOOD_AUC} and accuracy {GOOD_ACCURACY:.0%} or more)."
+            )
+            if "shifted" in counts:
+                lines.append(f"In {counts['shifted']} more the order is right, but the threshold is off.")
+        lines += _inversions(across, self._by_layer().query("outcome == 'inverted'"))
+        read = own[own["outcome"] != "unclear"]
+        for column, rival in RIVALS.items():
+            if not (matched := read[read[column] >= np.maximum(read["auc"] - 0.05, RIVAL_AUC)]).empty:
+                lines.append(f"{rival} does about as well as the probe on {_listed(matched, column)}.")
+        return "\n".join(lines)
 
-    def figure(self, layer: int | None = None, measure: str = "auc") -> "go.Figure":
+    def figure(self, layer: int | None = None, measure: str = "auc") -> plots.Figure:
         """The matrix, with the wording model and the log-probability beside it.
 
         Args:
             layer: the block, from the end if negative. By default the one that is shown.
             measure: "auc" or "accuracy".
         """
-        from workbench.plots.detection import transfer_matrix
+        return plots.transfer_matrix(self.at(layer), measure)
 
-        return transfer_matrix(self.at(layer), measure)
-
-    def curves(self, train: str | None = None, measure: str = "auc") -> "go.Figure":
+    def curves(self, train: str | None = None, measure: str = "auc") -> plots.Figure:
         """One probe on every set, layer by layer.
 
         Args:
             train: the name of the set that it was fitted on. By default the first.
             measure: "auc" or "accuracy".
         """
-        from workbench.plots.detection import transfer_by_layer
+        return plots.transfer_by_layer(self._by_layer(), train, measure)
 
-        return transfer_by_layer(self._by_layer(), train, measure)
-
-    def plane(self, kind: str | None = None) -> "go.Figure":
+    def plane(self, kind: str | None = None) -> plots.Figure:
         """Every example in two dimensions, with its text on hover.
 
         Args:
             kind: "pca", or "truth" for the truth-polarity plane, the default where there are negations.
         """
-        from workbench.plots.detection import plane
-
-        return plane(self.points, kind)
+        return plots.plane(self.points, kind)
 
     def describe(self) -> str:
         cells = self.at()
         own, count = cells["train"] == cells["test"], (cells["outcome"] == "inverted").sum()
-        where = f"layer {self.layer}" + ("" if self.head is None else f", head {self.head}")
         across = "" if own.all() else f" and {cells['auc'][~own].mean():.2f} across"
         inverted = f", {count} of {(~own).sum()} pairs inverted" if count else ""
-        return (
-            f"{own.sum()} sets at {where}: AUC {cells['auc'][own].mean():.2f} within a set{across}{inverted}"
-        )
+        within = f"AUC {cells['auc'][own].mean():.2f} within a set"
+        return f"{own.sum()} sets at {self._place()}: {within}{across}{inverted}"
 
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
+
+    def _place(self) -> str:
+        return f"layer {self.layer}" + ("" if self.head is None else f", head {self.head}")
 
     def _by_layer(self) -> pd.DataFrame:
         if self.head is None:
@@ -154,14 +172,16 @@ def transfer(
     fold, parts = topics.folds_of(examples, seed), topics.each_set_against_all(examples, seed, kind)
 
     rows = [row for each in named.values() for row in text_rows(model, each, prompt)]
-    x, logprob = last_token_and_logprob(model, rows, site)
-    labels, cells = examples["label"].to_numpy(int), []
+    x, logprob = _read(model, rows, site)
+    texts, labels, cells = examples["text"], examples["label"].to_numpy(int), []
     places = {"layer": np.arange(layers).repeat(units)}
     places |= {"head": np.tile(np.arange(units), layers)} if site == "heads" else {}
     for train, own_parts in parts.items():
-        scores, wording = linear.cross_scores(kind, x, examples, c, own_parts), _wording(examples, own_parts)
+        scores, wording = linear.cross_scores(kind, x, examples, c, own_parts), np.zeros(len(examples))
+        for fitted, tested in own_parts:
+            wording[tested] = fit_and_score(texts[fitted].tolist(), labels[fitted], texts[tested].tolist())
         for test, at in examples.groupby("set", sort=False).indices.items():
-            beside = linear.measures(torch.stack([wording[at], logprob[at]]), labels[at])
+            beside = linear.measures(torch.tensor(np.stack([wording[at], logprob[at]])), labels[at])
             rivals = {f"wording_{name}": values[0] for name, values in beside.items()}
             cell = {"train": train, "test": test, **places, **linear.measures(scores[:, at], labels[at])}
             z = auc_z(scores[:, at].numpy(), labels[at], examples["group"].iloc[at])
@@ -169,27 +189,22 @@ def transfer(
     table = pd.concat(cells, ignore_index=True)
 
     best = _own_figures(table, list(places)).iloc[0][list(places)]
-    table = with_outcomes(table, examples, shown=(table[list(places)] == best).all(axis=1))
+    table = _with_outcomes(table, examples, shown=(table[list(places)] == best).all(axis=1))
     layer, head = int(best["layer"]), int(best["head"]) if site == "heads" else None
     points = examples[["set", "text", "label", "negated"]].assign(
         logprob=logprob.numpy(), **_coordinates(x[layer * units + (head or 0)], examples, fold)
     )
     settings = {"kind": kind, "site": site, "c": float(c), "seed": seed, **prompt.record()}
-    return Transfer(
-        table, layer, head, layers, points, provenance(model, **settings) | topics.record_of(named)
-    )
+    record = provenance(model, **settings) | topics.record_of(named)
+    return Transfer(table, layer, head, layers, points, record)
 
 
 @torch.no_grad()
-def last_token_and_logprob(
-    model: Model, rows: Sequence[Row], site: str
-) -> tuple[Features, Float[Tensor, " example"]]:
-    """Every unit's activation at each row's last token, and the log-probability of its text, from one pass.
-
-    A first token with nothing before it has no probability, and is left out.
-    """
+def _read(model: Model, rows: list[Row], site: str) -> tuple[linear.Features, Float[Tensor, " example"]]:
+    """Every unit's activation at each row's last token, and its text's log-probability, from one pass."""
     layers, units, width = site_shape(model, site)
     names = [site_name(site, layer) for layer in range(layers)]
+    # A first token with nothing before it has no probability, and is left out.
     rows = [replace(row, read=range(max(row.last_prompt, 0), len(row.ids))) for row in rows]
     owner = torch.repeat_interleave(torch.tensor([len(row.read) for row in rows]))
     following = torch.tensor([token for row in rows for token in [*row.ids[row.read.start + 1 :], -1]]).long()
@@ -208,14 +223,6 @@ def last_token_and_logprob(
     return retry_on_oom(model, work)
 
 
-def _wording(examples: pd.DataFrame, parts: topics.Parts) -> Float[Tensor, " example"]:
-    """The wording model's logits, fitted and tested on the same rows as the probes."""
-    scores, frame = np.zeros(len(examples)), examples.rename(columns={"text": "statement"})
-    for train, test in parts:
-        scores[test] = wording_logits(Statements(frame[train], ""), Statements(frame[test], ""))
-    return torch.from_numpy(scores)
-
-
 def _own_figures(table: pd.DataFrame, place: list[str]) -> pd.DataFrame:
     """The layers or heads, best first, by their probes on their own sets. No other cell has a say."""
     own = table[table["train"] == table["test"]].groupby(place, as_index=False)[["auc", "accuracy"]].mean()
@@ -224,8 +231,6 @@ def _own_figures(table: pd.DataFrame, place: list[str]) -> pd.DataFrame:
 
 def _coordinates(x: Float[Tensor, "example width"], examples: pd.DataFrame, fold: NDArray) -> dict[str, Any]:
     """Places in two planes, with each set centred. A row plays no part in its own truth-polarity plane."""
-    from sklearn.utils.extmath import randomized_svd
-
     true, negated, sets = linear.marks(examples)
     centred = linear.centred(x[None], 2 * sets + negated)[0]
     axes = randomized_svd(centred.numpy(), 2, random_state=0)[2]
@@ -234,6 +239,60 @@ def _coordinates(x: Float[Tensor, "example width"], examples: pd.DataFrame, fold
         plane = torch.zeros(len(x), 2)
         for held in (torch.from_numpy(fold == number) for number in np.unique(fold)):
             directions = linear.truth_and_polarity(x[None, ~held], true[~held], negated[~held], sets[~held])
-            plane[held] = centred[held] @ torch.nn.functional.normalize(torch.cat(directions)).T
+            plane[held] = centred[held] @ torch.nn.functional.normalize(directions[0]).T
         places |= {"truth": plane[:, 0].numpy(), "polarity": plane[:, 1].numpy()}
     return places
+
+
+def _with_outcomes(table: pd.DataFrame, examples: pd.DataFrame, shown: pd.Series) -> pd.DataFrame:
+    """The table with each cell's `outcome`: "works", "shifted", "weak", "unclear" or "inverted".
+
+    A cell is off chance if its `z` (from `auc_z`, which is dropped) says so, with Bonferroni's correction
+    for the cells that it was picked from: the diagonal, the layer that is `shown`, or the whole table.
+    """
+    auc, own = table["auc"], table["train"] == table["test"]
+    topic = examples.groupby("set")["topic"].first()
+    # Within a topic, two groups each train the probe that scores the other, which doubles the variance of an
+    # AUC near chance. Towards 0 and 1 all folds find one direction, and that dependence fades.
+    shared = table["train"].map(topic) == table["test"].map(topic)
+    z = table["z"] / np.sqrt(np.where(shared, 2 - (2 * auc - 1) ** 2, 1))
+    looked_at = np.select([own, shown], [own.sum(), (shown & ~own).sum()], len(table))
+    # Four tails make a finding: a high diagonal, a high or a low pair that is shown, and a low one anywhere.
+    bar = -ndtri(FALSE_FINDINGS / 4 / looked_at)
+    rules = {
+        "inverted": (z < -bar) & (auc < INVERTED_AUC) & ~own,
+        "unclear": z <= bar,
+        "weak": auc < GOOD_AUC,
+        "shifted": table["accuracy"] < GOOD_ACCURACY,
+    }
+    return table.drop(columns="z").assign(outcome=np.select(list(rules.values()), list(rules), "works"))
+
+
+def _inversions(across: pd.DataFrame, inverted: pd.DataFrame) -> list[str]:
+    lines = []
+    for train, rows in across[across["outcome"] == "inverted"].groupby("train", sort=False):
+        lines.append(f"The probe fitted on {train} is inverted on {_listed(rows)}.")
+    shown = set(across.loc[across["outcome"] == "inverted", ["train", "test"]].itertuples(index=False))
+    pairs = inverted.groupby(["train", "test"], sort=False)["layer"]
+    if others := [(pair, layers.tolist()) for pair, layers in pairs if pair not in shown]:
+        (train, test), layers = max(others, key=lambda other: len(other[1]))
+        rest = "is one more pair" if len(others) == 2 else f"are {len(others) - 1} more pairs"
+        more = f", and so {rest} at some layers" if len(others) > 1 else ""
+        lines.append(f"The probe fitted on {train} is inverted on {test} at {_ranges(layers)}{more}.")
+    if lines:
+        lines.append(
+            "An inverted probe ranks label 0 above label 1: it reads something that goes with the label in "
+            "one set and against it in the other. Fit on both kinds of set together."
+        )
+    return lines
+
+
+def _listed(rows: pd.DataFrame, column: str = "auc") -> str:
+    *first, last = (f"{name} (AUC {auc:.2f})" for name, auc in zip(rows["test"], rows[column], strict=True))
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _ranges(layers: list[int]) -> str:
+    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda at: at[1] - at[0])]
+    spans = ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"layers {spans}" if len(layers) > 1 else f"layer {spans}"
