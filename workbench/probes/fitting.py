@@ -117,7 +117,7 @@ def map_heads(
                 held_out = Part(z[train.sum() :], labels[~train], groups[~train])
                 probes = fit(Part(z[: train.sum()], labels[train], groups[train]), held_out)
                 found.append(_sums(probes, held_out, shuffled, halves))
-                if not sums:  # the first fold
+                if train is splits[0]:
                     weights.append(probes.weights)
                     others.append(probes.others)
                 bar.update(z.shape[1])
