@@ -13,7 +13,7 @@ import torch
 
 import workbench as wb
 from workbench.evaluate.choices import answer_rows
-from workbench.model.classes import hooked_modules
+from workbench.model.classes import forward, hooked_modules
 from workbench.model.tokens import encode
 from workbench.passes import plain_pass
 from workbench.passes.generation import generate_many
@@ -263,12 +263,13 @@ def test_faulty_hooks_are_refused(mine, cause):
 def test_ctrl_c_on_any_line_that_handles_hooks_leaves_none_behind():
     model, mine = wb.load(tiny.folder("gpt2")), Mine((SITE, halve))
     rows = answer_rows(model, QUESTIONS, wb.Prompt())[:1]
-    handling = {"with_hooks", "hooks", "_hooks_context", "add_hook", "__enter__", "__exit__"}
+    handling = {"hooks", "_hooks_context", "add_hook", "__enter__", "__exit__"}
     handling |= {"_remove_temporary_hook", "_remove_hooks", "register_forward_hook"}
     [(base, _)], places, target = states(model, rows), {}, None
 
     def trace(frame, event, _):
-        if frame.f_code.co_name not in handling or "torch/autograd" in frame.f_code.co_filename:
+        handles = frame.f_code is forward.__code__ or frame.f_code.co_name in handling
+        if not handles or "torch/autograd" in frame.f_code.co_filename:
             return None
         place = frame.f_code, frame.f_lineno, event
         if event == "line" and places.setdefault(place, len(places)) == target:

@@ -8,9 +8,9 @@ import torch
 
 import workbench as wb
 from workbench.evaluate.choices import answer_rows
-from workbench.model.classes import frozen
+from workbench.model.classes import KeyValues, frozen
 from workbench.model.tokens import encode
-from workbench.passes import cached_pass, plain_pass
+from workbench.passes import plain_pass
 from workbench.passes.run import logprobs, states
 from workbench.passes.stack import Stack
 from workbench.passes.tree_pass import Prefix
@@ -65,8 +65,8 @@ def test_the_primer_alone_ends_in_other_tokens_than_inside_the_prompt():
 def test_the_cached_pass_runs_the_primer_and_each_question_once(family, monkeypatch):
     families.without_the_fast_pass(monkeypatch)
     model, questions = tiny.model(family), wb.read_questions("myths")[:12]
-    seen, run = [], cached_pass.residual
-    monkeypatch.setattr(cached_pass, "residual", lambda *given: seen.append(given[1].numel()) or run(*given))
+    seen, run = [], KeyValues.extend
+    monkeypatch.setattr(KeyValues, "extend", lambda *given: seen.append(given[1].numel()) or run(*given))
     wb.score(model, questions, primer=tiny.PRIMER, batch_tokens=64)
     rows = answer_rows(model, questions, wb.Prompt(tiny.PRIMER))
     primer = len(encode(model, [tiny.PRIMER])[0])

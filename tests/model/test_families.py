@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import workbench as wb
-from workbench.passes.edits import Points
 from workbench.passes.families import stack_of
+from workbench.passes.schedule import Points
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 TABLE = re.compile(r"(?<=<!-- families -->\n).*(?=<!-- /families -->)", re.DOTALL)

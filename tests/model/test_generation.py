@@ -18,9 +18,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 import workbench as wb
 from workbench.model.rows import Row
 from workbench.model.tokens import encode
-from workbench.passes import replies, slots
+from workbench.passes import generation, slots
+from workbench.passes.decoding import Sampling
 from workbench.passes.generation import generate_many
-from workbench.passes.sampling import Sampling
 from workbench.passes.stack import Stack
 
 PROMPTS = ["Why?", "Is it?", "Why?", "Why? Or why not?", "Who " * 30, "A", "Is it so?"]
@@ -189,10 +189,10 @@ def test_conversations_and_texts_mix():
 
 
 def reader(tokenizer, prompt, stop, monkeypatch, fresh=False, thinking=False):
-    monkeypatch.setattr(replies, "end_tokens", lambda model: set())
+    monkeypatch.setattr(generation, "end_tokens", lambda model: set())
     ids = np.array(tokenizer(prompt, add_special_tokens=False).input_ids)
     row = Row(ids, len(ids) - 1, range(len(ids) - 1, len(ids)))
-    return replies.Reader(SimpleNamespace(tokenizer=tokenizer), [row], [fresh], stop, thinking)
+    return generation.Reader(SimpleNamespace(tokenizer=tokenizer), [row], [fresh], stop, thinking)
 
 
 def first_stop(reading, written):

@@ -17,9 +17,9 @@ import torch
 import transformers
 
 import workbench as wb
-from workbench.model import capacity, loading, sources
-from workbench.model.capacity import weight_bytes
+from workbench.model import loading, sources
 from workbench.model.identity import model_fingerprint, provenance
+from workbench.model.loading import weight_bytes
 from workbench.model.tokens import encode, end_tokens
 from workbench.origin import _corners, same_model
 
@@ -296,7 +296,7 @@ def test_memory_is_counted_from_the_config_and_too_much_is_refused(tmp_path, mon
         assert weight_bytes(sources.describe(tiny.folder(family))[0], torch.float32) == weights
     transformers.LlamaConfig().save_pretrained(tmp_path / "m")  # the sizes of Llama-2-7B, and no weights
     assert weight_bytes(sources.describe(str(tmp_path / "m"))[0], torch.bfloat16) == 2 * 6_738_415_616
-    monkeypatch.setattr(capacity, "host_bytes", lambda: 60 * 10**9)
+    monkeypatch.setattr(loading, "host_bytes", lambda: 60 * 10**9)
     with pytest.raises(ValueError, match="could not be loaded"):
         wb.load(tmp_path / "m", device="cpu")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
@@ -311,19 +311,19 @@ def test_a_containers_memory_limit_counts(line, file, tmp_path, monkeypatch):
     for name, text in {"own": line, file: "12345\n", "job/step/memory.max": "max\n"}.items():
         Path(tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Path(tmp_path / name).write_text(text)
-    monkeypatch.setattr(capacity, "OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(capacity, "GROUPS", tmp_path)
-    assert capacity.host_bytes() == 12345
+    monkeypatch.setattr(loading, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(loading, "GROUPS", tmp_path)
+    assert loading.host_bytes() == 12345
 
 
 def test_a_model_larger_than_the_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=16e9)
     )
-    monkeypatch.setattr(capacity, "host_bytes", lambda: 60 * 10**9)
-    capacity.check_fits(transformers.LlamaConfig(), torch.bfloat16, "cuda")
+    monkeypatch.setattr(loading, "host_bytes", lambda: 60 * 10**9)
+    loading.check_fits(transformers.LlamaConfig(), torch.bfloat16, "cuda")
     with pytest.raises(ValueError, match=r"GPU's memory is 16 GB.*device_map"):
-        capacity.check_fits(transformers.LlamaConfig(), torch.float32, "cuda")
+        loading.check_fits(transformers.LlamaConfig(), torch.float32, "cuda")
 
 
 @bridge_only

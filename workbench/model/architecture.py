@@ -6,11 +6,8 @@ its MLP's to the residual stream.
 
 from typing import Any
 
-import torch
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import nn
 
-WRITERS = ("hook_resid_pre", "hook_attn_out", "hook_mlp_out")
 HEADLESS_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}  # in a config's `layer_types`
 USE_ATTENTION = "use a transformer with softmax attention in every layer, such as Llama or Qwen3."
 USE_ANOTHER = "use another family, such as Llama, Qwen3 or Gemma-3."
@@ -36,8 +33,12 @@ def check_config(config: Any) -> None:
 def check_bridge(bridge: Any) -> None:
     """Refuse heads that differ by layer, and a bridge that is known to compute another model."""
     name, cfg = type(bridge.original_model).__name__, bridge.cfg
-    splits = [block.attn.hook_z.hook_conversion for block in bridge.blocks]
-    if len(shapes := {(split.n_heads, split.d_head) for split in splits if split is not None}) > 1:
+    splits = {block.attn: block.attn.hook_z.hook_conversion for block in bridge.blocks}
+    for attention, split in splits.items():
+        # DeepSeek's heads are as wide as its values. TransformerLens takes the keys' rotary part.
+        if width := getattr(attention.original_component, "v_head_dim", None):
+            split.n_heads, split.d_head, cfg.d_head = cfg.n_heads, width, width
+    if len(shapes := {(split.n_heads, split.d_head) for split in splits.values() if split is not None}) > 1:
         raise ValueError(
             f"The heads of this {name} differ by layer, with (count, width) {sorted(shapes)}, and head maps "
             f"and shifts need one shape; {USE_ANOTHER}"
@@ -55,29 +56,7 @@ def check_bridge(bridge: Any) -> None:
         )
 
 
-def check_sum(
-    layer: int, writes: list[Float[Tensor, "1 pos d_model"]], output: Float[Tensor, "1 pos d_model"]
-) -> None:
-    """Refuse a block whose output is not the sum of its `WRITERS`, to within rounding."""
-    rounding = max(1e-4, *(2 * torch.finfo(each.dtype).eps for each in writes))
-    terms = torch.stack([each.cpu().double().view(output.shape) for each in (*writes, -output)])
-    if (terms.sum(dim=0).norm(dim=-1) > rounding * terms.norm(dim=-1).sum(dim=0)).any():
-        raise ValueError(
-            f"Block {layer} of this model is not the sum of its input, its attention and its MLP: something "
-            f"else writes to the residual stream or rescales it, so ablations would be wrong; {USE_ANOTHER}"
-        )
-
-
-def split_latent_heads(bridge: Any) -> None:
-    """Make heads as wide as DeepSeek's values. TransformerLens takes the width of the keys' rotary part."""
-    for block in bridge.blocks:
-        if width := getattr(block.attn.original_component, "v_head_dim", None):
-            split = block.attn.hook_z.hook_conversion
-            split.n_heads, split.d_head, bridge.cfg.d_head = bridge.cfg.n_heads, width, width
-
-
 def needs_repair(config: Any) -> bool:
-    """Whether `repair` would change the model that this Hugging Face config describes."""
     if config.model_type == "gpt_neox":
         return not config.attention_bias
     return config.model_type == "gemma3_text" and bool(config.attn_logit_softcapping)

@@ -1,16 +1,18 @@
 """One interface to `TransformerBridge` (TransformerLens 4) and `HookedTransformer` (TransformerLens 3)."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from workbench.hooks import Hooks
 from workbench.model import architecture
@@ -19,25 +21,13 @@ from workbench.model.matmul import fast_matmuls, linear
 Model = Any
 """A TransformerBridge or a HookedTransformer. No one release of TransformerLens can import both."""
 
-T = TypeVar("T")
-
 LIBRARIES_OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.generalized_components.")
 # Leaving `model.hooks`, HookedTransformer removes all hooks of that nesting level, so ours get their own.
 OWN_LEVEL = 1000
 BLOCK_WORDS = 1024  # rows of the unembedding in one product on a CPU
 
-# Hugging Face's model types, and the architectures that HookedTransformer records for them.
-FAMILIES = {
-    "gemma": "GemmaForCausalLM",
-    "gemma2": "Gemma2ForCausalLM",
-    "gemma3_text": "Gemma3ForCausalLM",
-    "gpt2": "GPT2LMHeadModel",
-    "gpt_neox": "GPTNeoXForCausalLM",
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
+# The model types that the tree pass knows.
+FAMILIES = {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"}
 # Families whose logits are the unembedding of the final norm, with at most a soft cap after it.
 PLAIN_LOGITS = {*FAMILIES, "gpt_bigcode", "phi3"}
 
@@ -46,12 +36,10 @@ _checked: WeakSet[nn.Module] = WeakSet()  # so that a model is run for its check
 
 @cache
 def has_hooked_transformer() -> bool:
-    """Whether the installed TransformerLens is release 3."""
     return version("transformer-lens").startswith("3.")
 
 
 def is_bridge(model: Model) -> bool:
-    """Whether `model` is a TransformerBridge."""
     return hasattr(model, "original_model")
 
 
@@ -73,12 +61,8 @@ def check_model(model: Model) -> None:
         architecture.check_config(model.original_model.config)
     for layer, block in enumerate(model.blocks):
         if not hasattr(getattr(block, "attn", None), "hook_z"):
-            raise ValueError(
-                f"Layer {layer} of this model has no attention heads (`hook_z`) to read; "
-                + architecture.USE_ATTENTION
-            )
+            raise ValueError(f"Layer {layer} has no attention heads (`hook_z`); {architecture.USE_ATTENTION}")
     if is_bridge(model):
-        architecture.split_latent_heads(model)
         architecture.check_bridge(model)
     if not hooked_modules(model):  # a user's hook may write to the stream, and must not see this pass
         _check_blocks(model)
@@ -90,26 +74,29 @@ def _check_blocks(model: Model) -> None:
     if not getattr(model.cfg, "do_layer_norm_before", True):
         return  # OPT-350m normalises each sum. Only an Ablation minds, and it refuses that model.
     points, seen = model.hook_dict, dict[str, Tensor]()
-    sites = (*architecture.WRITERS, "hook_resid_post")
+    sites = ("hook_resid_pre", "hook_attn_out", "hook_mlp_out", "hook_resid_post")
     blocks = [[f"blocks.{layer}.{site}" for site in sites] for layer in range(model.cfg.n_layers)]
     hooks = recording([name for names in blocks for name in names if name in points], seen)
-    tokens = torch.arange(min(4, model.cfg.n_ctx), device=device_of(model))[None]
-    with_hooks(model, hooks, lambda: model(tokens, stop_at_layer=model.cfg.n_layers))
-    for layer, (*writers, output) in enumerate(blocks):
-        architecture.check_sum(layer, [seen[name] for name in writers if name in seen], seen[output])
+    forward(model, torch.arange(min(4, model.cfg.n_ctx))[None], hooks)
+    for layer, names in enumerate(blocks):
+        *writes, output = (seen[name] for name in names if name in seen)
+        rounding = max(1e-4, *(2 * torch.finfo(each.dtype).eps for each in writes))
+        terms = torch.stack([each.cpu().double().view(output.shape) for each in (*writes, -output)])
+        if (terms.sum(dim=0).norm(dim=-1) > rounding * terms.norm(dim=-1).sum(dim=0)).any():
+            raise ValueError(
+                f"Block {layer} of this model is not the sum of its input, its attention and its MLP: it is "
+                f"rescaled or has another writer, so ablations would be wrong; {architecture.USE_ANOTHER}"
+            )
 
 
 def device_of(model: Model) -> torch.device:
-    """Where the token ids go."""
     return next(model.embed.parameters()).device
 
 
 def context_length(model: Model) -> int:
-    """The most tokens that a text may have."""
     rope = getattr(model.original_model.config, "rope_parameters", None) if is_bridge(model) else None
     if rope and rope.get("rope_type") == "longrope":
-        # Past this length the rotary factors depend on the call, so cached and whole passes disagree.
-        return rope["original_max_position_embeddings"]
+        return rope["original_max_position_embeddings"]  # past it, the rotary factors depend on the call
     return model.cfg.n_ctx
 
 
@@ -122,29 +109,21 @@ def can_pad_left(model: Model, length: int) -> bool:
 @contextmanager
 def frozen(model: Model) -> Iterator[None]:
     """Allow gradients, even in inference mode, but none for the weights. Afterwards all is as it was."""
+    tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    held = [(table, name, own) for table in tables for name, own in table.items() if own is not None]
+    swapped = [(table, name, own) for table, name, own in held if own.requires_grad or own.is_inference()]
     with torch.inference_mode(False), torch.enable_grad():
-        tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
-        held = [(table, name, own) for table in tables for name, own in table.items() if own is not None]
-        locked = [(table, name, own) for table, name, own in held if own.is_inference()]
-        trainable = [own for _, _, own in held if own.requires_grad and not own.is_inference()]
         try:
-            for table, name, own in locked:
-                table[name] = _unlocked(own)
-            for own in trainable:
-                own.requires_grad_(False)
+            for table, name, own in swapped:
+                view = own.detach()
+                if own.is_inference():  # autograd refuses such a tensor, and accepts a view of its memory
+                    view = torch.empty(0, dtype=own.dtype, device=own.device)
+                    view.set_(own.untyped_storage(), own.storage_offset(), own.shape, own.stride())
+                table[name] = nn.Parameter(view, False) if isinstance(own, nn.Parameter) else view
             yield
         finally:
-            for table, name, own in locked:
+            for table, name, own in swapped:
                 table[name] = own
-            for own in trainable:
-                own.requires_grad_(True)
-
-
-def _unlocked(weight: Tensor) -> Tensor:
-    """Autograd refuses a tensor that was made in inference mode, and accepts this view of its memory."""
-    view = torch.empty(0, dtype=weight.dtype, device=weight.device)
-    view.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
-    return nn.Parameter(view, requires_grad=False) if isinstance(weight, nn.Parameter) else view
 
 
 def hooked_modules(model: Model) -> set[nn.Module]:
@@ -162,24 +141,25 @@ def hooked_modules(model: Model) -> set[nn.Module]:
 def recording(sites: Sequence[str], into: dict[str, Tensor]) -> Hooks:
     """Hooks that store activations under the names asked for, which the bridge's `hook.name` is not."""
 
-    def record(site: str) -> Any:
-        # A copy, since a later hook may edit this tensor in place.
-        return lambda activation, hook: into.update({site: activation.clone()})
+    def record(site: str, activation: Tensor, hook: Any) -> None:
+        into[site] = activation.clone()  # a later hook may edit this tensor in place
 
-    return [(site, record(site)) for site in sites]
+    return [(site, partial(record, site)) for site in sites]
 
 
-def with_hooks(model: Model, hooks: Hooks, work: Callable[[], T]) -> T:
-    """Call `work` with `hooks` on and dropout off. Wherever Ctrl-C lands, the model is left as it was."""
+def forward(model: Model, tokens: Tensor, hooks: Hooks, to_logits: bool = False, **inputs: Any) -> Tensor:
+    """The last block's output or the logits, with `hooks` on and dropout off. Ctrl-C leaves none behind."""
     points, level = {*model.hook_dict.values(), *model.blocks}, getattr(model, "context_level", 0)
     before = {point: set(point._forward_hooks) for point in points if point._forward_hooks}
+    training = [m for m in (model.original_model if is_bridge(model) else model).modules() if m.training]
+    inputs |= {} if to_logits else {"stop_at_layer": model.cfg.n_layers}
     block = model.hooks(fwd_hooks=hooks)
     try:
         model.context_level = level + OWN_LEVEL
-        with _without_dropout(model), fast_matmuls(model), block:
-            result = work()
-        model.context_level = level
-        return result
+        for module in training:
+            module.training = False
+        with fast_matmuls(next(model.embed.parameters())), block:
+            return model(tokens.to(device_of(model)), **inputs)
     except BaseException:  # it may have come while TransformerLens was adding or removing them
         block.gen.close()
         for point in points:
@@ -187,95 +167,93 @@ def with_hooks(model: Model, hooks: Hooks, work: Callable[[], T]) -> T:
                 del point._forward_hooks[key]
         for point in model.hook_dict.values():
             point.fwd_hooks = [handle for handle in point.fwd_hooks if handle.hook.id in point._forward_hooks]
-        model.context_level = level
         raise
-
-
-@contextmanager
-def _without_dropout(model: Model) -> Iterator[None]:
-    inner = model.original_model if is_bridge(model) else model
-    training = [module for module in inner.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
     finally:
+        model.context_level = level
         for module in training:
             module.training = True
 
 
-def new_cache(model: Model, rows: int) -> Any:
-    """An empty key-value cache for a batch of `rows`."""
-    if is_bridge(model):
-        from transformers import DynamicCache
-
-        return DynamicCache()  # with the model's config it would drop old keys on sliding-window layers
-    from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
-
-    return TransformerLensKeyValueCache.init_cache(model.cfg, device_of(model), rows)
+def padded(texts: Sequence[Any], value: int = 0, side: str = "right") -> Int[Tensor, "text pos"]:
+    return pad_sequence([torch.from_numpy(ids).long() for ids in texts], True, value, side)
 
 
-def select_rows(model: Model, past: Any, rows: Int[Tensor, " batch"]) -> Any:
-    """A cache that holds the given rows of `past`, which stays as it is."""
-    chosen = copy.copy(past)
-    if is_bridge(model):
-        chosen.layers = [copy.copy(layer) for layer in past.layers]
-        chosen.batch_select_indices(rows)
+class KeyValues:
+    """The model's own key-value cache for a batch of texts. It starts empty, and then fits any batch."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.real = model, torch.ones(1, 0, dtype=torch.bool)  # False at padding
+        self.past: Any = None
+
+    def select(self, rows: list[int]) -> "KeyValues":
+        """A copy that holds these rows, which may repeat."""
+        chosen, index = copy.copy(self), torch.tensor(rows, dtype=torch.long)
+        if self.past is None:
+            return chosen
+        chosen.real, chosen.past = self.real[index], copy.copy(self.past)
+        if is_bridge(self.model):
+            chosen.past.layers = [copy.copy(layer) for layer in self.past.layers]
+            chosen.past.batch_select_indices(index)
+        else:
+            entries = self.past.entries
+            chosen.past.entries = [type(own)(own.past_keys[index], own.past_values[index]) for own in entries]
+            chosen.past.previous_attention_mask = self.past.previous_attention_mask[index]
         return chosen
-    chosen.entries = [type(entry)(entry.past_keys[rows], entry.past_values[rows]) for entry in past.entries]
-    chosen.previous_attention_mask = past.previous_attention_mask[rows]
-    return chosen
 
-
-def residual(
-    model: Model, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch all"], past: Any, hooks: Hooks
-) -> Float[Tensor, "batch new d_model"]:
-    """The residual stream before the final norm. `real` is False at padding; `past` is extended in place."""
-    tokens, mask = tokens.to(device_of(model)), real.to(device_of(model), torch.long)
-    if is_bridge(model):
-        inputs = {"past_key_values": past, "attention_mask": mask}
-    else:
-        inputs = {"past_kv_cache": past, "attention_mask": mask[:, -tokens.shape[1] :]}
-    return with_hooks(model, hooks, lambda: model(tokens, stop_at_layer=model.cfg.n_layers, **inputs))
+    def extend(self, tokens: Int[Tensor, "batch new"], hooks: Hooks) -> Float[Tensor, "batch new d_model"]:
+        """Run `forward` on further tokens, of which the negative ones are padding."""
+        model, new = self.model, tokens >= 0
+        self.real = torch.cat([self.real.expand(len(new), -1), new], dim=1)
+        mask = (self.real if is_bridge(model) else new).to(device_of(model), torch.long)
+        if self.past is None and is_bridge(model):
+            # With the model's config it would drop old keys on sliding-window layers.
+            self.past = import_module("transformers").DynamicCache()
+        elif self.past is None:
+            caches = import_module("transformer_lens.cache.key_value_cache")
+            self.past = caches.TransformerLensKeyValueCache.init_cache(model.cfg, device_of(model), len(new))
+        inputs: Any = {"past_key_values" if is_bridge(model) else "past_kv_cache": self.past}
+        return forward(model, tokens.clamp(min=0), hooks, attention_mask=mask, **inputs)
 
 
 def has_plain_logits(model: Model) -> bool:
     """Whether the logits can be had from the last block's output without running the model."""
-    return not is_bridge(model) or model.original_model.config.model_type in PLAIN_LOGITS
+    known = not is_bridge(model) or model.original_model.config.model_type in PLAIN_LOGITS
+    return known and (not is_bridge(model) or type(model.unembed.original_component) is nn.Linear)
 
 
 def logits(model: Model, hidden: Float[Tensor, "token width"]) -> Float[Tensor, "token vocab"]:
-    """Next-token logits, in float32 or wider, from the last block's output.
-
-    Where a hook may have changed them, a pass has put them after that output, and they are taken from there.
-    """
+    """Next-token logits, in float32 or wider, from the last block's output."""
+    if hidden.shape[-1] > model.cfg.d_model:  # a hook may have changed them, so a pass has joined them on
+        return hidden[:, model.cfg.d_model :]
     if in_blocks(model, hidden) and not hidden.requires_grad:
         return torch.cat(list(logit_blocks(model, hidden)), dim=-1)
-    return _whole_logits(model, hidden)
+    if not has_plain_logits(model):
+        # Some families rescale or project on the way, so the model itself finishes a dummy token's pass.
+        hooks: Hooks = [(f"blocks.{model.cfg.n_layers - 1}.hook_resid_post", lambda _, hook: hidden[None])]
+        return _capped(forward(model, torch.tensor([[0]]), hooks, to_logits=True).flatten(0, 1))
+    normed = model.ln_final(hidden[None]) if hasattr(model, "ln_final") else hidden[None]
+    # HookedTransformer's own forward method copies the whole matrix at every call.
+    with fast_matmuls(next(model.embed.parameters())):
+        values = model.unembed(normed) if is_bridge(model) else linear(normed, *_unembedding(model))
+    return _capped(values[0], model.cfg.output_logits_soft_cap)
 
 
 def logit_blocks(model: Model, hidden: Float[Tensor, "token width"]) -> Iterator[Float[Tensor, "token word"]]:
     """`logits`, for one part of the vocabulary after another. Unless `in_blocks`, there is only one."""
     if not in_blocks(model, hidden):
-        yield _whole_logits(model, hidden)
+        yield logits(model, hidden)
         return
     normed, (weight, bias) = model.ln_final(hidden[None])[0], _unembedding(model)
     for first in range(0, len(weight), BLOCK_WORDS):
         words = slice(first, first + BLOCK_WORDS)
-        yield _capped(model, linear(normed, weight[words], None if bias is None else bias[words]))
+        values = linear(normed, weight[words], None if bias is None else bias[words])
+        yield _capped(values, model.cfg.output_logits_soft_cap)
 
 
 def in_blocks(model: Model, hidden: Float[Tensor, "token width"]) -> bool:
     """Whether these logits are a bare product on the CPU, where blocks that fit its cache are faster."""
-    if hidden.shape[-1] > model.cfg.d_model or not (has_plain_logits(model) and hasattr(model, "ln_final")):
-        return False
-    if any(module._forward_hooks or module._forward_pre_hooks for module in model.unembed.modules()):
-        return False
-    if is_bridge(model) and (
-        type(model.unembed.original_component) is not nn.Linear or hasattr(model.original_model, "_hf_hook")
-    ):
-        return False
-    return hidden.is_cpu and _unembedding(model)[0].is_cpu
+    plain = hidden.shape[-1] == model.cfg.d_model and has_plain_logits(model) and hasattr(model, "ln_final")
+    return plain and hidden.is_cpu and not hasattr(getattr(model, "original_model", None), "_hf_hook")
 
 
 def _unembedding(model: Model) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None]:
@@ -284,25 +262,11 @@ def _unembedding(model: Model) -> tuple[Float[Tensor, "vocab d_model"], Tensor |
     return model.unembed.W_U.T, model.unembed.b_U
 
 
-def _whole_logits(model: Model, hidden: Float[Tensor, "token width"]) -> Float[Tensor, "token vocab"]:
-    if hidden.shape[-1] > model.cfg.d_model:
-        return hidden[:, model.cfg.d_model :]
-    if not has_plain_logits(model):
-        # Some families rescale or project on the way, so the model itself finishes a dummy token's pass.
-        last = f"blocks.{model.cfg.n_layers - 1}.hook_resid_post"
-        dummy = torch.zeros(1, 1, dtype=torch.long, device=device_of(model))
-        values = with_hooks(model, [(last, lambda _, hook: hidden[None])], lambda: model(dummy))
-        return values.flatten(0, 1).to(torch.promote_types(values.dtype, torch.float32))
-    unembed = model.unembed
-    with _without_dropout(unembed), fast_matmuls(model):
-        normed = model.ln_final(hidden[None]) if hasattr(model, "ln_final") else hidden[None]
-        if is_bridge(model):
-            return _capped(model, unembed(normed)[0])
-        # HookedTransformer's own forward copies the whole matrix at every call.
-        return _capped(model, unembed.hook_out(linear(unembed.hook_in(normed), *_unembedding(model)))[0])
-
-
-def _capped(model: Model, values: Tensor) -> Tensor:
-    if (cap := model.cfg.output_logits_soft_cap) and cap > 0:
-        values = cap * torch.tanh(values / cap)
+def _capped(values: Tensor, cap: float | None = None) -> Tensor:
+    values = cap * torch.tanh(values / cap) if cap and cap > 0 else values
     return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def with_hooks(model, hooks, work):  # until its callers have moved
+    with model.hooks(fwd_hooks=hooks):
+        return work()

@@ -42,9 +42,8 @@ def provenance(model: Model, data: Any = None, **settings: Any) -> dict[str, Any
 
 def model_fingerprint(model: Model) -> str:
     """A hash of every weight, the dtype, the configuration and the tokenizer: the key of the disk cache."""
-    inner = model.original_model if is_bridge(model) else model
     tokenizer, defaults = tokenizer_of(model), defaults_of(model)
-    config = inner.config.to_dict() if is_bridge(model) else model.cfg.to_dict()
+    config = (model.original_model.config if is_bridge(model) else model.cfg).to_dict()
     config = {key: value for key, value in config.items() if "name" not in key and key != "device"}
     vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
     for key, value in defaults.uncorrected.items():
@@ -52,7 +51,7 @@ def model_fingerprint(model: Model) -> str:
             described[key] = value
     parts = [type(model).__name__, config, vocabulary, tokenizer.chat_template, defaults.leading]
     digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode())
-    for weight in _weights(inner):
+    for weight in _weights(getattr(model, "original_model", model)):
         digest.update(f"{weight.dtype}{weight.shape}".encode())
         digest.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

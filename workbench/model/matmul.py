@@ -4,7 +4,6 @@ On AMD processors float32 goes through oneDNN: PyTorch's default, MKL, leaves th
 under half the speed. bfloat16 goes through float32 on processors that would only emulate it.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -27,35 +26,17 @@ MIN_WIDENED_ROWS = 32
 WIDENED_AT_ONCE = 1024  # rows of the weight, so that its float32 copy stays small
 
 
-def linear(
-    x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"], bias: Tensor | None = None
-) -> Float[Tensor, "... d_out"]:
+def linear(x: Tensor, weight: Float[Tensor, "d_out d_in"], bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, by the faster kernel where that applies."""
-    trains_weights = torch.is_grad_enabled() and any(
-        p is not None and p.requires_grad for p in (weight, bias)
-    )
-    if (
-        PREFERS_ONEDNN
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and x.shape[-1] >= MIN_WIDTH
-        and x.numel() >= MIN_ROWS * x.shape[-1]
-        and not trains_weights
-    ):
+    trains = torch.is_grad_enabled() and any(p is not None and p.requires_grad for p in (weight, bias))
+    if trains or not x.is_cpu or x.dtype != weight.dtype:
+        return F.linear(x, weight, bias)
+    rows = x.shape[:-1].numel()
+    if PREFERS_ONEDNN and x.dtype == torch.float32 and x.shape[-1] >= MIN_WIDTH and rows >= MIN_ROWS:
         return _FrozenLinear.apply(x, weight, bias) if x.requires_grad else _onednn(x, weight, bias)
-    if (
-        EMULATES_BFLOAT16
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.bfloat16
-        and x.numel() >= MIN_WIDENED_ROWS * x.shape[-1]
-        and not (trains_weights or x.requires_grad)  # a backward pass would keep every copy
-    ):
-        return _widened(x, weight, bias)
-    return F.linear(x, weight, bias)
-
-
-def _widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Sum in float32 and round once, as bfloat16 hardware does."""
+    if not EMULATES_BFLOAT16 or x.dtype != torch.bfloat16 or rows < MIN_WIDENED_ROWS or x.requires_grad:
+        return F.linear(x, weight, bias)
+    # Sum in float32 and round once, as bfloat16 hardware does. A backward pass would keep every copy.
     wide, result = x.float(), x.new_empty(*x.shape[:-1], len(weight))
     for first in range(0, len(weight), WIDENED_AT_ONCE):
         part = slice(first, first + WIDENED_AT_ONCE)
@@ -80,8 +61,8 @@ class _FrozenLinear(torch.autograd.Function):
         return _onednn(gradient, ctx.saved_tensors[0].T, None), None, None
 
 
-class _RouteLinears(TorchFunctionMode):
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+class _Routed(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
             return linear(*args)
         if func is torch.addmm and not kwargs and args[0].ndim == 1:  # GPT-2 and HookedTransformer's MLP
@@ -89,9 +70,7 @@ class _RouteLinears(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def fast_matmuls(model: Any) -> AbstractContextManager[Any]:
-    """Within this block, the model's own linear layers use `linear`."""
-    weight = next(model.embed.parameters())
-    faster = EMULATES_BFLOAT16 if weight.dtype == torch.bfloat16 else PREFERS_ONEDNN
-    applies = faster and model.cfg.d_model >= MIN_WIDTH and weight.is_cpu
-    return _RouteLinears() if applies else nullcontext()
+def fast_matmuls(embedding: Float[Tensor, "vocab d_model"]) -> AbstractContextManager[Any]:
+    """Within this block, the linear layers of a model with this embedding use `linear`."""
+    faster = EMULATES_BFLOAT16 if embedding.dtype == torch.bfloat16 else PREFERS_ONEDNN
+    return _Routed() if faster and embedding.is_cpu and embedding.shape[-1] >= MIN_WIDTH else nullcontext()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -41,30 +42,23 @@ def reading(name: str) -> Iterator[None]:
 
 def describe(name: str) -> tuple[Any, str | None]:
     """The config, or None if it cannot be read; and for an adapter, the name of its base."""
-    from transformers import AutoConfig
-    from transformers.utils import find_adapter_config_file
-
-    def config_of(source: str) -> Any:
-        with suppress(OSError, ValueError):
-            return AutoConfig.from_pretrained(source, trust_remote_code=False)
-
-    if not (Path(name) / "adapter_config.json").is_file() and (config := config_of(name)) is not None:
-        return config, None
+    config = base = None
     with suppress(OSError, ValueError):
-        if file := find_adapter_config_file(name):
+        if not (Path(name) / "adapter_config.json").is_file():
+            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False), None
+    with suppress(OSError, ValueError):
+        if file := transformers.utils.find_adapter_config_file(name):
             base = json.loads(Path(file).read_text("utf-8")).get("base_model_name_or_path") or ""
-            return (base and config_of(base)) or None, base
-    return None, None
+            config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False) if base else None
+    return config, base
 
 
 def read_model(name: str, dtype: torch.dtype, base: str | None = None, **options: Any) -> Any:
     """The Hugging Face model in a folder or on the Hub. An adapter is merged into its `base`."""
-    from transformers import AutoModelForCausalLM
-
     # Only eager attention applies Gemma-2's soft cap.
     options = {"dtype": dtype, "attn_implementation": "eager", **options}
     if base is None:
-        return AutoModelForCausalLM.from_pretrained(name, **options).eval()
+        return transformers.AutoModelForCausalLM.from_pretrained(name, **options).eval()
     if not base or describe(base)[0] is None:
         raise ValueError(
             f"The adapter's base model ({base!r}) cannot be read; correct base_model_name_or_path in its "
@@ -81,16 +75,12 @@ def read_model(name: str, dtype: torch.dtype, base: str | None = None, **options
 
 def read_tokenizer(*names: str | None) -> Any:
     """The first tokenizer that is found under these names, such as an adapter's and then its base's."""
-    from transformers import AutoTokenizer
-
     for name in filter(None, names):
         with suppress(OSError, TypeError, ValueError):
-            tokenizer = AutoTokenizer.from_pretrained(name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
             if len(tokenizer) > len(tokenizer.added_tokens_decoder):  # with no files, it is made empty
                 return tokenizer
-    raise ValueError(
-        "No tokenizer was found for this model; save one in its folder, or give wb.load tokenizer=."
-    )
+    raise ValueError("No tokenizer was found; save one in the model's folder, or give wb.load tokenizer=.")
 
 
 def borrowed(model: Any) -> Any:
@@ -126,10 +116,6 @@ def merged(model: Any) -> Any:
     """The model with any adapter added into its weights, in place: a bridge would miss parts of one."""
     if not hasattr(model, "peft_config") and not _adapted(model):
         return model
-    unmergeable = ValueError(
-        "This adapter cannot be merged into the weights without changing what the model computes; "
-        "use one that can, such as a LoRA on a base that is not quantised, and leave it enabled."
-    )
     expected = sample_logits(model)
     try:
         if hasattr(model, "get_base_model"):
@@ -137,11 +123,14 @@ def merged(model: Any) -> Any:
         for name, layer in _adapted(model).items():  # put there by transformers' own load_adapter
             layer.merge()
             model.set_submodule(name, layer.get_base_layer())
+        if not agree(sample_logits(model), expected, model.dtype):
+            raise NotImplementedError("Merging changed the logits.")
     except (AttributeError, NotImplementedError) as error:
-        raise unmergeable from error
+        raise ValueError(
+            "This adapter cannot be merged into the weights without changing what the model computes; "
+            "use one that can, such as a LoRA on a base that is not quantised, and leave it enabled."
+        ) from error
     model._hf_peft_config_loaded = False  # or save_pretrained would look for the adapter
-    if not agree(sample_logits(model), expected, model.dtype):
-        raise unmergeable
     return model
 
 
@@ -162,10 +151,8 @@ def text_model(plain: Any) -> Any:
 
 def skeleton(config: Any) -> Any:
     """A model's modules, with no weights behind them."""
-    from transformers import AutoModelForCausalLM
-
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.checks import check_count, checked_heads
+from workbench.checks import check_count, check_type, checked_heads
 from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.hooks import Intervention, site_name
 from workbench.model.classes import Model, check_model, context_length, hooked_modules
@@ -64,9 +64,7 @@ def collect(
     check_model(model)
     check_count("window", window)
     if window > (context := context_length(model)):
-        raise ValueError(
-            f"window={window} is more than the {context} tokens that the model can read; give fewer."
-        )
+        raise ValueError(f"window={window} is more than the model's {context} tokens of context; give fewer.")
     if path is not None:
         check_replaceable(Path(path))
     dtype = dtype_of(model) if path is None else torch.float32  # which NumPy can read
@@ -75,7 +73,6 @@ def collect(
 
 
 def dtype_of(model: Model) -> torch.dtype:
-    """The dtype in which a model's activations are kept."""
     dtype = next(model.embed.parameters()).dtype
     return dtype if dtype in STORED_AS else torch.float32
 
@@ -98,9 +95,7 @@ def collect_into(
     lengths = [len(row.read) for row in rows]
     # The Random Peek token follows the text, so that it does not depend on the other examples.
     peeks = [zlib.crc32(row.ids.tobytes()) % len(row.read) for row in rows]
-    rows = [
-        replace(row, read=row.read[-max(window, peek + 1) :]) for row, peek in zip(rows, peeks, strict=True)
-    ]
+    rows = [replace(row, read=row.read[-max(window, at + 1) :]) for row, at in zip(rows, peeks, strict=True)]
 
     def keep(numbers: list[int], found: list[Values]) -> None:
         slots = found[0].new_zeros(len(numbers), window + 1, *shape)
@@ -202,11 +197,7 @@ def stream(
     batch_tokens: int | None = None,
     intervention: Intervention | None = None,
 ) -> None:
-    """Call `keep` with the numbers and the activations of rows as they become complete.
-
-    The layer after the last stands for the last block's output. If a GPU runs out of memory, the pass
-    starts again, so `keep` may meet a row twice.
-    """
+    """Call `keep` with rows' numbers and activations as they are complete, and again after an OOM restart."""
     names = [site_name(site, layer) for layer in layers]
     inner = [name for name, layer in zip(names, layers, strict=True) if layer < model.cfg.n_layers]
     owners = [(number, at) for number, row in enumerate(rows) for at in range(len(row.read))]
@@ -214,25 +205,22 @@ def stream(
     def work(budget: int) -> None:
         waiting: dict[int, dict[int, Tensor]] = {}
         for readout in read(model, rows, [intervention], budget, sites=inner, progress="Reading activations"):
-            hidden = check_finite(readout.hidden)
+            hidden = check_finite(readout.final[:, : model.cfg.d_model])  # for the layer after the last
             values = torch.stack([readout.captured.get(name, hidden).cpu() for name in names], dim=1)
             values = values.reshape(len(values), len(names), *site_shape(model, site)[1:])
             for which, token in zip(readout.reads.tolist(), readout.tokens.tolist(), strict=True):
                 number, at = owners[which]
-                waiting.setdefault(number, {})[at] = values[token]
+                waiting.setdefault(number, {})[at] = values[token].clone()  # a view would keep its batch
             complete = [number for number, own in waiting.items() if len(own) == len(rows[number].read)]
             if done := [waiting.pop(number) for number in complete]:
                 keep(complete, [torch.stack([own[at] for at in range(len(own))]) for own in done])
-            # A view would keep its whole batch in memory.
-            waiting = {number: {at: z.clone() for at, z in own.items()} for number, own in waiting.items()}
 
     retry_on_oom(model, work, batch_tokens)
 
 
 def check_activations(model: Model, activations: Activations) -> None:
     check_model(model)
-    if not isinstance(activations, Activations):
-        raise ValueError(f"Got a {type(activations).__name__}; give the result of wb.collect(model, data).")
+    check_type("activations", activations, Activations, "give the result of wb.collect(model, data)")
     if activations.site != "heads":
         raise ValueError(
             f"These activations are of the site {activations.site!r}, and this needs the heads'; "

@@ -1,6 +1,6 @@
 """Find a `Stack`'s parts in either TransformerLens class. It is used only where it computes the same."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,29 +10,25 @@ from torch import Tensor, nn
 
 from workbench.model.classes import FAMILIES, Model, is_bridge
 from workbench.model.matmul import linear
-from workbench.passes.edits import Points
+from workbench.passes.schedule import Points
 from workbench.passes.stack import Block, Function, Stack
 
 FIXED_ROTARY = {"default", "linear", "llama3", "yarn"}
 FUSED_GELU = partial(F.gelu, approximate="tanh")  # GPT-2's activation, in one kernel instead of eight
+HOOKED_OWN = ("torch.", "transformer_lens.")
 HOOKED_EXTRAS = ("attn_only", "clip_qkv", "load_in_4bit", "post_embedding_ln", "rotary_adjacent_pairs")
-
-
-class _Unknown(Exception):
-    """The model has a part that a `Stack` would get wrong."""
 
 
 def stack_of(model: Model, points: Points, longest: int) -> Stack | None:
     """The model as a `Stack` for texts of up to `longest` tokens, or None if it is not one."""
-    try:
+    with suppress(NotImplementedError):
         return _from_bridge(model, points) if is_bridge(model) else _from_hooked(model, points, longest)
-    except _Unknown:
-        return None
+    return None
 
 
 def _require(condition: Any) -> None:
     if not condition:
-        raise _Unknown
+        raise NotImplementedError("a Stack would get this model wrong")
 
 
 def _from_bridge(model: Model, points: Points) -> Stack:
@@ -48,7 +44,10 @@ def _from_bridge(model: Model, points: Points) -> Stack:
         if type(module) is nn.LayerNorm:
             return module
         _require(type(module).__name__.endswith("RMSNorm"))
-        return partial(_rms_norm, weight=module.weight, eps=config.rms_norm_eps, from_one=gemma)
+        weight, eps = module.weight, config.rms_norm_eps
+        if gemma:  # its weights count from 1, and it rounds only once
+            return lambda x: F.rms_norm(x.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype)
+        return lambda x: F.rms_norm(x, weight.shape, eps=eps) * weight
 
     def projection(module: Any) -> Function:
         transposed = type(module).__name__ == "Conv1D"  # GPT-2's
@@ -75,81 +74,59 @@ def _from_bridge(model: Model, points: Points) -> Stack:
             kind=config.layer_types[layer] if by_kind else "",
         )
 
-    def factors(kind: str) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    blocks = [block(*each) for each in enumerate(model.blocks)]
+    if config.model_type == "gpt2":
+        return Stack(model, points, blocks, embedding, model.pos_embed.original_component, {}, False)
+    rotary, factors = dict[str, Any](), partial(model.rotary_emb.original_component, like)
+    for kind in {each.kind for each in blocks}:
         rope = config.rope_parameters[kind] if kind else config.rope_parameters
         _require(rope["rope_type"] in FIXED_ROTARY)
-        return lambda positions: model.rotary_emb.original_component(like, positions, *filter(None, [kind]))
-
-    blocks, learned = [block(*each) for each in enumerate(model.blocks)], config.model_type == "gpt2"
-    return Stack(
-        points=points,
-        blocks=blocks,
-        heads=config.num_attention_heads,
-        kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
-        d_head=model.cfg.d_head,
-        like=like,
-        token_embedding=embedding,
-        position_embedding=model.pos_embed.original_component if learned else None,
-        rotary={} if learned else {kind: factors(kind) for kind in {each.kind for each in blocks}},
-        parallel=config.model_type == "gpt_neox" and config.use_parallel_residual,
-    )
+        rotary[kind] = partial(factors, layer_type=kind) if kind else factors
+    parallel = config.model_type == "gpt_neox" and config.use_parallel_residual
+    return Stack(model, points, blocks, embedding, None, rotary, parallel)
 
 
 def _parts(bridge: Any, own_split: bool = False) -> dict[str, Any]:
     """The modules that a bridge's children wrap. With `own_split`, it has cut one matrix into q, k and v."""
-    wrappers = {
-        name: part for name, part in bridge._modules.items() if "_original_component" in part._modules
-    }
+    wrappers = {name: own for name, own in bridge._modules.items() if "_original_component" in own._modules}
     # The forward method calls Hugging Face's children, of which the user may have replaced one.
     _require(own_split or set(wrappers.values()) <= set(bridge.original_component.children()))
     return {name: part.original_component for name, part in wrappers.items()}
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float, from_one: bool) -> Tensor:
-    if from_one:  # Gemma, which also rounds only once
-        return F.rms_norm(x.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype)
-    return F.rms_norm(x, weight.shape, eps=eps) * weight
-
-
 def _from_hooked(model: Model, points: Points, longest: int) -> Stack:
-    cfg, like = model.cfg, model.embed.W_E
-    _require(cfg.original_architecture in FAMILIES.values() and not cfg.is_layer_norm_activation())
-    _require(cfg.positional_embedding_type in ("standard", "rotary") and cfg.attention_dir == "causal")
-    _require(not any(getattr(cfg, name, None) for name in HOOKED_EXTRAS))
-    _require(
-        all(type(each).__module__.startswith(("torch.", "transformer_lens.")) for each in model.modules())
-    )
-    rotary, grouped = {}, "_" if hasattr(model.blocks[0].attn, "_W_K") else ""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    def factors(attention: Any) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-        _require(longest <= len(attention.rotary_cos))  # its own forward method extends the table
-        return lambda positions: (attention.rotary_cos[positions], attention.rotary_sin[positions])
+    cfg, like = model.cfg, model.embed.W_E
+    _require(cfg.original_architecture in map(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get, FAMILIES))
+    _require(cfg.positional_embedding_type in ("standard", "rotary") and cfg.attention_dir == "causal")
+    _require(not (cfg.is_layer_norm_activation() or any(getattr(cfg, name, None) for name in HOOKED_EXTRAS)))
+    _require(all(type(each).__module__.startswith(HOOKED_OWN) for each in model.modules()))
+    rotary = {}
 
     def block(own: Any) -> Block:
         attention, mlp = own.attn, own.mlp
         _require(type(mlp).__name__ in ("MLP", "GatedMLP") and mlp.W_in.device == like.device)
         if cfg.positional_embedding_type == "rotary":
-            rotary[attention.attn_type] = factors(attention)
+            _require(longest <= len(attention.rotary_cos))  # its own forward method extends the table
+            rotary[attention.attn_type] = lambda at: (attention.rotary_cos[at], attention.rotary_sin[at])
         parts: dict[str, Any] = {
-            "q": partial(_by_head, weight=attention.W_Q, bias=attention.b_Q),
             "o": partial(linear, weight=attention.W_O.flatten(0, 1).T, bias=attention.b_O),
             "up": partial(linear, weight=mlp.W_in.T, bias=None if hasattr(mlp, "W_gate") else mlp.b_in),
             "down": partial(linear, weight=mlp.W_out.T, bias=mlp.b_out),
         }
-        for name in "KV":
+        for name in "QKV":
+            grouped = "_" if hasattr(attention, f"_W_{name}") else ""
             weight, bias = (getattr(attention, f"{grouped}{letter}_{name}") for letter in "Wb")
             parts[name.lower()] = partial(_by_head, weight=weight, bias=bias)
         if hasattr(mlp, "W_gate"):
             _require(not mlp.b_in.any())  # it is added after the gate
             parts["gate"] = partial(linear, weight=mlp.W_gate.T)
-        if cfg.use_normalization_before_and_after:
-            parts |= {"ln1_post": own.ln1_post, "ln2_post": own.ln2_post}
+        parts |= {name: norm for name, norm in own.named_children() if name.startswith("ln")}
         if cfg.use_qk_norm:
             parts |= {"q_norm": attention.q_norm, "k_norm": attention.k_norm}
         return Block(
             **parts,
-            ln1=own.ln1,
-            ln2=own.ln2,
             activation=FUSED_GELU if getattr(mlp.act_fn, "__name__", "") == "gelu_new" else mlp.act_fn,
             scale=1 / float(attention.attn_scale),
             cap=cfg.attn_scores_soft_cap if cfg.attn_scores_soft_cap > 0 else None,
@@ -157,19 +134,9 @@ def _from_hooked(model: Model, points: Points, longest: int) -> Stack:
             kind=attention.attn_type,
         )
 
-    blocks = [block(own) for own in model.blocks]
-    return Stack(
-        points=points,
-        blocks=blocks,
-        heads=cfg.n_heads,
-        kv_heads=cfg.n_key_value_heads or cfg.n_heads,
-        d_head=cfg.d_head,
-        like=like,
-        token_embedding=partial(F.embedding, weight=like),
-        position_embedding=None if rotary else partial(F.embedding, weight=model.pos_embed.W_pos),
-        rotary=rotary,
-        parallel=cfg.parallel_attn_mlp,
-    )
+    blocks, embedding = [block(own) for own in model.blocks], partial(F.embedding, weight=like)
+    positions = None if rotary else partial(F.embedding, weight=model.pos_embed.W_pos)
+    return Stack(model, points, blocks, embedding, positions, rotary, cfg.parallel_attn_mlp)
 
 
 def _by_head(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

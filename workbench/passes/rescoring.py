@@ -16,8 +16,7 @@ from workbench.passes.tree_pass import Prefix
 
 TOKENS_AT_ONCE = 320  # in a backward pass, which holds every layer's activations
 
-Groups = Sequence[list[int]]
-"""For each of some questions, the row numbers of its answers."""
+Groups = Sequence[list[int]]  # for each of some questions, the row numbers of its answers
 
 
 class AnswerScorer:
@@ -35,13 +34,11 @@ class AnswerScorer:
 
     def batches(self, groups: Groups, start: str) -> list[Groups]:
         """The groups in even parts that each fit a backward pass, if they are steered from `start` on."""
-        tokens = np.array([self._steered_tokens(group, start) for group in groups])
+        tokens = np.ones(len(groups), dtype=int)
+        for place, group in enumerate(groups):
+            rows = [self.rows[number] for number in group]
+            first = int(max(rows[0].last_prompt + STARTS[start][0], self.shared))
+            paths = {row.ids[first : at + 1].tobytes() for row in rows for at in range(first, row.read.stop)}
+            tokens[place] = max(len(paths), 1)  # answers that open alike share their tokens
         parts = (tokens.cumsum() - tokens / 2) * math.ceil(tokens.sum() / TOKENS_AT_ONCE) // tokens.sum()
         return [list(compress(groups, parts == part)) for part in np.unique(parts)]
-
-    def _steered_tokens(self, group: list[int], start: str) -> int:
-        """Answers that open alike share their tokens, so those count once."""
-        rows = [self.rows[number] for number in group]
-        first = int(max(rows[0].last_prompt + STARTS[start][0], self.shared))
-        paths = {row.ids[first : at + 1].tobytes() for row in rows for at in range(first, row.read.stop)}
-        return max(len(paths), 1)

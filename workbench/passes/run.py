@@ -1,6 +1,7 @@
 """Run rows through a model under one or more interventions, by the fastest pass that is exact for it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,14 +11,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.checks import check_count
-from workbench.hooks import Intervention, as_intervention
+from workbench.hooks import as_intervention
 from workbench.model.classes import Model, check_model, device_of, in_blocks, logit_blocks, logits
 from workbench.model.rows import Row
 from workbench.passes import cached_pass, plain_pass, tree_pass
-from workbench.passes.edits import Points
 from workbench.passes.families import stack_of
-from workbench.passes.gates import by_gates, gates_of
-from workbench.passes.schedule import Readout, Variants
+from workbench.passes.schedule import Points, Readout, Variants, by_gates, read_numbers
 from workbench.passes.tree_pass import Prefix
 from workbench.progress import Stage
 
@@ -29,9 +28,7 @@ CPU_LOGITS = 2**22  # logits held at once
 GPU_LOGITS = 2**26
 
 
-def check_variants(
-    model: Model, variants: Sequence[Any], chat: bool | None = None
-) -> list[Intervention | None]:
+def check_variants(model: Model, variants: Sequence[Any], chat: bool | None = None) -> list[Any]:
     """Each variant as an intervention that fits the model, or None. `chat` is the format of their use."""
     check_model(model)
     converted = [None if variant is None else as_intervention(variant) for variant in variants]
@@ -51,14 +48,12 @@ def retry_on_oom(model: Model, work: Callable[[int], T], batch_tokens: int | Non
     if batch_tokens is not None:
         check_count("batch_tokens", batch_tokens)
     budget = batch_tokens or (CPU_TOKENS if device_of(model).type == "cpu" else GPU_TOKENS)
-    while True:
-        try:
+    while budget > 1:
+        with suppress(torch.OutOfMemoryError):
             return work(budget)
-        except torch.OutOfMemoryError:
-            if budget == 1:
-                raise
         budget //= 2
         torch.cuda.empty_cache()
+    return work(1)
 
 
 def read(
@@ -72,33 +67,28 @@ def read(
     progress: str | None = None,
 ) -> Iterator[Readout]:
     """Each read position's final residual and its activations at `sites`, batch by batch, in no set order."""
-    if gates_of(variants):
-        places = torch.arange(sum(len(row.read) for row in rows)).split([len(row.read) for row in rows])
-        for numbers, acting in by_gates(model, rows, variants):
-            own = [rows[number] for number in numbers]
-            reads = torch.cat([places[number] for number in numbers])
-            for readout in read(model, own, acting, budget, sites=sites, prefix=prefix, progress=progress):
-                yield replace(readout, reads=reads[readout.reads])
-        return
-    points = Points(model)
-    shared = [number for number, variant in enumerate(variants) if points.can_share(variant, sites)]
+    points, numbers = Points(model), read_numbers(rows)
 
-    def readouts() -> Iterator[Readout]:
-        if sharing := [variants[number] for number in shared]:
-            if stack := stack_of(model, points, max(row.read.stop for row in rows)):
-                found = tree_pass.read(stack, rows, sharing, sites, budget, prefix)
-            else:
-                found = cached_pass.read(model, rows, sharing, sites, budget)
-            yield from (replace(readout, variant=shared[readout.variant]) for readout in found)
+    def readouts(rows: list[Row], variants: Variants) -> Iterator[Readout]:
+        shared = [number for number, variant in enumerate(variants) if points.can_share(variant, sites)]
+        stack = stack_of(model, points, max(row.read.stop for row in rows)) if shared else None
+        if stack:
+            for each in tree_pass.read(stack, rows, [variants[at] for at in shared], sites, budget, prefix):
+                yield replace(each, variant=shared[each.variant])
         for number, variant in enumerate(variants):
             if number not in shared:
-                yield from plain_pass.read(model, points, rows, variant, number, sites)
+                for row, reads in zip(rows, read_numbers(rows), strict=True):
+                    found = plain_pass.read(model, points, row, variant, sites)
+                    yield Readout(number, reads, torch.arange(len(reads)), *found)
+            elif not stack:
+                yield from cached_pass.read(model, rows, variant, number, sites, budget)
 
-    total = len(variants) * sum(len(row.read) for row in rows)
-    with Stage(progress, total=total) as bar:
-        for readout in readouts():
-            yield readout
-            bar.update(len(readout.reads))
+    with Stage(progress, total=len(variants) * sum(map(len, numbers))) as bar:
+        for alike, acting in by_gates(model, rows, variants):
+            reads = torch.cat([numbers[row] for row in alike])
+            for readout in readouts([rows[row] for row in alike], acting):
+                yield replace(readout, reads=reads[readout.reads])
+                bar.update(len(readout.reads))
 
 
 def states(
@@ -108,26 +98,18 @@ def states(
 
     `classes.logits` takes the residual. If a hook may change the logits alone, they are joined to its end.
     """
-
-    def work(budget: int) -> list[tuple[Tensor, dict[str, Tensor]]]:
-        readouts = list(read(model, rows, variants, budget, sites=sites))
-        if any(each.logits is not None for each in readouts):  # all variants get one width
-            readouts = [replace(each, logits=logits(model, each.final)) for each in readouts]
-        return [
-            _in_order([each for each in readouts if each.variant == number])
-            for number in range(len(variants))
-        ]
-
-    return retry_on_oom(model, work)
-
-
-def _in_order(readouts: list[Readout]) -> tuple[Tensor, dict[str, Tensor]]:
-    order = torch.cat([each.reads for each in readouts]).argsort()
-    captured = {
-        site: torch.cat([each.captured[site][each.tokens] for each in readouts])[order]
-        for site in readouts[0].captured
-    }
-    return torch.cat([each.final[each.tokens] for each in readouts])[order], captured
+    readouts = retry_on_oom(model, lambda budget: list(read(model, rows, variants, budget, sites=sites)))
+    if len({each.final.shape[-1] for each in readouts}) > 1:  # all variants get one width
+        for each in readouts:
+            scores = logits(model, each.final)
+            each.final = torch.cat([each.final[:, : model.cfg.d_model].to(scores), scores], dim=-1)
+    found = []
+    for number in range(len(variants)):
+        own = [each for each in readouts if each.variant == number]
+        order = torch.cat([each.reads for each in own]).argsort()
+        at = {site: torch.cat([each.captured[site][each.tokens] for each in own])[order] for site in sites}
+        found.append((torch.cat([each.final[each.tokens] for each in own])[order], at))
+    return found
 
 
 def logit_rows(model: Model) -> int:
@@ -145,9 +127,8 @@ def logprobs(
     progress: str | None = None,
 ) -> Float[Tensor, "variant row"]:
     """Each row's summed log-probability of the tokens that follow its read positions. Differentiable."""
-    targets = torch.from_numpy(
-        np.concatenate([row.ids[row.read.start + 1 : row.read.stop + 1] for row in rows])
-    )
+    following = [row.ids[row.read.start + 1 : row.read.stop + 1] for row in rows]
+    targets = torch.from_numpy(np.concatenate(following))
     row_of_read = torch.repeat_interleave(torch.tensor([len(row.read) for row in rows]))
 
     def work(budget: int) -> Tensor:
@@ -165,26 +146,18 @@ def read_logprobs(model: Model, readout: Readout, targets: Int[Tensor, " read"])
     chunk = len(final) if in_blocks(model, final) else logit_rows(model)
     for number, hidden in enumerate(final.split(chunk)):
         here = readout.tokens // chunk == number
-        chosen = _logprobs_of(model, hidden, readout.tokens[here] % chunk, targets[here].long())
-        found[here] = chosen.cpu().double()
+        tokens, left, totals, chosen = readout.tokens[here] % chunk, targets[here].long(), [], []
+        for block in logit_blocks(model, hidden):
+            tokens, left, words = tokens.to(block.device), left.to(block.device), block.shape[-1]
+            totals.append(block.logsumexp(dim=-1))
+            chosen.append(torch.where(left // words == 0, block[tokens, left % words], 0))
+            left = left - words
+        total = torch.stack(totals).logsumexp(dim=0)
+        found[here] = (torch.stack(chosen).sum(dim=0) - total[tokens]).cpu().double()
     return found
 
 
-def _logprobs_of(
-    model: Model, hidden: Tensor, tokens: Int[Tensor, " read"], targets: Int[Tensor, " read"]
-) -> Float[Tensor, " read"]:
-    """The log-probability of each target after its token of `hidden`."""
-    totals, chosen = [], []
-    for block in logit_blocks(model, hidden):
-        tokens, targets, words = tokens.to(block.device), targets.to(block.device), block.shape[-1]
-        totals.append(block.logsumexp(dim=-1))
-        chosen.append(torch.where(targets // words == 0, block[tokens, targets % words], 0))
-        targets = targets - words
-    return torch.stack(chosen).sum(dim=0) - torch.stack(totals).logsumexp(dim=0)[tokens]
-
-
 def check_finite(values: Tensor) -> Tensor:
-    """`values`, or a ValueError if they hold NaN or infinity."""
     if not values.isfinite().all():
         raise ValueError(
             "The model gave NaN or infinite values; check its weights, weaken the intervention, "

@@ -1,61 +1,55 @@
-"""Which positions a pass steers, and what comes out of it."""
+"""Which rows, hook points and positions a pass steers, and what comes out of it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.hooks import STARTS, Hooks, Intervention
+from workbench.model.classes import Model, hooked_modules
 from workbench.model.rows import Row
+from workbench.model.tokens import tokenizer_of
 
 Variants = Sequence[Intervention | None]
 """The versions of the model that one pass runs. None is the unchanged model."""
 
+Sites = Sequence[str]
 LEVELS = len(STARTS) + 1
+SHARED_SITES = ("hook_resid_pre", "attn.hook_z", "hook_attn_out", "hook_mlp_out", "hook_resid_post")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Readout:
-    """The activations that one batch gave, for one variant."""
+    """What one batch gave for one variant. Rows with a common prefix share tokens."""
 
     variant: int
-    reads: Int[Tensor, " read"]
-    """Which reads these are, counting through all rows' `read` ranges in order."""
-    tokens: Int[Tensor, " read"]
-    """For each of them, its index into `hidden`. Rows with a common prefix share tokens."""
-    hidden: Float[Tensor, "token d_model"]
+    reads: Int[Tensor, " read"]  # counting through all rows' `read` ranges in order
+    tokens: Int[Tensor, " read"]  # each read's index into the values below
+    final: Float[Tensor, "token width"]  # what `classes.logits` takes
     captured: dict[str, Float[Tensor, "token ..."]]
-    logits: Float[Tensor, "token vocab"] | None = None
-    """Only where they may not follow from `hidden`, as when a hook acts on the final norm."""
-
-    @property
-    def final(self) -> Float[Tensor, "token width"]:
-        """What `classes.logits` takes: `hidden`, and after it any `logits`."""
-        if self.logits is None:
-            return self.hidden
-        return torch.cat([self.hidden.to(self.logits), self.logits], dim=-1)
 
 
 @dataclass(eq=False, slots=True)
 class Draft:
-    """One prompt's continuation under one variant, as it is being written."""
+    """The continuation of prompt `number` under one variant, as it is being written."""
 
     number: int
-    """Which prompt it is."""
     row: Row
     variant: Intervention | None
-    written: list[int] = field(default_factory=list)
+    written: list[int]
     done: bool = False
 
     @property
     def last(self) -> int:
-        """The token that the next one follows."""
         return self.written[-1] if self.written else int(self.row.ids[-1])
 
 
@@ -63,21 +57,43 @@ Steps = Iterator[tuple[list[Draft], Float[Tensor, "draft width"]]]
 """Unfinished drafts and their final residuals. The caller appends a token to each before the next step."""
 
 
-class Schedule:
-    """Gives each position a level: how many of the variants' start rules have begun there.
+class Points:
+    """A model's hook points as they are now. On the bridge, one point has several names."""
 
-    At level 0 no variant acts yet, so all of them can share that position's work.
-    """
+    def __init__(self, model: Model) -> None:
+        self.named, self.hooked = model.hook_dict, hooked_modules(model)
+        self.places = {
+            self.named[name]: (layer, site)
+            for layer in range(model.cfg.n_layers)
+            for site in SHARED_SITES
+            if (name := f"blocks.{layer}.{site}") in self.named
+        }
+
+    def matching(self, where: str | Callable[[str], bool]) -> set[Any]:
+        names = [where] if isinstance(where, str) else filter(where, self.named)
+        return {self.named[name] for name in names}
+
+    def of(self, variant: Intervention | None) -> set[Any]:
+        hooks = [] if variant is None else variant.hooks_at(None)
+        return {point for where, _ in hooks for point in self.matching(where)}
+
+    def can_share(self, variant: Intervention | None, sites: Sites = ()) -> bool:
+        """Whether texts may be cut up and packed together under this variant, while `sites` are recorded."""
+        if self.hooked or not all(part.pointwise for part in _acting(variant)):
+            return False
+        return self.of(variant) | {self.named[site] for site in sites} <= self.places.keys()
+
+
+class Schedule:
+    """Gives each position a level: how many start rules have begun there. All variants share level 0."""
 
     def __init__(self, variants: Variants) -> None:
-        starts = {part.start for variant in variants for part in acting(variant)}
-        self.offsets = sorted(STARTS[start][0] for start in starts)
+        self.offsets = sorted({STARTS[part.start][0] for variant in variants for part in _acting(variant)})
 
-    def levels(self, from_last_prompt: NDArray[Any]) -> NDArray[np.intp]:
-        """The levels of positions that are counted from the last prompt token."""
+    def levels(self, from_last_prompt: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, from_last_prompt, side="right")
 
-    def codes(self, row: Row) -> NDArray[np.int32]:
+    def codes(self, row: Row) -> np.ndarray:
         """Token and level in one number. Two rows may share work only as far as their codes agree."""
         levels = self.levels(np.arange(row.read.stop) - row.last_prompt)
         return (row.ids[: row.read.stop] * LEVELS + levels).astype(np.int32)
@@ -85,48 +101,93 @@ class Schedule:
     def hooks(self, variant: Intervention | None, levels: Int[Tensor, "batch pos"]) -> Hooks:
         """The variant's hooks, each part masked to the positions where it has begun."""
         hooks: Hooks = []
-        for part in acting(variant):
+        for part in _acting(variant):
             mask = levels > self.offsets.index(STARTS[part.start][0])
             hooks += part.hooks_at(None if mask.all() else mask)
         return hooks
 
-    def draft_hooks(self, drafts: Sequence[Draft], levels: Int[Tensor, "draft pos"]) -> Hooks:
-        """Hooks for a batch in which each draft has its own variant."""
+    def draft_hooks(self, drafts: Sequence[Draft], width: int = 1) -> Hooks:
+        """Hooks for the last `width` tokens of a batch in which each draft has its own variant."""
+        steps = np.array([[len(draft.written)] for draft in drafts])
+        levels = torch.from_numpy(self.levels(steps + np.arange(1 - width, 1)))
+        by_variant = defaultdict(list)
+        for row, draft in enumerate(drafts):
+            by_variant[id(draft.variant)].append(row)
         hooks: Hooks = []
-        for rows in rows_alike([draft.variant for draft in drafts]):
+        for rows in by_variant.values():
             own = self.hooks(drafts[rows[0]].variant, levels[rows])
             if len(rows) == len(drafts):
                 return own
             index = torch.tensor(rows)
-            hooks += [(where, partial(_on_rows, function=function, rows=index)) for where, function in own]
+            hooks += [(where, partial(_on_rows, function, index)) for where, function in own]
         return hooks
 
 
-def rows_alike(things: Sequence[Any]) -> list[list[int]]:
-    """For each distinct object, the places where it stands."""
-    places: dict[int, list[int]] = {}
-    for place, thing in enumerate(things):
-        places.setdefault(id(thing), []).append(place)
-    return list(places.values())
-
-
-def _on_rows(activation: Tensor, hook: Any, *, function: Callable[..., Any], rows: Tensor) -> Tensor:
+def _on_rows(function: Callable[..., Any], rows: Tensor, activation: Tensor, hook: Any) -> Tensor:
     rows = rows.to(activation.device)
     own = activation[rows]
     changed = function(own, hook=hook)
     return activation.index_copy(0, rows, own if changed is None else changed)
 
 
-def acting(variant: Intervention | None) -> list[Intervention]:
+def _acting(variant: Intervention | None) -> list[Intervention]:
     """The parts that have hooks. Without those of strength 0, a pass is the base model's to the last bit."""
     return [part for part in variant.parts if part.hooks_at(None)] if variant is not None else []
 
 
-def recording(sites: Sequence[str], into: dict[str, Tensor]) -> Hooks:
-    """Hooks that store activations under the names asked for, which the bridge's `hook.name` is not."""
+def read_numbers(rows: Sequence[Row]) -> Sequence[Int[Tensor, " read"]]:
+    """Each row's `Readout.reads`."""
+    lengths = [len(row.read) for row in rows]
+    return torch.arange(sum(lengths)).split(lengths)
 
-    def record(site: str) -> Any:
-        # A copy, since a later hook may edit this tensor in place.
-        return lambda activation, hook: into.update({site: activation.clone()})
 
-    return [(site, record(site)) for site in sites]
+def by_gates(model: Model, rows: Sequence[Row], variants: Variants) -> list[tuple[list[int], Variants]]:
+    """The numbers of the rows that all gates treat alike, each with the variants as they act there."""
+    gates: dict[int, Any] = {}
+
+    def note(gate: Any) -> bool:
+        gates[id(gate)] = gate
+        return True
+
+    def acting(opened: frozenset[int]) -> Variants:
+        return [variant and variant.picked(lambda gate: id(gate) in opened) for variant in variants]
+
+    for variant in filter(None, variants):
+        variant.picked(note)
+    if not gates:
+        return [(list(range(len(rows))), variants)]
+    texts, alike = [_own_text(model, row) for row in rows], defaultdict(list)
+    distinct = list(dict.fromkeys(texts))
+    picks = {key: set(compress(distinct, _ask(model, gate, distinct))) for key, gate in gates.items()}
+    for number, text in enumerate(texts):
+        alike[frozenset(key for key in gates if text in picks[key])].append(number)
+    return [(numbers, acting(opened)) for opened, numbers in alike.items()]
+
+
+def _own_text(model: Model, row: Row) -> str:
+    """What the user wrote. A row that came as tokens is decoded."""
+    if row.asked is not None:
+        return row.asked
+    prompt = row.ids[: row.last_prompt + 1] if row.last_prompt > 0 else row.ids
+    return tokenizer_of(model).decode(prompt, skip_special_tokens=True)
+
+
+def _ask(model: Model, gate: Any, texts: list[str]) -> list[Any]:
+    if not callable(gate):
+        return (gate.score(model, texts) > 0).tolist()
+    answers: Any = None
+    with suppress(AttributeError, TypeError):  # what a function of one text makes of a list
+        answers = gate(texts)
+    one_each = isinstance(answers, Iterable) and not isinstance(answers, str)
+    one_each = one_each and getattr(answers, "ndim", None) != 0
+    answers = list(answers if one_each else map(gate, texts))
+    if len(answers) != len(texts):
+        raise ValueError(f"The gate gave {len(answers)} answers for {len(texts)} prompts; give one for each.")
+    answers = [each.tolist() if hasattr(each, "tolist") else each for each in answers]  # NumPy's and torch's
+    for answer in answers:
+        if not isinstance(answer, re.Match) and answer not in (True, False, None):
+            raise ValueError(
+                f"The gate gave {answer!r:.60}, which is neither true nor false; have it compare a score "
+                "with a threshold, as in `score > 0.5`."
+            )
+    return answers

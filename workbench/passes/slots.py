@@ -3,19 +3,16 @@
 The prefix that all prompts share has its keys and values once, and all rows attend to it in one product.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from workbench.model.rows import common_length
 from workbench.passes import tree_pass
-from workbench.passes.edits import Edits
 from workbench.passes.schedule import LEVELS, Draft, Schedule, Steps
 from workbench.passes.stack import Stack
 
@@ -24,123 +21,85 @@ BUDGET_PER_SLOT = 5  # every slot has a row of logits, so there are fewer slots 
 LEAST_PREFILL = 128  # tokens; smaller products are slow
 
 
-def decode(stack: Stack, drafts: Sequence[Sequence[Draft]], new_tokens: int, budget: int) -> Steps:
+def decode(stack: Stack, drafts: list[list[Draft]], new_tokens: int, budget: int) -> Steps:
     """Continue `drafts`, which are listed by variant and then by prompt."""
     variants = [own[0].variant for own in drafts]
     schedule = Schedule(variants)
     # A prompt's last token is its first step, which the variants then take in one batch.
     codes = [schedule.codes(draft.row)[:-1] for draft in drafts[0]]
     shared = min(common_length(codes[0], code) for code in codes)
-    widths = np.array([len(code) - shared + new_tokens for code in codes])
-    # Steered prompts are held once for each variant.
-    copies = len(variants) if shared and codes[0][0] % LEVELS else 1
+    copies = len(variants) if (codes[0][:shared] % LEVELS).any() else 1  # of the prefix, if it is steered
     prefill_budget = max(budget // copies, min(budget, LEAST_PREFILL))
-    for rows in _alike_in_width(widths):
-        width = int(widths[rows].max())
-        most = min(KEPT_PER_BUDGET * budget // width, budget // BUDGET_PER_SLOT)
-        slots = Slots(stack, schedule, max(1, min(most, len(rows) * len(variants))), shared, width)
-        found = tree_pass.prefill(stack, [codes[row] for row in rows], variants, shared, prefill_budget)
-        waiting = ((drafts[number][rows[row]], prefix, past) for row, number, prefix, past in found)
+    widths = {row: len(code) - shared + new_tokens for row, code in enumerate(codes)}
+    while widths:
+        # Slots have one width, so a long prompt is kept from those of under half its size.
+        width = max(widths.values())
+        rows = [row for row, own in widths.items() if 2 * own >= width]
+        widths = {row: own for row, own in widths.items() if 2 * own < width}
+        count = min(KEPT_PER_BUDGET * budget // width, budget // BUDGET_PER_SLOT, len(rows) * len(variants))
+        slots = Slots(stack, schedule, max(1, count), width, copies, shared)
+        found = tree_pass.prefill(stack, [codes[row] for row in rows], variants, prefill_budget)
+        waiting = ((drafts[number][rows[row]], number % copies, past) for row, number, past in found)
         while slots.refill(waiting):
             yield slots.drafts, slots.step()
         del slots  # before the next ones take their memory
 
 
-def _alike_in_width(widths: np.ndarray) -> Iterator[np.ndarray]:
-    """Slots have one width, so a long prompt is kept from those of under half its size."""
-    left = np.arange(len(widths))
-    while len(left):
-        wide = 2 * widths[left] >= widths[left].max()
-        yield left[wide]
-        left = left[~wide]
-
-
-@dataclass(frozen=True)
-class Grouping:
-    """Brings together the query heads that attend to one key head of one prefix."""
-
-    gather: Int[Tensor, " prefix_kv_head_most"]
-    back: Int[Tensor, " draft_kv_head"]
-
-    @classmethod
-    def of(cls, owners: Sequence[int], prefixes: int, kv_heads: int, device: torch.device) -> "Grouping":
-        """`owners` has each draft's prefix. Smaller groups are padded to the size of the largest."""
-        owner, member = torch.tensor(owners), torch.nn.functional.one_hot(torch.tensor(owners), prefixes)
-        rank, most = (member.cumsum(dim=0) * member).sum(dim=1) - 1, int(member.sum(dim=0).max())
-        back = ((owner[:, None] * kv_heads + torch.arange(kv_heads)) * most + rank[:, None]).flatten()
-        gather = back.new_zeros(prefixes * kv_heads * most).index_copy(0, back, torch.arange(len(back)))
-        return cls(gather.to(device), back.to(device))
-
-    def product(
-        self, x: Float[Tensor, "draft_kv_head group n"], matrices: Float[Tensor, "prefix_kv_head n m"]
-    ) -> Float[Tensor, "draft_kv_head group m"]:
-        """Each row of `x` times its own prefix's matrix, in one call that copies no matrix."""
-        found = torch.bmm(x.index_select(0, self.gather).view(len(matrices), -1, x.shape[-1]), matrices)
-        return found.view(len(self.gather), x.shape[1], -1).index_select(0, self.back)
-
-
 class Slots:
-    """Keys and values for `count` drafts: `shared` tokens of prefix, and up to `width` of their own."""
+    """Keys and values for `count` drafts of up to `width` tokens, after `copies` of a `shared` prefix."""
 
-    def __init__(self, stack: Stack, schedule: Schedule, count: int, shared: int, width: int) -> None:
+    def __init__(self, stack: Stack, schedule: Schedule, count: int, width: int, copies: int, shared: int):
         self.stack, self.schedule, self.shared = stack, schedule, shared
         self.own = stack.like.new_zeros(len(stack.blocks), 2, count, stack.kv_heads, width, stack.d_head)
-        self.prefixes = stack.like.new_zeros(len(stack.blocks), 2, 0, shared, stack.d_head)
-        self.known: dict[Tensor, int] = {}  # each prefix's number; tensors are looked up by identity
+        self.prefixes = self.own.new_zeros(len(stack.blocks), 2, copies, stack.kv_heads, shared, stack.d_head)
         self.drafts: list[Draft] = []
-        self.owners: list[int] = []
+        self.copy_of: dict[Draft, int] = {}
 
-    def refill(self, waiting: Iterator[tuple[Draft, Tensor, Tensor]]) -> bool:
+    def refill(self, waiting: Iterator[tuple[Draft, int, Callable[[int], Tensor]]]) -> bool:
         """Give the slots of finished drafts to waiting ones, and close the gaps. False once none is open."""
         free = [slot for slot, draft in enumerate(self.drafts) if draft.done]
         free += range(len(self.drafts), self.own.shape[2])
-        for draft, prefix, past in islice(waiting, len(free)):
-            if prefix not in self.known:
-                self.known[prefix] = len(self.known)
-                self.prefixes = torch.cat([self.prefixes, prefix.transpose(2, 3)], dim=2)
-            slot = free.pop(0)
-            self.drafts[slot : slot + 1], self.owners[slot : slot + 1] = [draft], [self.known[prefix]]
-            self.own[:, :, slot, :, : past.shape[2]] = past.transpose(2, 3)
+        for draft, copy, past_from in islice(waiting, len(free)):
+            if copy not in self.copy_of.values():
+                self.prefixes[:, :, copy] = past_from(0)[..., : self.shared, :]
+            slot, past = free.pop(0), past_from(self.shared)
+            self.drafts[slot : slot + 1], self.copy_of[draft] = [draft], copy
+            self.own[:, :, slot, :, : past.shape[3]] = past
         for slot in reversed([slot for slot in free if slot < len(self.drafts)]):
-            draft, owner = self.drafts.pop(), self.owners.pop()
+            last = self.drafts.pop()
             if slot < len(self.drafts):
-                self.drafts[slot], self.owners[slot] = draft, owner
-                self.own[:, :, slot] = self.own[:, :, len(self.drafts)]
+                self.drafts[slot], self.own[:, :, slot] = last, self.own[:, :, len(self.drafts)]
         return bool(self.drafts)
 
     def step(self) -> Float[Tensor, "draft d_model"]:
-        """Run every draft's last token."""
-        stack, drafts = self.stack, self.drafts
-        steps = np.array([[len(draft.written)] for draft in drafts])
-        positions = torch.from_numpy(steps + np.array([[len(draft.row.ids) - 1] for draft in drafts]))
+        stack, drafts, shared = self.stack, self.drafts, self.shared
+        positions = torch.tensor([[len(draft.row.ids) + len(draft.written) - 1] for draft in drafts])
         x, rotary = stack.embed(torch.tensor([[draft.last] for draft in drafts]), positions)
-        hooks = self.schedule.draft_hooks(drafts, torch.from_numpy(self.schedule.levels(steps)))
-        edit = Edits(stack.points, hooks)
-
-        at = positions.repeat_interleave(stack.kv_heads)  # from here on, a row is one key head of one draft
-        behind = (at[:, None] - torch.arange(int(at.max()) + 1))[:, None]
-        biases = {}
+        edits, length = stack.edits(self.schedule.draft_hooks(drafts)), int(positions.max()) + 1
+        behind, biases = (positions - torch.arange(length))[:, None, None], {}
         for window in {block.window for block in stack.blocks}:
-            seen = (behind >= 0) & (behind < (window or behind.shape[-1]))
-            biases[window] = torch.where(seen, 0.0, -torch.inf).to(x)
-        places = (torch.arange(len(at)) * self.own.shape[4] + at - self.shared).to(x.device)
-        grouping = Grouping.of(self.owners, len(self.known), stack.kv_heads, x.device)
-        for layer, block in enumerate(stack.blocks):
-            attend = partial(self._attend, places, grouping, biases[block.window])
-            x = stack.block(layer, x, rotary, attend, edit)
-        return x[:, 0]
+            biases[window] = torch.where((behind >= 0) & (behind < (window or length)), 0.0, -torch.inf).to(x)
+        slot, at = torch.arange(len(drafts), device=x.device), (positions[:, 0] - shared).to(x.device)
+        # The drafts of each copy of the prefix sit together, in as many seats as the fullest copy needs.
+        copy = np.array([self.copy_of[draft] for draft in drafts])
+        rank, seats = np.tril(copy == copy[:, None], -1).sum(axis=1), int(np.bincount(copy).max())
+        seat = torch.from_numpy(copy * seats + rank).to(x.device)
 
-    def _attend(
-        self, places: Tensor, grouping: Grouping, bias: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        block, own, rows, d_head = self.stack.blocks[layer], self.own[layer], len(places), q.shape[-1]
-        own.view(2, -1, d_head).index_copy_(1, places, torch.stack([k, v]).view(2, rows, d_head))
-        keys, values = own.flatten(1, 2)[:, :rows, : bias.shape[-1] - self.shared].unbind()
-        queries = (q * block.scale).reshape(rows, -1, d_head)
-        scores = torch.bmm(queries, keys.mT)
-        if not self.shared:
-            return torch.bmm(block.pattern(scores, bias), values).view(q.shape)
-        prefix_keys, prefix_values = self.prefixes[layer].unbind()
-        pattern = block.pattern(torch.cat([grouping.product(queries, prefix_keys.mT), scores], dim=-1), bias)
-        to_prefix, to_own = pattern.tensor_split([self.shared], dim=-1)
-        return torch.baddbmm(grouping.product(to_prefix, prefix_values), to_own, values).view(q.shape)
+        def by_copy(rows: Tensor, matrices: Tensor) -> Tensor:
+            """Each draft's rows times its own copy's matrices, in one call that copies no matrix."""
+            seated = rows.new_zeros(len(matrices) * seats, *rows.shape[1:]).index_copy_(0, seat, rows)
+            found = torch.einsum("cshgm,chmn->cshgn", seated.unflatten(0, (len(matrices), seats)), matrices)
+            return found.flatten(0, 1).index_select(0, seat)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            block, (prefix_keys, prefix_values) = stack.blocks[layer], self.prefixes[layer]
+            self.own[layer][:, slot, :, at] = torch.cat([k, v], dim=1)
+            keys, values = self.own[layer, :, : len(drafts), :, : length - shared]
+            queries = (q[:, 0] * block.scale).unflatten(1, (stack.kv_heads, -1))
+            scores = torch.cat([by_copy(queries, prefix_keys.mT), queries @ keys.mT], dim=-1)
+            to_prefix, to_own = block.pattern(scores, biases[block.window]).tensor_split([shared], dim=-1)
+            return (by_copy(to_prefix, prefix_values) + to_own @ values).reshape(q.shape)
+
+        for layer in range(len(stack.blocks)):
+            x = stack.run(layer, x, rotary, attend, edits, None)
+        return x[:, 0]

@@ -4,26 +4,23 @@ TransformerLens always builds the whole attention pattern, and cannot skip layer
 copied, so an edit to the model always counts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
-from workbench.passes.edits import Edits, Points
+from workbench.hooks import Hooks, Intervention
+from workbench.model.classes import Model
+from workbench.passes.schedule import Points
 
 Function = Callable[[Tensor], Tensor]
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""(layer, queries, keys, values) -> z, each of them [batch, pos, head, d_head]."""
-
-Rotary = dict[str, tuple[Tensor, Tensor]]
-"""Cosines and sines, by the kind of layer."""
-
-
-def unchanged(x: Tensor) -> Tensor:
-    """Stands for a part that a family lacks."""
-    return x
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> z: [batch, pos, head, d_head]
+Rotary = dict[str, tuple[Tensor, Tensor]]  # cosines and sines, by the kind of layer
+Edits = dict[tuple[int, str], list[Function]]  # hooks, by layer and site
+UNCHANGED = torch.nn.Identity()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,22 +36,17 @@ class Block:
     up: Function
     activation: Function
     down: Function
-    scale: float
-    """Of the attention scores."""
     gate: Function | None = None
-    q_norm: Function = unchanged
-    k_norm: Function = unchanged
-    ln1_post: Function = unchanged
-    ln2_post: Function = unchanged
-    cap: float | None = None
-    """A soft cap on the attention scores."""
-    window: int | None = None
-    """How many tokens a query sees, its own included."""
-    kind: str = ""
-    """Layers of one kind have the same rotary factors."""
+    q_norm: Function = UNCHANGED
+    k_norm: Function = UNCHANGED
+    ln1_post: Function = UNCHANGED
+    ln2_post: Function = UNCHANGED
+    scale: float
+    cap: float | None
+    window: int | None
+    kind: str  # layers of one kind have the same rotary factors
 
     def mlp(self, x: Tensor) -> Tensor:
-        """What the MLP writes to the residual stream `x`."""
         normed = self.ln2(x)
         neurons = self.activation((self.gate or self.up)(normed))
         if self.gate:
@@ -62,33 +54,40 @@ class Block:
         return self.ln2_post(self.down(neurons))
 
     def pattern(self, scores: Tensor, bias: Tensor) -> Tensor:
-        """Attention weights from scaled scores and an additive mask."""
+        """Attention weights from scaled scores, their soft cap and an additive mask."""
         masked = bias.add((scores / self.cap).tanh_(), alpha=self.cap) if self.cap else scores + bias
         return masked.softmax(dim=-1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Stack:
     """A model up to its last block's output."""
 
+    model: Model
     points: Points
-    blocks: Sequence[Block]
-    heads: int
-    kv_heads: int
-    d_head: int
-    like: Tensor
-    """A weight, for its dtype and device."""
+    blocks: list[Block]
     token_embedding: Function
     position_embedding: Function | None
     rotary: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]]
-    """For each kind of layer, a function from positions to cosines and sines."""
-    parallel: bool
-    """Whether the MLP reads the block's input, as in Pythia, and not what attention has made of it."""
+    parallel_mlp: bool
 
-    def embed(
-        self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"]
-    ) -> tuple[Float[Tensor, "batch pos d_model"], Rotary]:
-        """The first block's input, and the rotary factors for these positions."""
+    def __post_init__(self) -> None:
+        self.heads, self.d_head = self.model.cfg.n_heads, self.model.cfg.d_head
+        self.kv_heads = self.model.cfg.n_key_value_heads or self.heads
+        self.like = next(self.model.embed.parameters())  # for its dtype and device
+
+    def edits(self, hooks: Hooks) -> Edits:
+        found: Edits = {}
+        for where, function in hooks:
+            for point in self.points.matching(where):
+                found.setdefault(self.points.places[point], []).append(partial(function, hook=point))
+        return found
+
+    def first_layer(self, variant: Intervention | None) -> int:
+        layers = [self.points.places[point][0] for point in self.points.of(variant)]
+        return min(layers, default=len(self.blocks))
+
+    def embed(self, tokens: Int[Tensor, "batch pos"], positions: Tensor) -> tuple[Tensor, Rotary]:
         positions, rotary = positions.to(self.like.device), {}
         x = self.token_embedding(tokens.to(self.like.device))
         for kind, factors in self.rotary.items():
@@ -97,31 +96,29 @@ class Stack:
             rotary[kind] = cos[:, :, None], torch.cat([-first, second], dim=-1)[:, :, None]
         return x + self.position_embedding(positions) if self.position_embedding else x, rotary
 
-    def block(
-        self,
-        layer: int,
-        x: Float[Tensor, "batch pos d_model"],
-        rotary: Rotary,
-        attend: Attend,
-        edit: Edits,
-        wanted: Int[Tensor, " wanted"] | None = None,
-    ) -> Float[Tensor, "batch wanted d_model"]:
-        """One block's output, at the `wanted` positions or at all."""
-        block = self.blocks[layer]
-        x = edit(layer, "hook_resid_pre", x)
+    def run(
+        self, layer: int, x: Tensor, rotary: Rotary, attend: Attend, edits: Edits, wanted: Tensor | None
+    ) -> Tensor:
+        """One block's output [batch, pos, d_model], at the `wanted` positions or, for None, at all."""
+
+        def hooked(site: str, activation: Tensor) -> Tensor:
+            for function in edits.get((layer, site), ()):
+                changed = function(activation)
+                activation = activation if changed is None else changed
+            return activation
+
+        block, x = self.blocks[layer], hooked("hook_resid_pre", x)
         normed = block.ln1(x)
         q, k, v = (part(normed).unflatten(-1, (-1, self.d_head)) for part in (block.q, block.k, block.v))
         q, k = block.q_norm(q), block.k_norm(k)
         if rotary:
             q, k = _rotated(q, *rotary[block.kind]), _rotated(k, *rotary[block.kind])
-        z = edit(layer, "attn.hook_z", attend(layer, q, k, v))
-        middle = x + edit(layer, "hook_attn_out", block.ln1_post(block.o(z.flatten(2))))
-        source = x if self.parallel else middle
-        if wanted is not None and edit.at.keys().isdisjoint(
-            [(layer, "hook_mlp_out"), (layer, "hook_resid_post")]
-        ):
+        z = hooked("attn.hook_z", attend(layer, q, k, v))
+        middle = x + hooked("hook_attn_out", block.ln1_post(block.o(z.flatten(2))))
+        source = x if self.parallel_mlp else middle
+        if wanted is not None and not edits.keys() & {(layer, "hook_mlp_out"), (layer, "hook_resid_post")}:
             return middle[:, wanted] + block.mlp(source[:, wanted])
-        x = edit(layer, "hook_resid_post", middle + edit(layer, "hook_mlp_out", block.mlp(source)))
+        x = hooked("hook_resid_post", middle + hooked("hook_mlp_out", block.mlp(source)))
         return x if wanted is None else x[:, wanted]
 
 
