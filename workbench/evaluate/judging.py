@@ -24,7 +24,7 @@ from workbench.model.rows import Row, common_length
 from workbench.model.tokens import prompt_rows, tokenizer_of
 from workbench.origin import check_origin
 from workbench.passes.capture import capture
-from workbench.passes.generation import continue_rows
+from workbench.passes.decoding import Sampling, write
 from workbench.passes.run import check_finite, check_variants, logit_rows, states
 from workbench.passes.schedule import Variants
 from workbench.progress import Stage
@@ -259,7 +259,7 @@ def read_answers(
         replies += scores.argmax(dim=-1, keepdim=True).tolist()
     # A reply that opens with an answer is settled. Only the others, such as "**Yes", are generated further.
     unsettled = [number for number, reply in enumerate(replies) if reply[0] not in ids]
-    longer = continue_rows(model, [rows[number] for number in unsettled], intervention, REPLY_TOKENS)
+    [longer] = write(model, [rows[number] for number in unsettled], [intervention], REPLY_TOKENS, Sampling())
     for number, reply in zip(unsettled, longer, strict=True):
         replies[number] = reply
     texts = tokenizer_of(model).batch_decode(replies, skip_special_tokens=True)

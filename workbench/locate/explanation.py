@@ -26,7 +26,7 @@ from workbench.evaluate.judging import statement_rows
 from workbench.geometry import Cone, Direction
 from workbench.hooks import Ablation, Addition, HeadAblation, HeadShift, Hooks, Intervention, as_intervention
 from workbench.locate.explanation_result import Explanation
-from workbench.model.classes import Model, check_model, context_length, device_of, with_hooks
+from workbench.model.classes import Model, check_model, context_length, device_of, forward
 from workbench.model.examples import text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
@@ -174,7 +174,7 @@ def _with_random_twin(hooks: Hooks, scramble: Callable[[int], Tensor]) -> tuple[
 def _run(model: Model, ids: np.ndarray, hooks: Hooks) -> Float[Tensor, "token vocab"]:
     """Log-probabilities along one whole text with no padding, which any hook can follow."""
     tokens = torch.from_numpy(ids).long()[None].to(device_of(model))
-    scores = with_hooks(model, hooks, lambda: model(tokens))[0]
+    scores = forward(model, tokens, hooks, to_logits=True)[0]
     return scores.float().log_softmax(dim=-1).clamp(min=BANNED)
 
 

@@ -70,7 +70,7 @@ def by_patching(true: Run, false: Run, answers: Tensor, masks: Masks) -> Float[T
     changes, before = torch.zeros(len(masks), len(true.cache), masks.shape[1]), margin(false.logits, answers)
     cells = masks.flatten(2).any(dim=-1).nonzero()
     for layer, (name, source) in Stage("Layers", enumerate(true.cache.items())):
-        for pair, unit in (batch.T for batch in cells.split(false.forward.batch_size) if len(batch)):
+        for pair, unit in (batch.T for batch in cells.split(false.batch_size) if len(batch)):
             hook = partial(paste, source=source[pair], mask=masks[pair, unit])
             after = margin(false.again(pair.tolist(), [(name, hook)]), answers[pair])
             changes[pair, layer, unit] = after - before[pair]

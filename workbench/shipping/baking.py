@@ -18,7 +18,7 @@ from workbench.checks import check_type
 from workbench.data import read_text
 from workbench.hooks import STARTS, Ablation, Addition, HeadShift, Intervention, as_intervention
 from workbench.model import loading, sources
-from workbench.model.capacity import check_fits
+from workbench.model.loading import check_fits
 from workbench.plots.tables import MARKDOWN, to_markdown
 from workbench.record import brief, public
 from workbench.shipping import weights

@@ -20,9 +20,8 @@ from workbench.model.classes import Model, context_length, device_of, is_bridge,
 from workbench.model.identity import model_name, provenance
 from workbench.model.rows import Row
 from workbench.model.tokens import leading_ids, tokenizer_of
-from workbench.passes.decoding import write
+from workbench.passes.decoding import Sampling, write
 from workbench.passes.run import check_finite, logit_rows, read, retry_on_oom
-from workbench.passes.sampling import Sampling
 from workbench.passes.schedule import Draft
 
 # Hugging Face's decoding settings that are followed, with its defaults.
