@@ -265,8 +265,3 @@ def _unembedding(model: Model) -> tuple[Float[Tensor, "vocab d_model"], Tensor |
 def _capped(values: Tensor, cap: float | None = None) -> Tensor:
     values = cap * torch.tanh(values / cap) if cap and cap > 0 else values
     return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def with_hooks(model, hooks, work):  # until its callers have moved
-    with model.hooks(fwd_hooks=hooks):
-        return work()

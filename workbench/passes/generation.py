@@ -211,7 +211,3 @@ class Reader:
         reply = Reply(text[:end])
         reply.thought = thought
         return reply
-
-
-def continue_rows(model, rows, intervention, new_tokens):  # until its callers have moved
-    return write(model, rows, [intervention], new_tokens, Sampling())[0]

@@ -80,6 +80,3 @@ def map_pairs(
 
     with frozen(model):
         return retry_on_oom(model, work, batch_tokens)
-
-
-Run.forward = property(lambda self: self)  # until its callers have moved

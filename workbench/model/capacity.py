@@ -1,1 +1,0 @@
-from workbench.model.loading import check_fits as check_fits

@@ -1,1 +1,0 @@
-from workbench.passes.decoding import Sampling as Sampling
