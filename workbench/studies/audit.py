@@ -123,7 +123,8 @@ def audit(
         raise ValueError("train and test are of different kinds; give the two parts of one split.")
     shift = as_intervention(intervention, "ablation" if statements else None)
     check_variants(model, [shift], None if statements else prompt.chat)
-    setting, bound = named.recorded_setting(shift) if method is None else named.setting_for(method), {}
+    setting = named.recorded_setting(shift) if method is None else named.setting_for(method)
+    bound: dict[str, Any] = {}
     if setting is not None:
         setting, bound = setting.without("judge", "calibrate") if statements else (setting, {})
         setting = _at_kl(setting, 1.0).checked(model)

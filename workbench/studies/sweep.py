@@ -84,7 +84,8 @@ def sweep(
     check_model(model)
     check_count("folds", folds, least=2)
     prompt = Prompt.of(prompt, **{name: grid.pop(name) for name in Shorthand.__annotations__.keys() & grid})
-    setting, judged = named.setting_for(method), {}
+    setting = named.setting_for(method)
+    judged: dict[str, Any] = {}
     if isinstance(questions, Statements):
         setting, judged = setting.without("judge", "calibrate")
         judged |= {name: grid.pop(name) for name in ("judge", "calibrate") if name in grid}
