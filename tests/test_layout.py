@@ -1,6 +1,7 @@
 """A room imports only from the rooms below it."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -90,3 +91,16 @@ def test_every_public_name_loads():
 def test_importing_the_package_loads_no_heavy_library():
     script = "import sys, workbench; print(*{'torch', 'pandas', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    needs = {}
+    for path in PACKAGE.rglob("*.py"):
+        if path.name != "__init__.py":
+            nodes = [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if hasattr(node, "module")]
+            names = {
+                f"{node.module}{own}" for node in nodes for own in ("", *(f".{n.name}" for n in node.names))
+            }
+            needs[".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)] = names
+    assert "workbench.methods.iti" in needs["workbench.methods.fit_iti"]
+    graphlib.TopologicalSorter(needs).prepare()

@@ -163,8 +163,8 @@ class Intervention(Result):
 
     @property
     def rejected(self) -> bool:
-        """Whether `kl_filter` found that it damages the model."""
-        return self.retention is not None and self.retention.rejected
+        """Whether `kl_filter` found that it, or a part of it, damages the model."""
+        return any(each.retention and each.retention.rejected for each in (self, *self.parts))
 
     def _with(self, name: str, value: Any) -> Self:
         changed = copy.copy(self)
@@ -361,6 +361,7 @@ class Gated(BuiltIn):
             )
         for name in ("start", "provenance", "prompt", "seen"):
             object.__setattr__(self, name, getattr(self.inner, name))
+        object.__setattr__(self, "retention", self.retention or self.inner.retention)
 
     def hooks(self, mask: Mask = None) -> Hooks:
         if mask is None:
