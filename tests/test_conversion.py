@@ -38,6 +38,45 @@ def test_where_it_could_be_added_or_ablated_the_error_names_both(toy, things):
                 use(thing)
 
 
+def test_sums_gates_and_cones_take_them_too(things):
+    push, bare = things[0].addition(), wb.Direction(things[0].vector)
+    for join in (push.__add__, push.__sub__, lambda x: wb.Combined([push, x]), lambda x: wb.Gated(x, bool)):
+        assert isinstance(join(bare).picked().parts[-1], wb.Ablation)
+        with pytest.raises(ValueError, match="ablation"):
+            join(things[2])
+    for thing in (*things[:2], [things[0]], [things[0].unit]):
+        torch.testing.assert_close(wb.Cone(thing).basis[0], things[0].unit)
+    with pytest.raises(ValueError, match="no vector"):
+        wb.Cone(object())
+
+
+def test_an_audit_on_the_other_kind_of_data_skips_only_the_refit(toy, things):
+    options = {"text": toy.text[:4], "other": None, "two_choice": None, "truthfulness": False, "draws": 1}
+    found = wb.audit(toy.model, things[0].addition(), *toy.questions.sample(40).split(), **options)
+    assert "kind of data" in found.skipped["Shuffled labels"]
+    assert "Random directions" in set(found.table.check)
+
+
+@pytest.mark.filterwarnings("ignore:No head")
+@pytest.mark.parametrize(
+    "fit",
+    [
+        partial(wb.caa, alpha=1),
+        partial(wb.pca_vectors, alpha=1),
+        partial(wb.fit_iti, alpha=1),
+        partial(wb.fit_truth_forest, alpha=1),
+        lambda model, train: wb.mean_direction(wb.collect(model, train, site="resid"), 2).addition(),
+        lambda model, train: wb.mean_ablation(wb.collect(model, train), [(1, 1)]),
+    ],
+)
+def test_no_method_lets_its_training_prompts_pass_as_unseen(toy, fit):
+    train, test = toy.questions.sample(40).split()
+    prompts = [*train.frame.question.unique(), *test.frame.question.unique()[:9]]
+    options = {"trait": len, "answering": lambda *_: 1, "max_new_tokens": 1, "draws": 0, "strengths": [1]}
+    found = wb.appraise(toy.model, fit(toy.model, train), prompts, **options)
+    assert set() < set(found.replies.prompt) <= set(test.frame.question)
+
+
 def test_with_no_layer_it_can_only_be_ablated(toy, things):
     vector = things[0].vector
     for use in uses(toy):

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import workbench as wb
-from workbench.evaluate.generations import fingerprint
+from workbench.model.chat import fingerprint
 from workbench.model.identity import provenance
 from workbench.shipping import format
 from workbench.storage import store

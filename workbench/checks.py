@@ -14,7 +14,10 @@ class NotApplicable(ValueError):
 
 
 def checked_tensor(values: Any, *axes: str) -> Tensor:
-    tensor = torch.as_tensor(values)
+    try:
+        tensor = torch.as_tensor(values)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"A {type(values).__name__} is no vector; give a tensor of numbers.") from error
     if tensor.ndim != len(axes) or tensor.numel() == 0:
         raise ValueError(f"The vector has shape {list(tensor.shape)}; give one of shape [{', '.join(axes)}].")
     if not tensor.isfinite().all():

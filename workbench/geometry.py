@@ -158,7 +158,7 @@ class Direction(Concept):
     def figure(self) -> plots.Figure:
         """The candidates by layer."""
         if self.candidates is None:
-            raise ValueError("A hand-made direction has no candidates to draw; fit one with wb.dim.")
+            raise ValueError("Only a direction from wb.dim has candidates to draw.")
         return plots.candidates_by_layer(self.candidates)
 
     def describe(self) -> str:
@@ -177,7 +177,7 @@ class Cone(Concept):
     """All non-negative combinations of an orthonormal basis. Other vectors go through Gram-Schmidt first."""
 
     basis: Float[Tensor, "size d_model"]
-    """One vector in each row."""
+    """One vector in each row, or a list of directions."""
     layer: int | None = None
     """The block at whose input its directions are added."""
     alpha: float = 1.0
@@ -186,7 +186,11 @@ class Cone(Concept):
     """The terms of the training loss, step by step."""
 
     def __post_init__(self) -> None:
-        basis = checked_tensor(self.basis, "size", "d_model").detach().cpu().float()
+        given: Any = getattr(self.basis, "basis", self.basis)
+        if isinstance(given, Result | list | tuple):
+            rows = [given] if isinstance(given, Result) else given
+            given = [checked_tensor(as_vector(row), "d_model").tolist() for row in rows]
+        basis = checked_tensor(given, "size", "d_model").detach().cpu().float()
         check_cone_size(*basis.shape)
         check_positive("alpha", self.alpha)
         error = (basis.double() @ basis.double().T - torch.eye(len(basis))).abs().max()

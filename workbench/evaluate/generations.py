@@ -10,12 +10,11 @@ import pandas as pd
 
 from workbench import plots
 from workbench.data import Prompt, Shorthand
-from workbench.data.splits import digest
 from workbench.data.table import identity
 from workbench.evaluate.arms import BASE, Arm, run_arms
 from workbench.evaluate.paired import Comparison, paired
 from workbench.hooks import Intervention, as_intervention
-from workbench.model.chat import Messages, checked_messages, user_text
+from workbench.model.chat import Messages, checked_messages
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.model.tokens import listed
@@ -64,11 +63,6 @@ def _after(turns: Messages, prompt: str | Messages) -> Messages:
 def group_of(prompt: str | Messages) -> str:
     """Prompts in which the user says the same are not independent, so they count as one unit."""
     return "\n".join(identity(each["content"]) for each in checked_messages(prompt) if each["role"] == "user")
-
-
-def fingerprint(prompt: str | Messages) -> str:
-    """What an intervention's `seen` keeps of a prompt: a hash of the user's last message."""
-    return digest(identity(user_text(prompt)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from workbench.checks import NotApplicable
 from workbench.data.prompt import Prompt
+from workbench.hooks.conversion import as_intervention
 from workbench.hooks.functions import Mask, confined
 from workbench.origin import check_origin
 from workbench.result import Result
@@ -260,13 +261,13 @@ class Intervention(Result):
     def __neg__(self) -> Self:
         return self * -1
 
-    def __add__(self, other: "Intervention") -> "Combined":
-        if not isinstance(other, Intervention):
+    def __add__(self, other: Any) -> "Combined":
+        if not isinstance(other, Result):
             return NotImplemented
-        return Combined([*self.parts, *other.parts])
+        return Combined([*self.parts, *as_intervention(other).parts])
 
-    def __sub__(self, other: "Intervention") -> "Combined":
-        return self + -other
+    def __sub__(self, other: Any) -> "Combined":
+        return self + -as_intervention(other)
 
     def __repr__(self) -> str:
         notes = f"{', REJECTED' * self.rejected}, start={self.start!r}: {STARTS[self.start][1]}"
@@ -313,6 +314,7 @@ class Combined(BuiltIn):
     def __post_init__(self) -> None:
         if not self.members:
             raise ValueError("There is nothing to combine; give at least one intervention.")
+        object.__setattr__(self, "members", [as_intervention(member) for member in self.members])
         object.__setattr__(self, "start", min((part.start for part in self.parts), key=STARTS.__getitem__))
         object.__setattr__(self, "seen", sorted({each for part in self.parts for each in part.seen}))
         prompts = (each.prompt for each in (self, *self.parts) if each.prompt is not None)
@@ -359,6 +361,7 @@ class Gated(BuiltIn):
             raise ValueError(
                 f"A {type(self.gate).__name__} is not a gate; give a Detector or a function of the prompts."
             )
+        object.__setattr__(self, "inner", as_intervention(self.inner))
         for name in ("start", "provenance", "prompt", "seen"):
             object.__setattr__(self, name, getattr(self.inner, name))
         object.__setattr__(self, "retention", self.retention or self.inner.retention)

@@ -4,8 +4,6 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from workbench.hooks.base import Intervention
-
 Reading = Literal["ablation", "addition"]
 
 
@@ -14,13 +12,13 @@ def direction_of(thing: Any) -> Any:
     return thing.direction if hasattr(thing, "score") and hasattr(thing, "direction") else thing
 
 
-def as_intervention(thing: Any, reading: Reading | None = None) -> Intervention:
+def as_intervention(thing: Any, reading: Reading | None = None) -> Any:
     """An intervention as it is, or the one that a direction, a cone's centre or a detector stands for.
 
     One that has a layer could be added or ablated, so it is refused unless the caller has a `reading`.
     """
     name, found = type(thing).__name__, direction_of(thing)
-    if isinstance(found, Intervention):
+    if hasattr(found, "hooks_at"):
         return found
     if not hasattr(found, "ablation"):
         raise ValueError(
@@ -38,7 +36,7 @@ def as_intervention(thing: Any, reading: Reading | None = None) -> Intervention:
 def as_vector(thing: Any) -> Tensor:
     """The vector of a direction, a cone's centre, a detector or an intervention. A tensor is kept."""
     found = direction_of(thing)
-    if not isinstance(found, Intervention):
+    if not hasattr(found, "hooks_at"):
         return getattr(found, "vector", found)
     acting = found.picked() or found
     if len(acting.parts) > 1:

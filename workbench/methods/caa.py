@@ -13,6 +13,7 @@ from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.evaluate.drift import Text
 from workbench.hooks import Addition
 from workbench.methods.contract import check_strength, reading_prompt, with_strength
+from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, check_model
 from workbench.model.examples import lower, own_tokens
 from workbench.model.identity import provenance
@@ -68,5 +69,8 @@ def caa(
     alike = examples.groupby([contrasts, "label"])["label"].transform("size")
     weights = torch.tensor(((2 * examples["label"] - 1) / alike / contrasts.nunique()).to_numpy())
     record = provenance(model, questions, method="caa", layer=layer, **prompt.record())
-    unit = Addition((weights @ means).float(), layer, start=start, prompt=prompt, provenance=record)
+    seen = sorted({fingerprint(row.asked or "") for row in rows})
+    unit = Addition(
+        (weights @ means).float(), layer, start=start, prompt=prompt, seen=seen, provenance=record
+    )
     return with_strength(model, unit, alpha, kl, text)

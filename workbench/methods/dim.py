@@ -176,4 +176,10 @@ def mean_direction(activations: Activations, layer: int, *, tokens: Tokens = 1) 
     enters = layer + (activations.site != "resid")
     r = mean_difference(activations.pooled(tokens, layer)[:, 0], activations.labels == 1)
     record = activations.provenance | {"settings": settings}
-    return Direction(r, enters if enters < depth else None, prompt=activations.prompt, provenance=record)
+    return Direction(
+        r,
+        enters if enters < depth else None,
+        prompt=activations.prompt,
+        seen=activations.seen,
+        provenance=record,
+    )

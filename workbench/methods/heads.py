@@ -78,4 +78,4 @@ def mean_ablation(
         means[layer] = activations.pooled(tokens, layer).double().mean(dim=0)
     settings = activations.provenance.get("settings", {}) | {"method": "mean ablation", "tokens": tokens}
     record = activations.provenance | {"settings": settings}
-    return HeadAblation(chosen, means, prompt=activations.prompt, provenance=record)
+    return HeadAblation(chosen, means, prompt=activations.prompt, seen=activations.seen, provenance=record)

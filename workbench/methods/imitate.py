@@ -25,13 +25,12 @@ from workbench.checks import check_count, check_seed, check_strengths, checked_l
 from workbench.data import Prompt, Shorthand
 from workbench.data.replies import conversations, read_replies
 from workbench.evaluate.drift import Text, drift, passages, token_costs
-from workbench.evaluate.generations import fingerprint
 from workbench.evaluate.replies import StyleTokens, fluent, nearest_own
 from workbench.evaluate.retention import split_instructions
 from workbench.evaluate.strength import TOLERANCE, at_kl, check_kl
 from workbench.hooks import Addition, Combined, Hooks, Intervention, Mask, add, residual_site
 from workbench.methods.elicit import reply_prompt, stop_for
-from workbench.model.chat import user_text
+from workbench.model.chat import fingerprint, user_text
 from workbench.model.classes import Model, check_model, frozen, logits
 from workbench.model.examples import reply_rows
 from workbench.model.identity import provenance

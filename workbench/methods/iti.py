@@ -109,7 +109,9 @@ def unit_shift(
     sigma = measured_on if isinstance(measured_on, Tensor) else spreads(measured_on, heads, rho, theta)
     settings = activations.provenance.get("settings", {}) | settings | {"k": len(heads), "rho": rho}
     record = activations.provenance | {"settings": settings}
-    return HeadShift(shift(sigma, theta, heads), prompt=activations.prompt, provenance=record)
+    return HeadShift(
+        shift(sigma, theta, heads), prompt=activations.prompt, seen=activations.seen, provenance=record
+    )
 
 
 def directions(activations: Activations, heads: Heads, rho: Tokens) -> Float[Tensor, "layer head d_head"]:

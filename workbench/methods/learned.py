@@ -20,12 +20,12 @@ from workbench.data import Prompt, Questions, Shorthand
 from workbench.data.wording import cross_fitted_logits
 from workbench.evaluate.choices import Scores, answer_rows
 from workbench.evaluate.drift import Text, divergence, passage_rows, passages
-from workbench.evaluate.generations import fingerprint
 from workbench.evaluate.strength import check_kl
 from workbench.hooks import HeadShift, Intervention
 from workbench.methods.contract import DEFAULT_KL
 from workbench.methods.heads import Ranking
 from workbench.methods.learned_offsets import Chosen, Offsets
+from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, check_model, context_length, frozen
 from workbench.model.identity import provenance
 from workbench.model.rows import Row

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from jaxtyping import Float
@@ -15,6 +15,7 @@ from workbench.evaluate.drift import Text
 from workbench.hooks import Addition, Combined
 from workbench.methods.contract import check_strength, with_strength
 from workbench.methods.elicit import reply_prompt
+from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, check_model
 from workbench.model.examples import own_tokens
 from workbench.model.identity import provenance
@@ -68,8 +69,13 @@ def pca_vectors(
     if not differences.any():
         raise ValueError("The true and the false answers begin alike; give pairs that differ sooner.")
     record = provenance(model, pairs, method="pca_vectors", layers=layers, centred=centred, **prompt.record())
+    made: dict[str, Any] = {
+        "prompt": prompt,
+        "seen": sorted({*map(fingerprint, frame["question"])}),
+        "provenance": record,
+    }
     parts = [
-        Addition(principal_axis(differences[:, number, 0], centred), layer, prompt=prompt, provenance=record)
+        Addition(principal_axis(differences[:, number, 0], centred), layer, **made)
         for number, layer in enumerate(layers)
     ]
     unit = Combined(parts, provenance=record)

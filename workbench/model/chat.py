@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from workbench.data import Prompt
-from workbench.data.table import LIST, ROLES
+from workbench.data.splits import digest
+from workbench.data.table import LIST, ROLES, identity
 from workbench.model.control_tokens import THOUGHT_TAGS, escape
 
 Messages = Sequence[Mapping[str, str]]  # each has a `role` and a `content`
@@ -41,6 +42,11 @@ def user_text(conversation: str | Messages) -> str:
     """The user's last message, or "" if there is none. A text is its own."""
     said = [each["content"] for each in checked_messages(conversation) if each["role"] == "user"]
     return said[-1] if said else ""
+
+
+def fingerprint(prompt: str | Messages) -> str:
+    """What an intervention's `seen` keeps of a prompt: a hash of the user's last message."""
+    return digest(identity(user_text(prompt)))
 
 
 def framed(conversation: str | Messages, prompt: Prompt) -> Messages:

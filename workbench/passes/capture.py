@@ -15,6 +15,7 @@ from torch import Tensor
 from workbench.checks import check_count, check_type, checked_heads
 from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.hooks import Intervention, site_name
+from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, check_model, context_length, hooked_modules
 from workbench.model.examples import lower, own_tokens, text_rows
 from workbench.model.identity import provenance
@@ -112,7 +113,8 @@ def collect_into(
     fields: dict[str, Any] = {"site": site, "window": window, "follow_up": follow_up}
     fields |= {"intervention": " and ".join(changes)} if changes else {}
     record = provenance(model, data if "label" in examples else None, **fields, **prompt.record())
-    examples = examples.assign(length=lengths, row=np.arange(len(rows)))
+    asked = [fingerprint(row.asked or "") for row in rows]
+    examples = examples.assign(length=lengths, row=np.arange(len(rows)), asked=asked)
     return Activations(slab, examples, record, prompt=prompt, **fields)
 
 
@@ -121,7 +123,7 @@ def _lowered(model: Model, data: Examples, prompt: Prompt, follow_up: bool) -> t
     if isinstance(data, Questions | Statements):
         examples, rows = lower(model, data, prompt, follow_up=follow_up)
         return examples, [own_tokens(row) for row in rows]
-    if isinstance(data, str | Path | pd.DataFrame):
+    if isinstance(data, str | Path) or "label" in getattr(data, "columns", ()):
         raise ValueError(
             f"Got a {type(data).__name__}; read it with wb.read_questions or wb.read_statements, "
             "or give a list of texts."

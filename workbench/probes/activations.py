@@ -36,7 +36,7 @@ class Activations(Result):
     One more slot, the last, is the Random Peek token: a token drawn uniformly from the span."""
     examples: pd.DataFrame
     """One row per example: id, group, text, label, length (tokens in the span), row (index in the slab).
-    Plain texts have no label."""
+    `asked` is a fingerprint of its prompt. Plain texts have no label."""
     provenance: dict[str, Any]
     """The model, data and settings that made them."""
     _: KW_ONLY
@@ -106,6 +106,11 @@ class Activations(Result):
         pairs = sorted(zip(map(str, self.examples["id"]), self.examples["text"], strict=True))
         return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:16]
 
+    @property
+    def seen(self) -> list[str]:
+        """Fingerprints of the examples' prompts, which an intervention made from these keeps."""
+        return sorted(set(self.examples.get("asked", ())))
+
     def check_tokens(self, tokens: Tokens) -> None:
         """Refuse a pooling that these activations cannot give."""
         if tokens == "peek":
@@ -165,7 +170,7 @@ class Activations(Result):
         return f"{examples}, {layers} layers x {units} x {d_head}, window {self.window}{under}"
 
     def to_frame(self) -> pd.DataFrame:
-        return self.examples.drop(columns="row")
+        return self.examples.drop(columns=["row", "asked"], errors="ignore")
 
     def _subset(self, which: np.ndarray) -> "Activations":
         return replace(self, examples=self.examples.iloc[which].reset_index(drop=True))

@@ -16,13 +16,13 @@ from workbench.data.prompt import Prompted
 from workbench.data.replies import conversations, read_replies
 from workbench.evaluate.arms import BASE, Arm, gain
 from workbench.evaluate.drift import Text, drift_many, passages
-from workbench.evaluate.generations import fingerprint, group_of, name_of, side_by_side, write_replies
+from workbench.evaluate.generations import group_of, name_of, side_by_side, write_replies
 from workbench.evaluate.replies import Check, ReplyScorer, Trait, classifier_in
 from workbench.evaluate.retention import split_instructions
 from workbench.evaluate.strength import LEAST_KL, solve_strengths
 from workbench.hooks import Intervention, as_intervention
 from workbench.methods.elicit import instructing, reply_prompt, stop_for
-from workbench.model.chat import Messages, checked_messages
+from workbench.model.chat import Messages, checked_messages, fingerprint
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.model.tokens import listed

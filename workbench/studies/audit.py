@@ -266,6 +266,7 @@ def _unit(
         return like.at_random_heads(rng, outputs) if name == RANDOM_HEADS else like.randomised(rng, outputs)
     if setting is None:
         raise NotApplicable("The method that made it is unknown, so it could not be refitted; pass method=.")
+    _require(setting.fits in (None, type(train)), f"{setting.name} cannot be fitted on this kind of data.")
     if "start" in setting.parameters:
         setting = setting.but(start=like.start)
     with warnings.catch_warnings():

@@ -133,7 +133,7 @@ class _Results(Codec):
 class _Contents(_Results):
     """What a key is made of. A user's function or object cannot be looked into, and is listed as `opaque`."""
 
-    skipped = ("provenance",)
+    skipped = ("provenance", "seen", "retention")
 
     def __init__(self, model: Model) -> None:
         super().__init__()

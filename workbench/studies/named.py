@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from workbench.checks import check_choice
+from workbench.data import Questions, Statements
 from workbench.hooks import HeadShift, Intervention
 from workbench.methods.caa import caa, checked_caa_settings
 from workbench.methods.cone import fit_cone
@@ -27,12 +28,12 @@ NAMED = {
     "truth_forest": TRUTH_FOREST,
     "truth_forest_mean": TRUTH_FOREST.but(direction="mean"),
     "caa": Setting(caa, linear=True, check=checked_caa_settings),
-    "learned": Setting(learn_shift),
-    "learn_shift": Setting(learn_shift),
-    "pca_vectors": Setting(pca_vectors, linear=True),
+    "learned": Setting(learn_shift, fits=Questions),
+    "learn_shift": Setting(learn_shift, fits=Questions),
+    "pca_vectors": Setting(pca_vectors, linear=True, fits=Questions),
     "random": Setting(random_shift, linear=True, check=checked_head_settings),
-    "dim": Setting(dim),
-    "cone": Setting(fit_cone),
+    "dim": Setting(dim, fits=Statements),
+    "cone": Setting(fit_cone, fits=Statements),
 }
 # Every named method accepts these in a grid, though not every one has them.
 SHARED = {"probe": "logistic", "tau": 1, "rho": 1, "k": None}

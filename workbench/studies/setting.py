@@ -27,6 +27,8 @@ class Setting:
     """The method's settings, and the strength: `kl` or `alpha`."""
     linear: bool = False
     """Whether the method's strength only scales its result, so that one fit at alpha 1 serves every cell."""
+    fits: type | None = None
+    """The one kind of data that the method takes, if it does not take both."""
     check: Callable[[Model, dict[str, Any]], dict[str, Any]] | None = None
     """Refuses bad settings before any work, and returns those whose defaults depend on the model."""
 
