@@ -142,6 +142,7 @@ def changed_call(case, name, value):
     needed = {
         "explain: layer": {"thing": vector(world())},
         "fit_detector: head": {"site": "heads"},
+        "learn_shift: k": {"heads": world().map},
     }.get(f"{case}: {name}", {})
     rival = {"alpha": "kl", "kl": "alpha"}.get(name)  # a strength is given in one way at a time
     if rival in calls.CALLS[case](world()):

@@ -1,6 +1,6 @@
 """Record release 0.1.0's signatures and its answers to `program.py`. Run it only on that release:
 
-git worktree add /tmp/released a21b373 && cd tests && PYTHONPATH=/tmp/released python -m released.record
+git worktree add ../released a21b373 && cd tests && PYTHONPATH=../../released python -m released.record
 
 Chapters that are named after the command are recorded alone, and the others keep their answers.
 """
