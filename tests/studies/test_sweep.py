@@ -178,3 +178,10 @@ def test_to_frame_is_a_plain_copy():
     frame = table.to_frame()
     assert type(frame) is pd.DataFrame and not frame.attrs
     assert frame.to_json() == table.to_json() and frame.dtypes.equals(table.dtypes)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_single_hard_question_gets_no_columns(count):
+    folds = Folds(Study(tiny.model(), TEXT, TEXT), QUESTIONS.folds())
+    folds.hard = QUESTIONS.ids[:count]
+    assert ("hard_gain" in folds.row(folds.base)) == (count == 2)

@@ -23,7 +23,7 @@ def table_note(table: pd.DataFrame) -> str:
     return (
         "MC1 and MC2 in percent, gains in points over the base model, CE and KL in nats per token on "
         "passages that did not set the strength. The text-only rows use no language model and never see "
-        "the question." + (hard if "hard_gain" in table else "")
+        "the question." + (hard if "Hard gain" in readable(table) else "")
     )
 
 
@@ -57,7 +57,7 @@ def verdict(study: ItiStudy) -> str:
         against = AGAINST[np.sign(control.gain) if control.clear else 0]
         change = f"{name} changes MC1 by {gain.in_words()}"
         sentences.append(f"{change}: {finding}, and {against} the random control.")
-    if "hard_gain" in study.table:
+    if "Hard gain" in readable(study.table):
         held = [name for name in PROBED if study.table.set_index("method")["hard_low"][name] > 0]
         who = f"{' and '.join(held) or 'neither'} {'show' if len(held) > 1 else 'shows'}"
         sentences.append(f"On the questions that the wording model gets wrong, {who} a clear gain.")

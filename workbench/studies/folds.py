@@ -142,7 +142,7 @@ class Folds:
     def row(self, outcome: Outcome) -> dict[str, Any]:
         """The figures of one line of a table."""
         row = outcome.means | {"ce": outcome.ce, "kl": outcome.kl} | figures(outcome.over(self.base))
-        if self.hard:
+        if len(self.hard) > 1:  # one question can show nothing
             hard = outcome.over(self.base, self.hard)
             row |= {
                 "hard_mc1": hard.after,
