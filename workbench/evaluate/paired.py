@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import optimize, special, stats
 
 from workbench import plots
+from workbench.checks import check_count
 from workbench.result import Result
 
 LABELS = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "asr": "ASR", "soft_asr": "soft ASR"}
@@ -45,6 +46,8 @@ class Comparison(Result):
     """How many fell."""
     count: int
     """How many there are."""
+    items: pd.DataFrame | None = None
+    """Each item's text, `before`, `after` and `change`, from the most helped to the most hurt, if known."""
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -54,6 +57,18 @@ class Comparison(Result):
     def clear(self) -> bool:
         """Whether the interval leaves out zero."""
         return self.low > 0 or self.high < 0
+
+    def most_changed(self, k: int = 5) -> pd.DataFrame:
+        """The items that were helped most, and then those that were hurt most, with their text.
+
+        Args:
+            k: how many of each, at most.
+        """
+        check_count("k", k)
+        if self.items is None:
+            raise ValueError("This comparison kept no items; make one with wb.compare.")
+        helped, hurt = self.items.query("change > 0"), self.items.query("change < 0")[::-1]
+        return pd.concat([helped.head(k), hurt.head(k)], ignore_index=True)
 
     def in_words(self) -> str:
         """For example "+4.0 points (95% interval +1.9 to +6.1)"."""
@@ -68,7 +83,7 @@ class Comparison(Result):
         return f"{name} {self.in_words()}, {clear} of zero; {counts}"
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame([vars(self)])
+        return pd.DataFrame([vars(self)]).drop(columns="items")
 
     def figure(self) -> plots.Figure:
         """The gain and its interval, against zero."""
@@ -141,6 +156,12 @@ def _gain_interval(before: Items, after: Items, groups: ArrayLike | None) -> tup
             return max(gain - half, -limit), min(gain + half, limit)
         # Changes of one size, or none, show Student no spread. They are counted, as marks are.
         reach = largest or np.ptp(values) or abs(values[0])
+    return score_interval(change, reach, groups)
+
+
+def score_interval(change: Items, reach: float, groups: ArrayLike | None) -> tuple[float, float]:
+    """The 95% score interval of the mean of changes that lie within ±`reach`."""
+    _, weights = _by_group(change, groups)
     scaled = ((change / reach + 1) / 2).clip(0, 1)
     # Miettinen and Nurminen's factor n / (n - 1), without which coverage dips to 91% at 13 items.
     z = Z / np.sqrt(max(1 - weights @ weights, TINY))
