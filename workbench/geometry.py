@@ -16,7 +16,7 @@ from workbench import plots
 from workbench.checks import check_count, check_positive, check_seed, check_size, checked_tensor
 from workbench.data.judge import Judge
 from workbench.data.prompt import Prompt
-from workbench.hooks import Ablation, Addition, as_vector, direction_of
+from workbench.hooks import Ablation, Addition, as_rows, as_vector, direction_of
 from workbench.result import Result
 
 KL_LIMIT = 0.1
@@ -186,10 +186,7 @@ class Cone(Concept):
     """The terms of the training loss, step by step."""
 
     def __post_init__(self) -> None:
-        given: Any = getattr(self.basis, "basis", self.basis)
-        if isinstance(given, Result | list | tuple):
-            rows = [given] if isinstance(given, Result) else given
-            given = [checked_tensor(as_vector(row), "d_model").tolist() for row in rows]
+        given = as_rows(self.basis) if isinstance(self.basis, Result | list | tuple) else self.basis
         basis = checked_tensor(given, "size", "d_model").detach().cpu().float()
         check_cone_size(*basis.shape)
         check_positive("alpha", self.alpha)

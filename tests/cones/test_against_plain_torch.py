@@ -1,12 +1,11 @@
 """Ablation, margins, ASR and KL against plain Hugging Face with torch hooks."""
 
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from plain_ablation import ablated, layers_of, removed
 
 import workbench as wb
 from workbench.evaluate.paired import share_interval
@@ -15,38 +14,6 @@ from workbench.evaluate.retention import split_instructions
 VECTOR = torch.randn(32, generator=torch.Generator().manual_seed(1))
 UNIT = F.normalize(VECTOR, dim=0)
 STATEMENTS = wb.read_statements("facts")[120:140]
-
-
-def layers_of(plain):
-    return plain.transformer.h if hasattr(plain, "transformer") else plain.model.layers
-
-
-@contextmanager
-def removed(handles):
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
-
-
-def ablated(plain, unit):
-    """Project `unit` out of the embedding and out of all that each block writes."""
-
-    def project(x):
-        return x - (x @ unit)[..., None] * unit
-
-    def after(module, inputs, output):
-        return (project(output[0]), *output[1:]) if isinstance(output, tuple) else project(output)
-
-    handles = [layers_of(plain)[0].register_forward_pre_hook(lambda _, args: (project(args[0]), *args[1:]))]
-    for layer in layers_of(plain):
-        if hasattr(layer, "post_feedforward_layernorm"):
-            writers = layer.post_attention_layernorm, layer.post_feedforward_layernorm
-        else:
-            writers = getattr(layer, "attn", None) or layer.self_attn, layer.mlp
-        handles += [writer.register_forward_hook(after) for writer in writers]
-    return removed(handles)
 
 
 def added(plain, vector, layer):

@@ -171,6 +171,8 @@ def test_a_baked_ablation_equals_plain_torch_hooks(kind, settings, strength, tmp
     ("family", "both"),
     [
         ("gpt2", wb.Ablation(ORTHOGONAL[0]) + wb.Ablation(ORTHOGONAL[1]) + wb.Ablation(ORTHOGONAL[2], -1)),
+        ("gpt2", wb.Ablation(U) + wb.Ablation(U + V, 0.5)),
+        ("gpt2", wb.Ablation(U) + wb.Addition(V, 1) + wb.Ablation(U + V, start="last")),
         ("llama", wb.Ablation(U, 2) + wb.Ablation(V, 0.5)),
         ("llama", wb.Ablation(U, 0.5) + wb.Ablation(V) + wb.Ablation(V)),
         ("gpt2", wb.Ablation(U) + wb.HeadShift(noise(3, 4, 8))),
@@ -248,8 +250,6 @@ def test_the_generation_config_is_kept_even_if_transformers_would_not_save_it(tm
         ("gpt2", AtOneBlock(U), "AtOneBlock cannot be baked"),
         ("gemma2", wb.Ablation(U), "a norm follows"),
         ("gemma2", wb.Ablation(U, 0.5), "a norm follows"),
-        ("gpt2", wb.Ablation(U) + wb.Ablation(V), "orthogonal directions"),
-        ("gpt2", wb.Ablation(U) + wb.Ablation(V, 0.5), "orthogonal directions"),
         ("gpt2", wb.Ablation(noise(31)), "this model needs"),
         ("gpt2", wb.Ablation(U) + wb.Addition(V, 7), "no layer 7"),
         ("qwen3", wb.Ablation(U) + wb.Addition(V, 0), "MLP output no bias"),

@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field, is_dataclass, replace
 from functools import partial
 from itertools import groupby
 from numbers import Real
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -20,7 +20,6 @@ from torch import Tensor
 
 from workbench.checks import NotApplicable
 from workbench.data.prompt import Prompt
-from workbench.hooks.conversion import as_intervention
 from workbench.hooks.functions import Mask, confined
 from workbench.origin import check_origin
 from workbench.result import Result
@@ -177,6 +176,19 @@ class Intervention(Result):
         """The interventions that were added up to make this one, or itself alone."""
         return [self]
 
+    @property
+    def acting(self) -> Sequence["Intervention"]:
+        """The parts as their hooks run. In a sum, the ablations of strength 1 act as one, on their span."""
+        parts = self.parts
+        for kind in dict.fromkeys(map(type, parts)):
+            parts = kind._joined(parts)
+        return parts
+
+    @classmethod
+    def _joined(cls, parts: Sequence["Intervention"]) -> Sequence["Intervention"]:
+        """A sum's parts, rearranged where those of this class would undo each other's work."""
+        return parts
+
     def starting(self, start: str) -> Self:
         """The same change under another position rule.
 
@@ -274,6 +286,34 @@ class Intervention(Result):
         return f"{type(self).__name__}({self.describe()}{notes})"
 
 
+def direction_of(thing: Any) -> Any:
+    """A detector's direction. Anything else is returned as it is."""
+    return thing.direction if hasattr(thing, "score") and hasattr(thing, "direction") else thing
+
+
+def as_intervention(thing: Any, reading: Literal["ablation", "addition"] | None = None) -> Intervention:
+    """An intervention as it is, or the one that a direction, a cone, a subspace or a detector stands for.
+
+    One that could be added at its layer, or ablated, is refused unless the caller has a `reading`.
+    """
+    name, found = type(thing).__name__, direction_of(thing)
+    if isinstance(found, Intervention):
+        return found
+    if not hasattr(found, "ablation"):
+        raise ValueError(
+            f"A {name} is not an intervention; give a HeadShift, an Addition, an Ablation or a Direction."
+        )
+    if not hasattr(found, "addition"):
+        return found.ablation()
+    if reading is None and found.layer is not None:
+        own = name.lower() + ("" if found is thing else ".direction")
+        raise ValueError(
+            f"This {name} could be added at layer {found.layer}, or ablated everywhere; give "
+            f"{own}.addition() or {own}.ablation()."
+        )
+    return found.addition() if reading == "addition" else found.ablation()
+
+
 def _checked_hooks(given: Any) -> Hooks:
     hooks: list[Any] = list(given) if isinstance(given, Iterable) else [given]
     for hook in hooks:
@@ -325,13 +365,14 @@ class Combined(BuiltIn):
         return [part for member in self.members for part in member.parts]
 
     def hooks(self, mask: Mask = None) -> Hooks:
-        return [hook for part in self.parts for hook in part.hooks_at(mask)]
+        opened = self if mask is None else self.picked() or self  # a mask stands for the gates
+        return [hook for part in opened.acting for hook in part.hooks_at(mask)]
 
     def starting(self, start: str) -> Self:
         return replace(self, members=[part.starting(start) for part in self.parts])
 
     def _scaled(self, factor: float) -> Self:
-        return replace(self, members=[part * factor for part in self.parts])
+        return replace(self, members=[part * factor for part in (self.parts if factor == 1 else self.acting)])
 
     def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
         return replace(self, members=[part.randomised(rng, outputs) for part in self.parts], retention=None)

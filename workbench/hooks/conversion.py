@@ -1,46 +1,56 @@
-"""The one way from a direction, a cone or a detector to an intervention or a vector."""
+"""The one way from a direction, a cone, a subspace, a detector or an intervention to its vectors."""
 
-from typing import Any, Literal
+from numbers import Real
+from typing import Any
 
+import torch
+from jaxtyping import Float
 from torch import Tensor
 
-Reading = Literal["ablation", "addition"]
+from workbench.checks import check_size, checked_tensor
+from workbench.hooks.base import Intervention, direction_of
 
-
-def direction_of(thing: Any) -> Any:
-    """A detector's direction. Anything else is returned as it is."""
-    return thing.direction if hasattr(thing, "score") and hasattr(thing, "direction") else thing
-
-
-def as_intervention(thing: Any, reading: Reading | None = None) -> Any:
-    """An intervention as it is, or the one that a direction, a cone's centre or a detector stands for.
-
-    One that has a layer could be added or ablated, so it is refused unless the caller has a `reading`.
-    """
-    name, found = type(thing).__name__, direction_of(thing)
-    if hasattr(found, "hooks_at"):
-        return found
-    if not hasattr(found, "ablation"):
-        raise ValueError(
-            f"A {name} is not an intervention; give a HeadShift, an Addition, an Ablation or a Direction."
-        )
-    if reading is None and found.layer is not None:
-        own = name.lower() + ("" if found is thing else ".direction")
-        raise ValueError(
-            f"This {name} could be added at layer {found.layer}, or ablated everywhere; give "
-            f"{own}.addition() or {own}.ablation()."
-        )
-    return found.addition() if reading == "addition" else found.ablation()
+DEPENDENT = 1e-5  # a singular value of unit rows below this is float32's rounding
 
 
 def as_vector(thing: Any) -> Tensor:
     """The vector of a direction, a cone's centre, a detector or an intervention. A tensor is kept."""
     found = direction_of(thing)
-    if not hasattr(found, "hooks_at"):
+    if not isinstance(found, Intervention):
         return getattr(found, "vector", found)
-    acting = found.picked() or found
-    if len(acting.parts) > 1:
+    part, *others = (found.picked() or found).acting
+    if others:
         raise ValueError(f"This has several parts ({found.describe()}); give one of its .parts.")
-    if not hasattr(acting.parts[0], "vector"):
+    if not hasattr(part, "vector"):
         raise ValueError(f"A {type(found).__name__} has no vector; give a direction, or a tensor.")
-    return acting.parts[0].vector
+    return part.vector
+
+
+def as_rows(thing: Any) -> Float[Tensor, "rank d_model"]:
+    """The basis of a cone or a subspace, a vector as one row, or a list of any of these, stacked."""
+    if isinstance(thing, list | tuple) and thing and not isinstance(thing[0], Real):
+        parts = [as_rows(each).cpu() for each in thing]
+        for part in parts:
+            check_size(part[0], parts[0].shape[1:])
+        return torch.cat(parts)
+    given: Any = thing.basis if hasattr(thing, "basis") else as_vector(thing)
+    if getattr(given, "ndim", 1) == 1:
+        return checked_tensor(given, "d_model")[None]
+    return checked_tensor(given, "rank", "d_model")
+
+
+def unit(vector: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+    """Each row at length 1, in float32 or wider."""
+    wide = vector.to(torch.promote_types(vector.dtype, torch.float32))
+    wide = wide / wide.detach().abs().amax(dim=-1, keepdim=True)  # or its squares could overflow or vanish
+    return wide / wide.norm(dim=-1, keepdim=True)
+
+
+def span(rows: Float[Tensor, "row d_model"]) -> Float[Tensor, "rank d_model"]:
+    """An orthonormal basis of what the rows span. They may be of any length, and depend on each other."""
+    if len(rows) == 1:
+        return unit(rows)
+    units = unit(rows[rows.any(dim=-1)]).cpu()
+    mixes, sizes, _ = torch.linalg.svd(units.detach().double(), full_matrices=False)
+    # An SVD has no gradient where singular values tie, so it only picks the independent mixtures.
+    return torch.linalg.qr(units.double().T @ mixes[:, sizes > DEPENDENT]).Q.T.to(units.dtype)

@@ -18,12 +18,12 @@ def add(activation: Tensor, hook: Any, *, vector: Tensor, mask: Mask) -> Tensor:
     return _where(mask, activation + vector.to(activation), activation)
 
 
-def project_out(activation: Tensor, hook: Any, *, unit: Tensor, strength: float, mask: Mask) -> Tensor:
-    """x - <x, v> v, computed in float32 or wider."""
-    check_size(unit, activation.shape[2:])
+def project_out(activation: Tensor, hook: Any, *, basis: Tensor, strength: float, mask: Mask) -> Tensor:
+    """x - x B^T B for orthonormal rows B, which for one is x - <x, v> v. Computed in float32 or wider."""
+    check_size(basis[0], activation.shape[2:])
     wide = activation.to(torch.promote_types(activation.dtype, torch.float32))
-    unit = unit.to(wide)
-    ablated = wide - strength * (wide @ unit)[..., None] * unit
+    basis = basis.to(wide)
+    ablated = wide - strength * (wide @ basis.T) @ basis
     return _where(mask, ablated.to(activation), activation)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -15,8 +16,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench.checks import NotApplicable, check_size, checked_heads, checked_tensor
-from workbench.hooks.base import BuiltIn, HeadOutputs, Hooks
-from workbench.hooks.conversion import as_vector, direction_of
+from workbench.hooks.base import STARTS, BuiltIn, HeadOutputs, Hooks, Intervention, direction_of
+from workbench.hooks.conversion import as_rows, as_vector, span, unit
 from workbench.hooks.functions import Mask, add, cap, overwrite, project_out
 from workbench.hooks.sites import RESIDUAL_WRITES, residual_site, z_site
 
@@ -121,23 +122,52 @@ class Addition(BuiltIn):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ablation(BuiltIn):
-    """Remove a direction from the residual stream, and from all that any block writes to it."""
+    """Remove a direction or a span from the residual stream, and from all that any block writes to it."""
 
-    vector: Float[Tensor, " d_model"]
-    """The direction. Its length plays no part."""
+    vector: Float[Tensor, "*rank d_model"]
+    """A direction, or rows that span what is removed: any basis, a list of directions or a subspace. Lengths
+    play no part. A cone stands for its centre, and `cone.basis` for its span."""
     strength: float = 1.0
     """The share of the component that is removed from the embedding and from each write."""
     pointwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _take_vector(self, "d_model")
+        listed = isinstance(self.vector, list | tuple)
+        given = [*map(direction_of, self.vector if listed else [self.vector])]
+        _inherit(self, *given)
+        vectors = [as_vector(each.ablation() if hasattr(each, "ablation") else each) for each in given]
+        rows = as_rows(vectors if listed else vectors[0])
+        # A user's own tensor is kept, since an optimiser may be about to get it back from here.
+        kept = not listed and isinstance(vectors[0], Tensor) and vectors[0].is_floating_point()
+        object.__setattr__(self, "vector", vectors[0] if kept else rows.squeeze(0))
         _check_direction(self.vector)
         object.__setattr__(self, "strength", _finite("strength", self.strength))
 
+    @property
+    def basis(self) -> Float[Tensor, "rank d_model"]:
+        """Orthonormal rows that span what is removed."""
+        return span(torch.atleast_2d(self.vector))
+
     def hooks(self, mask: Mask = None) -> Hooks:
-        hook = partial(project_out, unit=_unit(self.vector), strength=self.strength, mask=mask)
-        return [(self._acts_at, hook)]
+        return [(self._acts_at, partial(project_out, basis=self.basis, strength=self.strength, mask=mask))]
+
+    @classmethod
+    def _joined(cls, parts: Sequence[Intervention]) -> Sequence[Intervention]:
+        # One after another, each ablation would bring back part of those before it. So the whole ones act
+        # together, where the last ablation stands; from each start, on the span of all that have begun.
+        own: dict[int, Any] = {
+            at: part for at, part in enumerate(parts) if type(part).hooks is Ablation.hooks
+        }
+        whole = {at: part for at, part in own.items() if part.strength == 1}
+        if len(own) < 2:
+            return parts
+        begun, joined = [], {}
+        for part in sorted(whole.values(), key=lambda part: STARTS[part.start]):
+            begun.append(part)
+            joined[part.start] = replace(part, vector=begun) if begun[1:] else part
+        before = [part for at, part in enumerate(parts[: max(own) + 1]) if at not in whole]
+        return [*before, *joined.values(), *parts[max(own) + 1 :]]
 
     def _acts_at(self, name: str) -> bool:
         # A partial ablation would compound if it were applied to the stream again in every block.
@@ -145,7 +175,7 @@ class Ablation(BuiltIn):
         return bool(RESIDUAL_WRITES.fullmatch(name)) and not (again and self.strength != 1)
 
     def check_shape(self, cfg: Any) -> None:
-        check_size(self.vector, (cfg.d_model,))
+        check_size(self.vector, (*self.vector.shape[:-1], cfg.d_model))
         if str(getattr(cfg, "architecture", "")).startswith(("Gemma4", "Gemma3n")):
             raise ValueError(
                 "This model's blocks add a per-layer embedding or rescale their sum, which an ablation "
@@ -161,13 +191,16 @@ class Ablation(BuiltIn):
         return replace(self, strength=self.strength * factor)
 
     def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
-        return _turned(self, rng)
+        return _turned(self if self.vector.ndim == 1 else replace(self, vector=self.basis), rng)
 
     def describe(self) -> str:
-        return f"one direction of {len(self.vector)}, every layer, strength {self.strength:g}"
+        rank, width = self.basis.shape
+        what = "one direction" if rank == 1 else f"a span of {rank} dimensions"
+        return f"{what} of {width}, every layer, strength {self.strength:g}"
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame({"width": [len(self.vector)], "strength": [self.strength]})
+        rank, width = self.basis.shape
+        return pd.DataFrame({"width": [width], "strength": [self.strength], "rank": [rank]})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -193,7 +226,7 @@ class Cap(BuiltIn):
             object.__setattr__(self, name, _finite(name, getattr(self, name)))
 
     def hooks(self, mask: Mask = None) -> Hooks:
-        hook = partial(cap, unit=_unit(self.vector), limit=self.limit, strength=self.strength, mask=mask)
+        hook = partial(cap, unit=unit(self.vector), limit=self.limit, strength=self.strength, mask=mask)
         return [(residual_site(self.layer), hook)]
 
     def check_shape(self, cfg: Any) -> None:
@@ -247,13 +280,16 @@ class HeadAblation(BuiltIn):
         return pd.DataFrame(self.heads, columns=["layer", "head"])
 
 
-def _take_vector(made: HeadShift | Addition | Ablation | Cap, *axes: str) -> None:
-    """Check `made.vector`. Where a fitted thing was given for it, keep the model and format of that."""
-    source = direction_of(made.vector)
-    for name in ("provenance", "prompt", "seen"):
+def _take_vector(made: HeadShift | Addition | Cap, *axes: str) -> None:
+    _inherit(made, made.vector)
+    object.__setattr__(made, "vector", checked_tensor(as_vector(made.vector), *axes))
+
+
+def _inherit(made: Intervention, *sources: Any) -> None:
+    """Where a fitted thing was given for a vector, keep the model and format of that."""
+    for source, name in product(map(direction_of, sources), ("provenance", "prompt", "seen")):
         if not getattr(made, name) and hasattr(source, name):
             object.__setattr__(made, name, getattr(source, name))
-    object.__setattr__(made, "vector", checked_tensor(as_vector(source), *axes))
 
 
 def _turned(like: Any, rng: np.random.Generator) -> Any:
@@ -286,9 +322,3 @@ def _finite(name: str, value: Any) -> Any:
     if not isinstance(number, Real | Tensor) or not math.isfinite(number):
         raise ValueError(f"{name}={value!r} is not allowed; give a finite number, such as 1.")
     return value if isinstance(value, Tensor) else float(number)
-
-
-def _unit(vector: Float[Tensor, " d_model"]) -> Float[Tensor, " d_model"]:
-    wide = vector.to(torch.promote_types(vector.dtype, torch.float32))
-    wide = wide / wide.detach().abs().max()  # or its squares could overflow or vanish
-    return wide / wide.norm()

@@ -132,7 +132,7 @@ def _on_rows(function: Callable[..., Any], rows: Tensor, activation: Tensor, hoo
 
 def _acting(variant: Intervention | None) -> list[Intervention]:
     """The parts that have hooks. Without those of strength 0, a pass is the base model's to the last bit."""
-    return [part for part in variant.parts if part.hooks_at(None)] if variant is not None else []
+    return [part for part in variant.acting if part.hooks_at(None)] if variant is not None else []
 
 
 def read_numbers(rows: Sequence[Row]) -> Sequence[Int[Tensor, " read"]]:

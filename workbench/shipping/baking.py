@@ -1,7 +1,7 @@
 """Write a plain Hugging Face model with an intervention in its weights."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
@@ -43,7 +43,7 @@ def bake(model_name: str | Path, shift: Any, folder: str | Path) -> Path:
         folder: where the Hugging Face model goes.
     """
     shift, target = as_intervention(shift), folders.check_unused(folder)
-    parts: Any = shift.parts
+    parts: Any = shift.acting
     for kind in (type(part) for part in parts):
         if kind.hooks not in (HeadShift.hooks, Addition.hooks, Ablation.hooks):  # a subclass's may differ
             raise ValueError(
@@ -63,7 +63,7 @@ def bake(model_name: str | Path, shift: Any, folder: str | Path) -> Path:
         # TransformerLens rewires a model and changes its tokenizer, so both are loaded afresh.
         load = partial(sources.read_model, source, base=base)
         plain, tokenizer = load(torch.float32), sources.read_tokenizer(source, base)
-    shift.check(_for_checking(plain, tokenizer, parts))
+    shift.check(_for_checking(plain, tokenizer, shift.parts))
     text = read_text("prose")[0]
     length = min(CHECKED_TOKENS, getattr(plain.config, "max_position_embeddings", CHECKED_TOKENS))
     tokens = tokenizer(text, return_tensors="pt").input_ids[:, :length]
@@ -79,14 +79,14 @@ def bake(model_name: str | Path, shift: Any, folder: str | Path) -> Path:
         if AutoTokenizer.from_pretrained(staged)(text).input_ids != tokenizer(text).input_ids:
             raise ValueError("The saved tokenizer gives other ids than the original, so nothing was written.")
         gap = _check_logits(load, str(staged), tokens, parts, expected)
-        store.write_text(staged / "README.md", _card(source, parts, original, config, gap))
+        store.write_text(staged / "README.md", _card(source, shift.parts, original, config, gap))
         folders.check_unused(target).mkdir(parents=True, exist_ok=True)
         target.rmdir()
         staged.rename(target)
     return Path(folder).expanduser()
 
 
-def _for_checking(plain: Any, tokenizer: Any, parts: Parts) -> Any:
+def _for_checking(plain: Any, tokenizer: Any, parts: Sequence[Intervention]) -> Any:
     """A TransformerLens model, or else as much of one as `Intervention.check` needs: sizes, and each W_O."""
     if any("model_sketches" in part.provenance for part in parts):
         with suppress(ValueError):
@@ -138,7 +138,7 @@ def _check_logits(load: Callable, baked: str, tokens: Tokens, parts: Parts, expe
     return f"{gap:.1e} in {dtype}"
 
 
-def _card(source: str, parts: Parts, original: Any, baked: Any, gap: str) -> str:
+def _card(source: str, parts: Sequence[Intervention], original: Any, baked: Any, gap: str) -> str:
     """The README, from both models' configs. It is published, so it holds no path or user's text."""
     local = Path(source).is_dir()
     name = _plain(Path(source).resolve().name if local else source).translate(MARKDOWN)

@@ -4,7 +4,7 @@ A shift s of the heads' outputs is the bias s @ W_O on the attention's output pr
 block's input is a bias on the MLP before it, or at the first block a change to every token's embedding.
 
 The residual stream is the sum of what the embeddings, the attention outputs and the MLP outputs write. An
-ablation is linear, so projecting each writer's rows and bias, W - s (W v) v^T, projects all that it writes.
+ablation is linear, so projecting each writer's rows and bias, W - s W B^T B, projects all that it writes.
 """
 
 import copy
@@ -69,7 +69,7 @@ def write(plain: Any, parts: Parts, tokens: Tokens) -> Any:
     shifts = [part for part in parts if isinstance(part, HeadShift)]
     additions = [part for part in parts if isinstance(part, Addition)]
     if ablations:
-        _check_ablations(plain, ablations, tokens)
+        _check_writers(plain, ablations[0], tokens)
         _project_writers(plain, ablations)
         additions = additions and _additions_left(parts, additions, len(blocks(plain)))
 
@@ -141,7 +141,7 @@ def _projected(rows: Float[Tensor, "... d_model"], ablations: Sequence[Ablation]
 def _project_writers(plain: Any, ablations: Sequence[Ablation]) -> None:
     weights: list[Tensor] = []
     for module in plain.get_decoder().modules():
-        if isinstance(module, nn.Embedding) and module.embedding_dim == len(ablations[0].vector):
+        if isinstance(module, nn.Embedding) and module.embedding_dim == ablations[0].vector.shape[-1]:
             module.weight = nn.Parameter(module.weight.clone())  # a tied unembedding keeps the old one
             weights.append(module.weight)  # of tokens, or of positions
     for layer in range(len(blocks(plain))):
@@ -169,18 +169,8 @@ def _additions_left(parts: Parts, additions: list[Addition], layers: int) -> lis
     return left
 
 
-def _check_ablations(plain: Any, ablations: Sequence[Ablation], tokens: Tokens) -> None:
-    # One of strength 1 also acts at every block's input. That must leave the projected writes alone.
-    full = [each for each in ablations if each.strength == 1]
-    directions = torch.stack([_exact(each.vector) for each in ablations])
-    written = _projected(directions / directions.norm(dim=1, keepdim=True), ablations)
-    if (_projected(written, full) - written).norm(dim=1).max() > NEGLIGIBLE:
-        raise ValueError(
-            "This sum cannot be baked exactly: one Ablation brings back part of another's direction, which "
-            "the hooks remove again at every block; ablate orthogonal directions, such as a cone's basis or "
-            "those that torch.linalg.qr gives for the same span."
-        )
-    whole = [Ablation(ablations[0].vector)]
+def _check_writers(plain: Any, ablation: Ablation, tokens: Tokens) -> None:
+    whole = [Ablation(ablation.vector)]
 
     def check(module: Any, inputs: tuple, output: Any) -> None:
         """With a direction wholly removed from its input and its known writers, no block may put out any."""
