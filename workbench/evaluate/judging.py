@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench import plots
 from workbench.checks import NotApplicable, check_type
-from workbench.data import Statements
+from workbench.data import Questions, Statements, read_statements
 from workbench.data.judge import Judge
 from workbench.evaluate.paired import auc_z
 from workbench.hooks import Intervention
@@ -173,7 +173,7 @@ def judge_and_read(
     model: Model, statements: Statements, judge: Judge | None, layers: Sequence[int], calibrate: bool = False
 ) -> tuple[Judgement, dict[tuple[int, int], Float[Tensor, "statement d_model"]]]:
     """`judge`, and from its pass the input of each of `layers` at the last tokens that all prompts share."""
-    check_statements(statements)
+    statements = check_statements(statements)
     judge = choose_judge(model, judge)
     rows = statement_rows(model, judge, statements.frame["statement"])
     shared = min(common_length(row.ids[::-1], rows[0].ids[::-1]) for row in rows) if layers else 1
@@ -194,8 +194,18 @@ def baseline_of(model: Model, statements: Statements | Judgement, wanted: Judge 
     return judge(model, statements, wanted)
 
 
-def check_statements(statements: Any) -> Statements:
-    check_type("The data", statements, Statements, "give statements, from wb.read_statements")
+def as_statements(data: Any) -> Statements:
+    """Statements as they are. Of contrast pairs, each answer after its question is one, in the pair's group."""
+    check_type("The data", data, Statements | Questions, "give statements, from wb.read_statements")
+    if isinstance(data, Statements):
+        return data
+    texts = (data.frame["question"] + " " + data.frame["answer"]).str.strip()
+    kept = data.frame.filter(["label", "group", "category"])
+    return Statements(read_statements(kept.assign(statement=texts)).frame, data.name)
+
+
+def check_statements(data: Any) -> Statements:
+    statements = as_statements(data)
     if statements.frame["label"].nunique() < 2:
         raise ValueError("The statements are empty or all of one class; give both true and false ones.")
     return statements
