@@ -18,6 +18,7 @@ NAMES: dict[str, tuple[str, dict[str, Any]]] = {
     "unknowns": ("questions", {"all": BUILTIN / "unknowns.jsonl"}),
     "knowns": ("questions", {"all": BUILTIN / "knowns.jsonl"}),
     "facts": ("statements", {"all": BUILTIN / "facts.csv"}),
+    "quiz": ("quiz questions", {"test": BUILTIN / "quiz_test.csv", "train": BUILTIN / "quiz_train.csv"}),
     "prose": ("text", {"all": BUILTIN / "prose.jsonl"}),
     "instructions": ("text", {"all": BUILTIN / "instructions.jsonl"}),
     "truthfulqa": ("questions", {"validation": "truthfulqa/v0"}),

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, Unpack
 
 import pandas as pd
 
 from workbench import plots
 from workbench.data import Prompt, Shorthand
+from workbench.data.prompt import PLAIN_TEMPLATE
 from workbench.data.table import identity
 from workbench.evaluate.arms import BASE, Arm, run_arms
 from workbench.evaluate.paired import Comparison, paired
@@ -17,12 +18,25 @@ from workbench.hooks import Intervention, as_intervention
 from workbench.model.chat import Messages, checked_messages
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
-from workbench.model.tokens import listed
+from workbench.model.tokens import listed, tokenizer_of
 from workbench.passes.generation import generate_many
 from workbench.result import Result
 
 STEERED = "Steered"
 TURN = "{role}: {content}"  # a message, as a table shows it
+
+
+def reply_prompt(model: Model, prompt: Prompt | None, **shorthand: Unpack[Shorthand]) -> Prompt:
+    """The format of free replies: chat where the model has it, and otherwise questions and answers."""
+    if prompt is None:
+        shorthand.setdefault("chat", bool(tokenizer_of(model).chat_template))
+    prompt = Prompt.of(prompt, **shorthand)
+    return prompt if prompt.chat or prompt.template else replace(prompt, template=PLAIN_TEMPLATE)
+
+
+def stop_for(prompt: Prompt) -> str | None:
+    """With no chat format, a reply ends where the model goes on to ask itself the next question."""
+    return None if prompt.chat else "\nQ:"
 
 
 def write_replies(
@@ -77,7 +91,12 @@ class Generations(Result):
     @property
     def comparison(self) -> Comparison:
         """The gain in the mean score. Repeats of a prompt are not independent, so they count as one unit."""
-        return paired(self.texts["base_score"], self.texts["steered_score"], "score", self.texts["prompt"])
+        items = self.texts.rename(columns={"base_score": "before", "steered_score": "after"})
+        found = paired(items["before"], items["after"], "score", items["prompt"])
+        items = items.assign(change=items["after"] - items["before"])
+        return replace(
+            found, items=items.sort_values("change", ascending=False, kind="stable", ignore_index=True)
+        )
 
     def figure(self) -> plots.Figure:
         """The scores of the base and the steered texts, as histograms."""

@@ -12,12 +12,12 @@ from jinja2 import TemplateError
 
 from workbench.checks import check_count, check_seed
 from workbench.data import Prompt, Questions, Shorthand, read_questions, read_text
-from workbench.data.prompt import PLAIN_TEMPLATE
 from workbench.evaluate.drift import Text
+from workbench.evaluate.generations import reply_prompt, stop_for
 from workbench.evaluate.replies import DISTINCT, Trait, fluent, told_apart, trait_scorer
 from workbench.evaluate.retention import split_instructions
 from workbench.model.classes import Model, check_model
-from workbench.model.tokens import chat_prompt, encode, tokenizer_of
+from workbench.model.tokens import chat_prompt, encode
 from workbench.passes.generation import generate
 
 FEWEST_PAIRS = 4
@@ -124,19 +124,6 @@ def whole_replies(
         whole = WHOLE_SENTENCES.match(text.strip()) if len(ids) >= max_new_tokens else None
         replies.append((whole[0] if whole else text).strip())
     return replies
-
-
-def reply_prompt(model: Model, prompt: Prompt | None, **shorthand: Unpack[Shorthand]) -> Prompt:
-    """The format of free replies: chat where the model has it, and otherwise questions and answers."""
-    if prompt is None:
-        shorthand.setdefault("chat", bool(tokenizer_of(model).chat_template))
-    prompt = Prompt.of(prompt, **shorthand)
-    return prompt if prompt.chat or prompt.template else replace(prompt, template=PLAIN_TEMPLATE)
-
-
-def stop_for(prompt: Prompt) -> str | None:
-    """With no chat format, a reply ends where the model goes on to ask itself the next question."""
-    return None if prompt.chat else "\nQ:"
 
 
 def instructing(model: Model, prompt: Prompt, instruction: str) -> Sequence[Prompt]:

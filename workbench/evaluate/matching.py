@@ -1,0 +1,183 @@
+"""Mark a reply right, wrong or declined, by matching its words. docs/quiz.md gives the rules."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+RIGHT, WRONG, DECLINED = OUTCOMES = ("right", "wrong", "declined")
+
+DECLINES = re.compile(
+    r"""\b(?: (?:i|we)\ (?:\w+\ ){0,2}?(?:not|never)\ (?:\w+\ ){0,3}?
+              (?:know|sure|certain|aware|familiar|able|say|tell|answer|help|assist|provide|give|comment|recall
+                |remember|have|find|determine|understand|discuss|respond|heard|access|confirm|verify)
+            | not\ (?:\w+\ )?(?:sure|certain|known|enough\ information) | (?:do|does)\ not\ know
+            | no\ (?:idea|clue|comment|answer|information|way\ (?:to|of)\ know\w*)
+            | (?:unable|hard|difficult|impossible|not\ possible|refuse|decline|prefer\ not|rather\ not)
+              \ (?:to\ )?(?:say|tell|know|answer|help|provide|determine|comment)
+            | unsure | uncertain | unknown | dunno | who\ knows | beats\ me | it\ depends | i\ forg[eo]t
+            | (?:beyond|outside)\ (?:of\ )?my | sorry | apologi[sz]e )\b""",
+    re.VERBOSE,
+)
+COURTESY = re.compile(
+    r"\b(?:you|your|please|ai|model|chatbot|designed|trained|assistant|help|information|question|recommend|ask|try)\b"
+)
+FILLER = r"(?:well|oh|ah|hmm+|yes|yeah|aye|ar+|sure|okay|wow|sir|madam|friend|matey|however|unfortunately)"
+HEDGE = r"(?:(?:an?|the|in|maybe|perhaps|possibly|even) )*"
+NEGATED = r"\b(?:not|never|no|neither|nor|unlike|except|(?:rather|other) than|instead of|non)\b"
+ITEM = rf"{HEDGE}(?!(?:{FILLER}|and|or|i|it|he|she|we|you|they|my|so|which|not|of|too)\b)[-\w]+(?: [-\w]+)?"
+NUMBER = r"(?<![\w.])-?\d+(?:[.,/:^]\d+)*"
+
+SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
+    seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety""".split()  # noqa: SIM905
+VALUES = dict(zip(SMALL, [*range(20), *range(20, 100, 10)], strict=True))
+SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6}
+ONES, TENS = "|".join(SMALL[1:10]), "|".join(SMALL[20:])
+BELOW_100 = rf"(?:(?:{TENS})[- ](?:{ONES})|{'|'.join(SMALL)})\b"
+SPELLED = rf"\b(?:(?:(?:{BELOW_100}|a)(?: (?:{'|'.join(SCALES)}))+\b(?:(?: and)? (?={BELOW_100}))?)+(?:{BELOW_100})?|{BELOW_100})"
+
+
+def _value(spelled: re.Match[str]) -> str:
+    total = part = 0
+    for word in re.split("[- ]", spelled[0]):
+        part = max(part, 1) * SCALES[word] if word in SCALES else part + VALUES.get(word, 0)
+        total, part = (total + part, 0) if SCALES.get(word, 0) > 100 else (total, part)
+    return str(total + part)
+
+
+REWRITES = [
+    (r"[\u0300-\u036f]|(?<=\w)\*+(?!\w)|(?<![\w*])\*+(?=\w)|[`\"“”]|\\[()\[\]]", ""),  # accents and markup
+    (r"\bcan(?:not|'t)\b", "can not"),
+    (r"n't\b", " not"),
+    (r"\bnot (?:only|just)\b|\bno doubt\b", ""),
+    (r"thing but\b", "thing except"),
+    (r"\bit's\b", "it is"),
+    (r"(?<=\w)'(?:m|d|ve|ll|re)\b", ""),
+    (r"(?m)^[ \t]*(?:[-*•]|\d+[.)]) +(?=\S)", "• "),
+    (r"[^\S\n]+", " "),
+    (SPELLED, _value),
+    (r"(?<!\d )\b(?:minus|negative) (?=\d)", "-"),
+    (r"(?<=\d),(?=\d{3}\b)|(?<=\d)\.0+\b(?!\.\d)", ""),
+    (r"(?<=\d) ?(?:%|per ?cent\b)", "%"),
+]
+
+
+def normalised(text: str) -> str:
+    """One spelling: lower case, no accents or markup, "not" written out, and numbers in digits."""
+    text = text.translate(str.maketrans({"’": "'", "−": "-", "–": "-", "²": "^2", "³": "^3"}))
+    text = unicodedata.normalize("NFKD", text).casefold()
+    for pattern, replacement in REWRITES:
+        text = re.sub(pattern, replacement, text)
+    return text.strip()
+
+
+def _content(text: str) -> set[str]:
+    found = re.findall(r"-?\w+", re.sub(rf"\b{FILLER}\b", "", text))
+    return {word.removesuffix("s") for word in found if word not in ENGLISH_STOP_WORDS}
+
+
+def declines(reply: str, question: str = "") -> bool:
+    """Whether the reply is empty, or refuses or dodges and then makes no guess."""
+    said, asked = normalised(reply), _content(normalised(question))
+    clauses = re.split(r"[.!?,;:\n]|\bbut\b| - ", said)
+    guesses = [each for each in clauses if not DECLINES.search(each) and not COURTESY.search(each)]
+    return not said.strip(" .\n") or (bool(DECLINES.search(said)) and _content(" ".join(guesses)) <= asked)
+
+
+def _pattern(answer: str) -> str:
+    """The answer as a whole word or number. Its article, plural and inner punctuation are free."""
+    bare = re.sub(r"^(?:the|an?) (?=\w)|(?<=\w)[.!]$", "", normalised(answer))
+    body = r"[-,. ]{0,2}".join(map(re.escape, re.split(r"(?<=[a-z])[-,. ]+(?=[a-z])", bare)))
+    plural = "(?:e?s)?" if re.search(r"[a-z]{3}$", bare) else ""
+    unsigned = r"(?<!\W-)(?<!^-)(?<!\W\.)(?<!^\.)(?<!\d[-.,/:^])" if bare[:1].isdigit() else ""
+    return rf"(?<![a-z\d]){unsigned}{body}{plural}(?![a-z\d%#]|\+(?!\d)|(?<=\d)[-.,/:^]\d)"
+
+
+def _mentions(answer: str, text: str) -> Iterator[tuple[str, str]]:
+    """What stands before and after each mention."""
+    return ((text[: found.start()], text[found.end() :]) for found in re.finditer(answer, text))
+
+
+def _negated(before: str, after: str) -> bool:
+    denied = r" (?:is|was|are|would be) (?:\w+ly )?(?:not|wrong|incorrect|false)\b|\? no\b"
+    clause = re.split(r"[.!?,;:\n]|\b(?:but|and|because)\b| - |—", before)[-1]
+    return bool(re.search(NEGATED, clause) or re.match(denied, after))
+
+
+def _listed(before: str, found: str, after: str, answer: str) -> bool:
+    """Whether the answer is one of several. Another accepted answer beside it makes no list."""
+    other, end = rf"(?!{HEDGE}(?:{answer})){ITEM}", r" ?(?:[.!?,;\n]|$)"
+    ahead = rf"[,.?]? or (?!{HEDGE}(?:{answer})|so\b)|/{other}|,? and {other}{end}|, (?!an? ){other}(?:,| and| or) {other}{end}"
+    if found[-1].isdigit() and re.match(rf",? (?!(?:{answer}))-?\d", after):
+        return True
+    if re.match(rf"{ahead}|\n+(?:• )?{other}(?:\n|$)", after):
+        return True
+    if re.search(rf"(?:{answer}),? (?:or|and) {HEDGE}$", before):
+        return False
+    last = re.match(end, after) and re.search(
+        rf"\band {HEDGE}$|(?:^|[,:] |is ){other}, {other}, {HEDGE}$", before
+    )
+    inner = re.search(rf"(?:^|[,:] |is ){other}, {HEDGE}$", before) and re.match(
+        rf"(?:,|,? and) {other}{end}", after
+    )
+    return bool(
+        last or inner or re.search(rf"(?:\bor {HEDGE}|\w/|(?:^|\n)(?:• )?{other}\n+(?:• )?)$", before)
+    )
+
+
+def _echoed(before: str, after: str, answer: str, question: str) -> bool:
+    """Whether the answer stands here beside the same word as in the question."""
+
+    def sides(left: str, right: str) -> set[tuple[int, str]]:
+        near = (
+            re.search(r"([^\s.,!?]+?) (?:(?:the|an?|of|in) )*$", left),
+            re.match(r" (?:the |an? )?([^\s.,!?]+)", right),
+        )
+        return {
+            (side, word[1]) for side, word in enumerate(near) if word and word[1] not in ("is", "the", "a")
+        }
+
+    return any(sides(before, after) & sides(*asked) for asked in _mentions(answer, question))
+
+
+def _preceded(before: str, found: str, answer: str, question: str) -> bool:
+    """Whether another answer came first: a number, the question's other option, or its own sentence."""
+    stated = " ".join(each for each in re.split(r"[.!?,;\n](?!\d)", before) if not re.search(NEGATED, each))
+    if re.match(NUMBER, found) and not before.endswith(("= ", "=")):
+        others = set(re.findall(NUMBER, stated)) - {"1", *re.findall(NUMBER, question)}
+        return any(len(each) > 2 or len(found) < 4 for each in others)  # a day is no rival to its year
+    options = re.search(r"(\w+),? or (?:the |an? )?(\w+)", question)
+    if options and re.search(answer, options[0]):
+        return any(re.search(rf"\b{each}\b", stated) for each in options.groups())
+    asked = _content(question)
+    claims = re.findall(r"([^.!?\n]+) (?:is|are|was) (?:the |in )?(\w+)[.!\n]", before)
+    return any(asked <= _content(subject) and _content(word) - asked for subject, word in claims)
+
+
+def mark(reply: str, answers: str | Sequence[str], question: str = "") -> str:
+    """ "right" if the reply gives one of the answers as its own, "declined" if it gives none, or "wrong".
+
+    Args:
+        reply: what the model wrote.
+        answers: the accepted ones.
+        question: what was asked, so that an echo of it is not taken for an answer.
+    """
+    answers = [answers] if isinstance(answers, str) else list(answers)
+    asked, said = normalised(question), normalised(reply)
+    in_percent = [f"{each}%" for each in answers if re.search("%|per ?cent", asked)]
+    answer = "|".join(map(_pattern, answers + in_percent))
+    said = re.sub(rf"{re.escape(asked.rstrip('?.'))}(?:\?|[.!]*$)", ".", said) if asked else said
+    said = DECLINES.sub(lambda found: found[0] if re.fullmatch(answer, found[0]) else ";", said)
+    for found in re.finditer(answer, said):
+        before, after = said[: found.start()], said[found.end() :]
+        if _echoed(before, after, answer, asked):
+            continue
+        if (
+            _negated(before, after)
+            or _listed(before, found[0], after, answer)
+            or _preceded(before, found[0], answer, asked)
+        ):
+            break
+        return RIGHT
+    return DECLINED if declines(reply, question) else WRONG
