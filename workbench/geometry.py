@@ -16,7 +16,7 @@ from workbench import plots
 from workbench.checks import check_count, check_positive, check_seed, check_size, checked_tensor
 from workbench.data.judge import Judge
 from workbench.data.prompt import Prompt
-from workbench.hooks import Ablation, Addition, as_rows, as_vector, direction_of
+from workbench.hooks import Ablation, Addition, HeadShift, as_rows, as_vector, direction_of
 from workbench.result import Result
 
 KL_LIMIT = 0.1
@@ -273,6 +273,18 @@ class Cone(Concept):
         unit = Direction(self.basis.sum(dim=0) if which is None else which).unit
         check_size(unit, self.basis.shape[1:])
         return unit
+
+
+def at_site(
+    vector: Tensor, site: str, layer: int, head: int | None, shape: Sequence[int], **known: Any
+) -> Direction | HeadShift:
+    """A vector that was read at a site of that `shape`, as what would add it there."""
+    if head is not None:
+        shift = torch.zeros(*shape)
+        shift[layer, head] = vector
+        return HeadShift(shift, **known)
+    enters = layer + (site != "resid")  # what a block writes is first read by the next one
+    return Direction(vector, enters if enters < shape[0] else None, **known)
 
 
 def as_direction(thing: Any) -> Direction:

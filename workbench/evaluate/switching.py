@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from workbench import plots
 from workbench.checks import check_count, check_seed
-from workbench.data import Statements
+from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
 from workbench.evaluate import judging
 from workbench.evaluate.arms import Arm, run_arms
@@ -183,7 +183,7 @@ class Switching(Result):
 @torch.no_grad()
 def switching(
     model: Model,
-    test: Statements | Judgement,
+    test: Statements | Questions | Judgement,
     target: Any,
     *,
     judge: Judge | None = None,
@@ -198,7 +198,7 @@ def switching(
 
     Args:
         model: a TransformerLens model.
-        test: held-out statements, or `wb.judge`'s result on them, which brings its own judge.
+        test: held-out statements or contrast pairs, or `wb.judge`'s result on them, which brings its own judge.
         target: a cone, a direction or a detector, which is ablated and added, or an intervention.
         judge: by default the one that `target` was fitted with, or one in an intervention's own format.
         calibrate: training statements to fit the threshold on. True spends half of `test` on it.
@@ -279,10 +279,16 @@ def control_cones(model: Model, judge: Judge, randoms: int, seed: int) -> list[t
     return [*(("Random", Cone(vector)) for vector in vectors), ("Yes-No direction", Cone((yes - no)[None]))]
 
 
-def _directions(cone: Cone, samples: int, addition: bool, seed: int) -> list[Variant]:
+def rays_of(cone: Cone, samples: int, seed: int) -> list[tuple[str, str, torch.Tensor]]:
+    """The name, the kind and the unit vector of each direction of a cone that is measured."""
     units = [(f"b{n}", "basis" if cone.size > 1 else "main", unit) for n, unit in enumerate(cone.basis, 1)]
     if cone.size > 1:
         units += [(f"sample {n}", "main", unit) for n, unit in enumerate(cone.samples(samples, seed), 1)]
+    return units
+
+
+def _directions(cone: Cone, samples: int, addition: bool, seed: int) -> list[Variant]:
+    units = rays_of(cone, samples, seed)
     variants: list[Variant] = [(name, kind, "ablation", cone.ablation(unit)) for name, kind, unit in units]
     if addition and cone.layer is not None:
         variants += [(name, kind, "addition", cone.addition(unit)) for name, kind, unit in units]

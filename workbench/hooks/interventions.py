@@ -125,22 +125,19 @@ class Ablation(BuiltIn):
     """Remove a direction or a span from the residual stream, and from all that any block writes to it."""
 
     vector: Float[Tensor, "*rank d_model"]
-    """A direction, or rows that span what is removed: any basis, a list of directions or a subspace. Lengths
-    play no part. A cone stands for its centre, and `cone.basis` for its span."""
+    """A direction, or rows that span what is removed: any basis, a subspace or a list of directions. Lengths
+    play no part. A cone alone stands for its centre, and `cone.basis` for its span."""
     strength: float = 1.0
     """The share of the component that is removed from the embedding and from each write."""
     pointwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        listed = isinstance(self.vector, list | tuple)
-        given = [*map(direction_of, self.vector if listed else [self.vector])]
-        _inherit(self, *given)
-        vectors = [as_vector(each.ablation() if hasattr(each, "ablation") else each) for each in given]
-        rows = as_rows(vectors if listed else vectors[0])
-        # A user's own tensor is kept, since an optimiser may be about to get it back from here.
-        kept = not listed and isinstance(vectors[0], Tensor) and vectors[0].is_floating_point()
-        object.__setattr__(self, "vector", vectors[0] if kept else rows.squeeze(0))
+        given: Any = self.vector
+        if isinstance(given, list | tuple) or hasattr(given, "rank"):  # a subspace has one, and no centre
+            _inherit(self, *(given if isinstance(given, list | tuple) else [given]))
+            object.__setattr__(self, "vector", as_rows(given).squeeze(0))
+        _take_vector(self, *["rank"] * (getattr(as_vector(self.vector), "ndim", 1) > 1), "d_model")
         _check_direction(self.vector)
         object.__setattr__(self, "strength", _finite("strength", self.strength))
 
@@ -156,11 +153,9 @@ class Ablation(BuiltIn):
     def _joined(cls, parts: Sequence[Intervention]) -> Sequence[Intervention]:
         # One after another, each ablation would bring back part of those before it. So the whole ones act
         # together, where the last ablation stands; from each start, on the span of all that have begun.
-        own: dict[int, Any] = {
-            at: part for at, part in enumerate(parts) if type(part).hooks is Ablation.hooks
-        }
+        own: dict[int, Any] = {at: each for at, each in enumerate(parts) if type(each).hooks is cls.hooks}
         whole = {at: part for at, part in own.items() if part.strength == 1}
-        if len(own) < 2:
+        if len(own) < 2 or cls.hooks is not Ablation.hooks:
             return parts
         begun, joined = [], {}
         for part in sorted(whole.values(), key=lambda part: STARTS[part.start]):
@@ -280,7 +275,7 @@ class HeadAblation(BuiltIn):
         return pd.DataFrame(self.heads, columns=["layer", "head"])
 
 
-def _take_vector(made: HeadShift | Addition | Cap, *axes: str) -> None:
+def _take_vector(made: HeadShift | Addition | Ablation | Cap, *axes: str) -> None:
     _inherit(made, made.vector)
     object.__setattr__(made, "vector", checked_tensor(as_vector(made.vector), *axes))
 

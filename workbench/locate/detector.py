@@ -18,7 +18,7 @@ from torch import Tensor
 from workbench import plots
 from workbench.checks import check_choice, check_count, check_seed, checked_layer
 from workbench.data import Prompt, Shorthand
-from workbench.geometry import Direction
+from workbench.geometry import Direction, at_site
 from workbench.hooks import HeadShift
 from workbench.locate.monitor import Monitor, TokenScores, fit_monitor
 from workbench.model.classes import Model, check_model
@@ -137,13 +137,8 @@ class Detector(Result):
         A `Direction`, which has `.addition()` and `.ablation()`; at a head, a `HeadShift` of that head.
         """
         vector = self.separation * F.normalize(self.weight, dim=0)
-        if self.head is not None:
-            shift = torch.zeros(self.shape)
-            shift[self.layer, self.head] = vector
-            return HeadShift(shift, prompt=self.prompt, provenance=self.provenance)
-        enters = self.layer + (self.site != "resid")  # what a block writes is first read by the next one
-        layer = enters if enters < self.shape[0] else None
-        return Direction(vector, layer, prompt=self.prompt, provenance=self.provenance)
+        known = {"prompt": self.prompt, "provenance": self.provenance}
+        return at_site(vector, self.site, self.layer, self.head, self.shape, **known)
 
     def figure(self) -> plots.Figure:
         """Validation accuracy by layer, with the chosen one marked."""

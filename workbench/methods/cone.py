@@ -15,11 +15,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench.checks import check_choice, check_seed, check_size, checked_layer
-from workbench.data import Statements
+from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
 from workbench.data.splits import digest
 from workbench.evaluate.drift import Text
-from workbench.evaluate.judging import Judgement, baseline_of
+from workbench.evaluate.judging import Judgement, baseline_of, check_statements
 from workbench.evaluate.retention import Instructions
 from workbench.geometry import Cone, Direction, as_direction, check_cone_size, cone_samples, orthonormal
 from workbench.methods.cone_batches import Batches, Recipe
@@ -90,7 +90,7 @@ def train_basis(
 
 def fit_cone(
     model: Model,
-    train: Statements | Judgement,
+    train: Statements | Questions | Judgement,
     direction: Any = None,
     size: int | None = None,
     *,
@@ -108,7 +108,8 @@ def fit_cone(
 
     Args:
         model: a TransformerLens model, whose weights stay as they are.
-        train: statements, or `wb.judge`'s result on them, which brings its own judge.
+        train: statements; contrast pairs, of which each answer is judged after its question; or `wb.judge`'s
+            result on either, which brings its own judge.
         direction: gives the layer and length of the addition, and the judge, which `calibrate` refits.
             A cone, a detector or an `Addition` serves too. By default it is `wb.dim` of `train`.
         size: the number of basis vectors.
@@ -127,6 +128,7 @@ def fit_cone(
     check_model(model)
     check_seed(seed)
     check_choice("objective", objective, ["switch", "invert"])
+    train = train if isinstance(train, Judgement) else check_statements(train)
     invert, recipe = objective == "invert", recipe or Recipe()
     size = (1 if invert else 3) if size is None else size
     check_cone_size(size, model.cfg.d_model)

@@ -14,13 +14,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from workbench.checks import NotApplicable, check_count, check_seed, checked_layer
-from workbench.data import Statements, split_groups
+from workbench.data import Questions, Statements, split_groups
 from workbench.data.judge import Judge
 from workbench.data.splits import digest
 from workbench.evaluate.drift import Text
 from workbench.evaluate.judging import Judgement, check_statements, judge_and_read, judge_many
 from workbench.evaluate.retention import Instructions
-from workbench.geometry import KL_LIMIT, Direction
+from workbench.geometry import KL_LIMIT, Direction, as_direction, at_site
 from workbench.model.classes import Model, check_model
 from workbench.model.identity import provenance
 from workbench.probes import Activations, Tokens
@@ -75,7 +75,7 @@ def select(scores: pd.DataFrame) -> tuple[int, list[str]]:
 @torch.no_grad()
 def dim(
     model: Model,
-    train: Statements,
+    train: Statements | Questions,
     *,
     layer: int | None = None,
     judge: Judge | None = None,
@@ -92,7 +92,7 @@ def dim(
 
     Args:
         model: a TransformerLens model.
-        train: true and false statements.
+        train: true and false statements, or contrast pairs.
         layer: the block at whose input to read, from 0, or from the end if negative. By default it is chosen.
         judge: how to ask, and how to read the answer. By default in chat, if the model has a template.
         calibrate: fit the judge's threshold on these statements.
@@ -169,17 +169,9 @@ def mean_direction(activations: Activations, layer: int, *, tokens: Tokens = 1) 
     """
     if not isinstance(activations, Activations) or activations.site == "heads":
         raise ValueError("A direction is in the residual stream; give wb.collect(model, data, site='resid').")
-    depth = activations.shape[0]
-    layer = checked_layer(layer, depth)
+    layer = checked_layer(layer, activations.shape[0])
     settings = activations.provenance.get("settings", {}) | {"method": "mean_direction", "tokens": tokens}
-    # What a block writes is first in the stream at the next block's input, and the last block has none.
-    enters = layer + (activations.site != "resid")
     r = mean_difference(activations.pooled(tokens, layer)[:, 0], activations.labels == 1)
     record = activations.provenance | {"settings": settings}
-    return Direction(
-        r,
-        enters if enters < depth else None,
-        prompt=activations.prompt,
-        seen=activations.seen,
-        provenance=record,
-    )
+    known = {"prompt": activations.prompt, "seen": activations.seen, "provenance": record}
+    return as_direction(at_site(r, activations.site, layer, None, activations.shape, **known))

@@ -3,12 +3,16 @@
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from plotly.colors import sample_colorscale
 
 from workbench.plots import theme
+from workbench.plots.colour import LEVELS, PALE_LEVELS, anchored, colour_bar
 from workbench.plots.theme import GREY, Style, add_once, canvas, escape, flagged, method_style, require
 
 SIZE = "Cone size (basis vectors)"
 CLASSES = [(1, "True", Style(theme.BLUE, "circle")), (0, "False", Style(theme.ORANGE, "x"))]
+RAYS = [[0, "rgb(199, 233, 192)"], [1, "rgb(0, 68, 27)"]]  # green, which neither class has
+MOST_PRINTED, MOST_NAMED = 12, 24
 CANDIDATE_PANELS = {
     "separation": "Separation<br>(σ)",
     "ablation_margin": "Ablated margin<br>(logits)",
@@ -99,16 +103,77 @@ def cosines(frame: pd.DataFrame) -> go.Figure:
 
 def projection(frame: pd.DataFrame, *, axes: tuple[str, str] = ("b1", "b2")) -> go.Figure:
     """Examples along two directions, from the columns x, y, label (1 for true) and text."""
-    require(frame, "x", "y", "label", "text")
+    figure = canvas(360, *(escape(f"Projection on {axis}", 40) for axis in axes))
+    return figure.add_traces(_statements(frame, "y")).update_xaxes(showgrid=True)
+
+
+def cone(points: pd.DataFrame, rays: pd.DataFrame) -> go.Figure:
+    """A cone's rays among statements. Both tables have x, y and perhaps z, which gets a panel of its own.
+
+    `points` also has label and text, and `rays` has ray and asr. The ray named DIM is drawn to scale.
+    """
+    require(points, "x", "y")
+    require(rays, "x", "y", "ray", "asr")
+    dim, rays = rays[rays["ray"] == "DIM"], rays[rays["ray"] != "DIM"]
+    upwards = {"y": "b2" if len(rays) > 1 else "the rest of DIM"} | ({"z": "b3"} if "z" in rays else {})
+    reach = 1.15 * (pd.concat([points, dim])[["x", *upwards]].abs().max(axis=None) or 1)
+    figure = theme.panels([None] * len(upwards), 400, gap=0.13)
+    for panel, (y, title) in enumerate(upwards.items(), 1):
+        hover, across = "%{text}: ASR %{marker.color:.0%}", f"x{panel}".rstrip("1")
+        tips = Style(GREY, "square").trace("Ray", reach * rays["x"], reach * rays[y], hover, 8)
+        tips.update(text=rays["ray"].map(escape), marker={"color": rays["asr"], "coloraxis": "coloraxis"})
+        for right, up, asr in zip(tips.x, tips.y, rays["asr"], strict=True):
+            line = {"color": GREY if pd.isna(asr) else sample_colorscale(RAYS, [asr])[0], "width": 2}
+            ray = go.Scatter(x=[0, right], y=[0, up], mode="lines", line=line, hoverinfo="skip", name="Ray")
+            figure.add_trace(ray, row=1, col=panel)
+        arrow = Style(theme.INK, "arrow").trace("DIM", [0, *dim["x"]], [0, *dim[y]], "DIM", line=True)
+        arrow.update(marker={"size": [0, 13], "angleref": "previous", "opacity": 1}, line_width=3)
+        for trace in [tips, *_statements(points, y), arrow]:
+            add_once(figure, trace, row=1, col=panel)
+        figure.update_yaxes(title_text=f"Along {title}", scaleanchor=across, col=panel)
+    bar = colour_bar("ASR of the ray", percent=True)
+    figure.update_traces(showlegend=False, selector={"name": "Ray"})
+    figure.update_layout(coloraxis={"colorscale": RAYS, "cmin": 0, "cmax": 1, "colorbar": bar})
+    return figure.update_xaxes(title_text="Along b1", showgrid=True)
+
+
+def cosine_matrix(matrix: pd.DataFrame, chance: pd.DataFrame) -> go.Figure:
+    """A square table of cosines, with names for its index and columns. `chance` is one of the same shape."""
+    if len(matrix) < 2 or matrix.shape != (len(matrix),) * 2 or matrix.shape != chance.shape:
+        raise ValueError("The cosines and their chance levels must be square tables of one size, 2 or more.")
+    cut = [name if len(name) <= 26 else f"{name[:12]}…{name[-13:]}" for name in map(str, matrix)]
+    count, names = len(cut), list(map(escape, cut))
+    levels = chance.to_numpy()[~np.eye(count, dtype=bool)]
+    shown = " to ".join(dict.fromkeys(f"{level:.2f}" for level in (levels.min(), levels.max())))
+    height = 70 + 7 * max(map(len, cut)) + min(max(36 * count, 180), 480)
+    figure = canvas(height, f"Chance: {shown}", wide=count > 4)
+    figure.add_heatmap(
+        z=matrix.to_numpy(),
+        texttemplate="%{z:.2f}" if count <= MOST_PRINTED else None,
+        textfont={"size": theme.FONT_SIZE, "color": theme.INK},
+        text=[[f"{escape(row)}<br>{escape(column)}" for column in matrix] for row in matrix.index],
+        customdata=chance.to_numpy(),
+        hovertemplate="%{text}<br>Cosine %{z:.3f}, chance %{customdata:.3f}<extra></extra>",
+        colorbar=colour_bar("Cosine", percent=False),
+        **anchored(np.array([-1.0, 1.0]), 0, PALE_LEVELS if count <= MOST_PRINTED else LEVELS),
+    )
+    step = -(-count // MOST_NAMED)
+    ticks = {"tickvals": list(range(0, count, step)), "ticktext": names[::step]}
+    figure.update_xaxes(theme.named_axis(names) | ticks, tickangle=-90)
+    return figure.update_yaxes(theme.named_axis(names, True) | ticks).update_layout(showlegend=False)
+
+
+def _statements(frame: pd.DataFrame, y: str) -> list[go.Scatter]:
+    require(frame, "x", y, "label", "text")
     if not frame["label"].isin([0, 1]).all():
         raise ValueError("The label column holds other values than 1 and 0; use 1 for true and 0 for false.")
-    figure = canvas(360, *(escape(f"Projection on {axis}", 40) for axis in axes))
+    traces = []
     for label, name, style in CLASSES:
         rows = frame[frame["label"] == label]
-        marks = style.trace(name, rows["x"], rows["y"], hover="", size=7)
+        marks = style.trace(name, rows["x"], rows[y], hover="", size=7)
         marks.update(text=[escape(text, 45) for text in rows["text"]], marker_opacity=0.8)
-        figure.add_trace(marks.update(hovertemplate=f"%{{text}}<extra>{name}</extra>"))
-    return figure.update_xaxes(showgrid=True)
+        traces.append(marks.update(hovertemplate=f"%{{text}}<extra>{name}</extra>"))
+    return traces
 
 
 def _against_size(frame: pd.DataFrame, hover: str) -> go.Figure:

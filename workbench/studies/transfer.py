@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from numpy.typing import NDArray
 from scipy.special import ndtri
@@ -19,7 +20,8 @@ from workbench.data import Prompt, Shorthand
 from workbench.data.prompt import Prompted
 from workbench.data.wording import fit_and_score
 from workbench.evaluate.paired import auc_z
-from workbench.hooks import site_name
+from workbench.geometry import Direction, at_site
+from workbench.hooks import HeadShift, site_name
 from workbench.locate.detector import checked_kind
 from workbench.model.classes import Model, check_model
 from workbench.model.examples import text_rows
@@ -53,6 +55,11 @@ class Transfer(Prompted):
     `pc2`, and where there are negations, `truth` and `polarity`."""
     provenance: dict[str, Any] = field(default_factory=dict)
     """The model, the data and the settings that made it."""
+    vectors: dict[str, Float[Tensor, "layer unit width"]] = field(default_factory=dict)
+    """Each set's probe, fitted on all its rows, at the length that carries one class's mean to the other's.
+    With kind="mass-mean" that is the difference in means."""
+    site: str = "resid"
+    """Where they were read."""
 
     def at(self, layer: int | None = None) -> pd.DataFrame:
         """The matrix at one layer, with a row for each pair of sets. At the heads, the layer's best head's.
@@ -62,6 +69,21 @@ class Transfer(Prompted):
         """
         layer = self.layer if layer is None else checked_layer(layer, self.layers)
         return self._by_layer().query(f"layer == {layer}").reset_index(drop=True)
+
+    def directions(self, layer: int | None = None) -> dict[str, Direction | HeadShift]:
+        """Each set's probe at one layer, for `wb.cosines` or to steer with. At the heads, the best head's.
+
+        Args:
+            layer: the block, from the end if negative. By default the one that is shown.
+        """
+        if not self.vectors:
+            raise ValueError("This result was saved without its probes; run wb.transfer again.")
+        best, known = self.at(layer).iloc[0], {"prompt": self.prompt, "provenance": self.provenance}
+        layer, head = int(best["layer"]), None if self.head is None else int(best["head"])
+        return {
+            name: at_site(own[layer, head or 0], self.site, layer, head, own.shape, **known)
+            for name, own in self.vectors.items()
+        }
 
     @property
     def verdict(self) -> str:
@@ -196,7 +218,16 @@ def transfer(
     )
     settings = {"kind": kind, "site": site, "c": float(c), "seed": seed, **prompt.record()}
     record = provenance(model, **settings) | topics.record_of(named)
-    return Transfer(table, layer, head, layers, points, record)
+    vectors = {
+        str(name): _probe_vectors(kind, x[:, at], examples.iloc[at], c).unflatten(0, (layers, units))
+        for name, at in examples.groupby("set", sort=False).indices.items()
+    }
+    return Transfer(table, layer, head, layers, points, record, vectors, site)
+
+
+def _probe_vectors(kind: str, x: linear.Features, examples: pd.DataFrame, c: float) -> Tensor:
+    units, true = F.normalize(linear.fit(kind, x, examples, c).weight, dim=-1), linear.marks(examples)[0]
+    return units * (units * (x[:, true].mean(dim=1) - x[:, ~true].mean(dim=1))).sum(dim=-1, keepdim=True)
 
 
 @torch.no_grad()
@@ -239,7 +270,9 @@ def _coordinates(x: Float[Tensor, "example width"], examples: pd.DataFrame, fold
         plane = torch.zeros(len(x), 2)
         for held in (torch.from_numpy(fold == number) for number in np.unique(fold)):
             directions = linear.truth_and_polarity(x[None, ~held], true[~held], negated[~held], sets[~held])
-            plane[held] = centred[held] @ torch.nn.functional.normalize(directions[0]).T
+            # The axes are at right angles: any of t_P left in t_G would part the clouds along both.
+            t_g, t_p = F.normalize(directions[0])
+            plane[held] = centred[held] @ F.normalize(torch.stack([t_g - (t_g @ t_p) * t_p, t_p])).T
         places |= {"truth": plane[:, 0].numpy(), "polarity": plane[:, 1].numpy()}
     return places
 
