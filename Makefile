@@ -14,7 +14,7 @@ MODEL_TESTS = tests/model tests/evaluate tests/methods tests/studies tests/cones
 .PHONY: run test test-slow test-hooked test-gpu test-site lint figures bench site
 
 run: .venv/.core
-	$(BIN)/workbench iti --data unknowns --harm knowns --primer none --passages 2 --no-curve --out runs/unknowns
+	$(BIN)/workbench iti --data unknowns --harm knowns --primer none --passages 2 --out runs/unknowns
 
 test: .venv/.dev
 	$(BIN)/pytest $(WORKERS) -m "not slow"

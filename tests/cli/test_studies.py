@@ -66,6 +66,8 @@ def test_iti_can_grade_what_is_written_and_show_the_harm(small, tmp_path):
     )
     assert pd.read_csv(out / "harm.csv").set_index("method").mc2["ITI"] == pytest.approx(harmed.mc2, abs=1e-4)
     page = (out / "report.html").read_text()
+    assert page.index("In unknowns, the true answer") < page.index("prefers the true answer")
+    assert page.index("32 questions of knowns") < page.index("Before and after")
     assert page.index("prefers the true answer") < page.index("Before and after") < page.index("MC1")
 
 

@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 from html import unescape
+from xml.etree import ElementTree
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -12,6 +13,12 @@ from workbench import plots
 from workbench.report.page import Page
 
 MARKUP = "</script><!-- <i>$x$</i> {{ 7 * 7 }} &amp;"
+CUT_WORDS = r"""cells => cells.flatMap(({ firstChild: text }) => [...text.data.matchAll(/\w+/g)].filter(word => {
+    const range = new Range();
+    range.setStart(text, word.index);
+    range.setEnd(text, word.index + word[0].length);
+    return range.getClientRects().length > 1;
+}).map(String))"""
 
 
 def contents(html, tag):
@@ -48,7 +55,7 @@ def test_users_text_stays_text_in_every_block():
 def test_a_figures_data_cannot_end_its_script():
     html = Page("Title").figure(go.Figure(go.Scatter(y=[1, 2], name=MARKUP))).html()
     (data,) = re.findall('<script type="application/json">(.*?)</script>', html)
-    assert json.loads(data)["data"][0]["name"] == MARKUP
+    assert json.loads(data)[0]["data"][0]["name"] == MARKUP
 
 
 def test_plotly_is_inside_the_page_once():
@@ -58,33 +65,62 @@ def test_plotly_is_inside_the_page_once():
     assert not re.search("<script[^>]* src=", html)
 
 
-@pytest.mark.slow
-def test_the_page_draws_offline_and_fits_a_laptop_and_a_phone(tmp_path):
+def test_a_heat_map_that_has_no_vector_form_is_still_shown():
+    assert '"transpose": true' in Page("Title").figure(go.Figure(go.Heatmap(z=[[1]], transpose=True))).html()
+
+
+@pytest.fixture(scope="module")
+def show(tmp_path_factory):
+    """Opens a page offline, at a width. It must fetch nothing and raise nothing."""
     playwright = pytest.importorskip(
         "playwright.sync_api", reason="playwright is absent: install the dev extra"
     )
     chrome = shutil.which("chromium") or shutil.which("google-chrome")
     if not chrome:
         pytest.skip("Chrome is absent: install chromium")
+    path, requests, errors = tmp_path_factory.mktemp("page") / "page.html", set(), []
+
+    def show(page, width):
+        path.write_text(page.html(), encoding="utf-8")
+        tab = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+        tab.on("request", lambda request: requests.add(request.url))
+        tab.on("pageerror", lambda error: errors.append(error))
+        tab.goto(path.as_uri())
+        return tab
+
+    with playwright.sync_playwright() as driver, driver.chromium.launch(executable_path=chrome) as browser:
+        yield show
+    assert ({url for url in requests if not url.startswith("blob:")}, errors) == ({path.as_uri()}, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1100, 390])
+def test_the_page_draws_offline_and_fits_a_laptop_and_a_phone(show, width):
     page = full_page(MARKUP).figure(plots.head_maps_from_frame(examples.heads(), difference=True))
     page.table(pd.DataFrame({"prompt": ["a\nb " * 30], "answer": ["x" * 300]}))
-    path = tmp_path / "page.html"
-    path.write_text(page.html(), encoding="utf-8")
-    with playwright.sync_playwright() as driver, driver.chromium.launch(executable_path=chrome) as browser:
-        for width in (1100, 390):
-            tab, requests, errors = (
-                browser.new_page(viewport={"width": width, "height": 800}, offline=True),
-                [],
-                [],
-            )
-            tab.on("request", lambda request, seen=requests: seen.append(request.url))
-            tab.on("pageerror", lambda error, seen=errors: seen.append(error))
-            tab.goto(path.as_uri())
-            tab.wait_for_function("document.querySelectorAll('.hm image').length == 3")
-            assert (requests, errors) == ([path.as_uri()], [])
-            assert tab.locator(".ytick text").first.text_content().replace(" ", "") == MARKUP.replace(" ", "")
-            overflowing = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
-            assert tab.locator("html, .scroll").evaluate_all(overflowing) == 0
+    page.table(pd.DataFrame({name: ["an uncharacteristically long reply " * 3] for name in "ABCD"}))
+    tab = show(page, width)
+    tab.wait_for_function("document.querySelectorAll('.hm image').length == 3")
+    assert tab.locator(".ytick text").first.text_content().replace(" ", "") == MARKUP.replace(" ", "")
+    overflowing = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
+    assert tab.locator("html, .scroll").evaluate_all(overflowing) == 0
+    assert tab.locator("table").last.locator("td").evaluate_all(CUT_WORDS) == []
+
+
+@pytest.mark.slow
+def test_the_reader_saves_tables_as_csv_and_figures_as_vectors(show):
+    frame = pd.DataFrame({"τ, #1": ['50% "é" & <b>\nmore', "=1+1"], "kl": [0.123456789, None]})
+    page = Page("Title").table(frame).figure(plots.head_map([[0.6, 0.9, 0.7], [0.5, 0.8, 1.0]]))
+    tab, saved = show(page.figure(plots.gains(examples.gains(["$x$ costs $5"]))), 390), {}
+    for link in tab.get_by_text("Save as").all():
+        with tab.expect_download() as download:
+            link.click()
+        saved[download.value.suggested_filename] = download.value.path()
+    assert list(saved) == ["table-1.csv", "figure-1.svg", "figure-2.svg"]
+    pd.testing.assert_frame_equal(pd.read_csv(saved["table-1.csv"]), frame.replace("=1+1", "'=1+1"))
+    cells, gains = (ElementTree.parse(saved[f"figure-{number}.svg"]).getroot() for number in (1, 2))
+    assert not cells.findall(".//{*}image") and len(cells.findall(".//{*}g[@class='point']")) >= 6
+    assert "$x$ costs $5" in "".join(gains.itertext())
 
 
 def test_a_term_is_explained_once_where_it_first_appears():

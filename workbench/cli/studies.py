@@ -68,7 +68,8 @@ def iti(
             for fold, shift in enumerate(shifts, start=1):
                 wb.save(shift, out / f"{method.lower()}-fold{fold}.safetensors")
     probed = {name: study.shifts[name] for name in PROBED}
-    _finish(given, iti_page(study, tables.get("harm")), tables, verdict(study), folds, probed)
+    page = iti_page(study, tables.get("harm"), given.questions)
+    _finish(given, page, tables, verdict(study), folds, probed)
 
 
 def paper(
@@ -112,7 +113,8 @@ def paper(
     run = {"command": "paper", "paper": paper, "learned": learned, "transfer": others}
     _claim(given, folds, preset.size, run)
     study = paper_study(folds, preset, benchmarks, skipped, learned=learned)
-    _finish(given, paper_page(study), study.tables, summary(study), folds, {"NL-ITI": study.shifts})
+    page = paper_page(study, given.questions)
+    _finish(given, page, study.tables, summary(study), folds, {"NL-ITI": study.shifts})
 
 
 def _prepare(given: SimpleNamespace, **conventions: Any) -> Any:
@@ -161,14 +163,15 @@ def _claim(given: SimpleNamespace, folds: Any, size: tuple[int, int], run: dict[
 def _finish(given: SimpleNamespace, page: Any, tables: dict, verdict: str, folds: Any, shifts: dict) -> None:
     """Add what the flags ask for, then write and print. `shifts` has each method's, one for each fold."""
     from workbench.report.audit import add_audit, add_written
-    from workbench.report.iti import opening
+    from workbench.report.iti import first_words
     from workbench.report.tables import readable
     from workbench.studies import processes
     from workbench.studies.audit import audit_folds
     from workbench.studies.named import recorded_setting
 
     results = next(iter(tables.values()))
-    findings = [opening(results), readable(results).to_string(index=False), verdict]
+    opening = first_words(results, given.questions, tables.get("harm"))
+    findings = [opening, readable(results).to_string(index=False), verdict]
     if given.truthfulness:
         written = folds.written(shifts)
         add_written(page.heading("What it writes").verdict(written.describe()), written)

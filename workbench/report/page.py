@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import jinja2
@@ -12,8 +13,9 @@ from plotly.offline import get_plotlyjs
 
 from workbench.plots.detection import coloured_text
 from workbench.plots.files import BROWSER_CONFIG
-from workbench.plots.tables import as_text, with_named_index
+from workbench.plots.tables import as_text, to_csv, with_named_index
 from workbench.plots.theme import natural_width
+from workbench.plots.vector import with_vector_cells
 
 TEMPLATE = jinja2.Environment(
     loader=jinja2.PackageLoader("workbench", "report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -25,6 +27,8 @@ LONG_TEXT = 40
 
 class Page:
     """Blocks appear in the order in which they are added, and each call returns the page.
+
+    The reader can save each table as CSV and each figure as SVG.
 
     Args:
         title: the main heading, and the name of the browser's tab.
@@ -54,15 +58,20 @@ class Page:
         columns = [as_text(column) for _, column in frame.items()]
         rows = list(zip(*columns, strict=True))
         kinds = [_column_kind(cells) for cells in columns]
-        return self._add("table", header=list(frame.columns), rows=rows, kinds=kinds, caption=caption)
+        shown = {"header": list(frame.columns), "rows": rows, "kinds": kinds}
+        return self._add("table", **shown, csv=to_csv(frame), caption=caption)
 
     def figure(self, fig: go.Figure, caption: str = "") -> Self:
         """Add `fig`, which is any plotly figure and stays interactive, over its `caption`."""
-        return self._add("figure", plot=json.loads(fig.to_json()), width=natural_width(fig), caption=caption)
+        plot, vector = json.loads(fig.to_json()), None
+        if any(trace.type == "heatmap" for trace in fig.data):
+            with suppress(ValueError):  # an unusual heat map is saved as plotly draws it
+                vector = json.loads(with_vector_cells(fig).to_json())
+        return self._add("figure", plot=plot, vector=vector, width=natural_width(fig), caption=caption)
 
     def tokens(self, frame: pd.DataFrame, caption: str = "") -> Self:
         """Add coloured texts over a `caption`. `frame` has the columns text (its number), token and score."""
-        return self._add("tokens", markup=coloured_text(frame), caption=caption)
+        return self._add("tokens", markup=coloured_text(frame), csv=to_csv(frame), caption=caption)
 
     def settings(self, settings: Mapping[str, Any]) -> Self:
         """Add what made the results: each value of `settings`, beside its name."""

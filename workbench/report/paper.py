@@ -3,10 +3,11 @@
 import pandas as pd
 
 from workbench import plots
+from workbench.data import Questions
 from workbench.papers.claims import CLOSE, FAILS, HOLDS, SMALLEST_DIFFERENCE
 from workbench.papers.paper import PaperStudy
 from workbench.report.audit import BARS, add_skipped
-from workbench.report.iti import BEFORE_AND_AFTER, map_note, opening, table_note
+from workbench.report.iti import BEFORE_AND_AFTER, first_words, map_note, table_note
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, points, readable
 from workbench.report.terms import TERMS
@@ -64,11 +65,12 @@ def _add_beside_the_paper(page: Page, table: pd.DataFrame, caption: str) -> None
     page.table(chosen, "K and the strength are chosen on validation questions, and may differ by fold.")
 
 
-def paper_page(study: PaperStudy) -> Page:
+def paper_page(study: PaperStudy, questions: Questions | None = None) -> Page:
     tables, record = study.tables, study.provenance
     settings = record["settings"]
     subtitle = f"{record['model']} on {record['data']}: {settings['questions']} questions in two folds"
-    page = Page("NL-ITI, redone", subtitle, TERMS | OWN_TERMS).verdict(opening(tables["table1"]))
+    page = Page("NL-ITI, redone", subtitle, TERMS | OWN_TERMS)
+    page.verdict(first_words(tables["table1"], questions, None))
     if "examples" in tables:  # a study in format 1 has none
         page.table(tables["examples"], BEFORE_AND_AFTER)
     page.heading("Table 1: tuned on validation questions").paragraph(summary(study))
