@@ -213,6 +213,13 @@ def test_an_inverted_probe_is_named(toy, sets, matrix):
     assert "invert" not in by_head.verdict + repr(by_head)
 
 
+def test_the_toy_parts_along_polarity_and_not_along_general_truth(matrix):
+    points = matrix.points
+    agrees = points.label != points.negated  # the thing and the colour go together
+    assert ((points.polarity > 0) == agrees).mean() > 0.99
+    assert abs(points.truth.corr(agrees)) < 0.2 and abs(points.truth.corr(points.label)) < 0.2
+
+
 def test_figures_hold_the_results(matrix, detector):
     np.testing.assert_allclose(matrix.figure(-1).data[0].z[:3].ravel(), matrix.at(3).auc)
     assert [trace.name for trace in matrix.curves("negated").data] == ["plain", "negated", "more"]
