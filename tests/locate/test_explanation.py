@@ -138,7 +138,7 @@ def test_the_views_keep_markup_as_text():
     figure = found.figure()
     assert list(figure.data[0].x) == sorted(found.tokens.query("source == 'subject'")["change"])
     assert (
-        figure.layout.yaxis.ticktext[0] == figure.layout.xaxis3.ticktext[0] == "&lt;img_src=x&gt;&#36;y&#36;"
+        figure.layout.yaxis.ticktext[0] == figure.layout.yaxis3.ticktext[0] == "&lt;img_src=x&gt;&#36;y&#36;"
     )
 
 
@@ -151,6 +151,7 @@ def test_the_views_keep_markup_as_text():
         (torch.ones(32), {"layer": 3}, "no layer 3"),
         (torch.ones(32), {"example": "Hi"}, "example="),
         ((0, 0), {"layer": 1}, "layer="),
+        *[((0, 0), {"position": value}, "position=") for value in (0, -999, -1.5)],
         *[
             ((0, 0), {name: value}, f"{name}=")
             for name in ("top", "passages", "seed")
@@ -161,3 +162,37 @@ def test_the_views_keep_markup_as_text():
 def test_bad_input_is_refused(thing, options, message):
     with pytest.raises(ValueError, match=message):
         wb.explain(tiny.model(), thing, **options)
+
+
+def test_a_long_examples_attention_is_whole():
+    (plain, tokenizer), example = tiny.reference("llama"), " ".join(PASSAGES * 4)
+    found = wb.explain(tiny.model(), (1, 0), [], text=PASSAGES[:1], example=example)
+    theirs = plain(torch.tensor([tokenizer(example).input_ids]), output_attentions=True).attentions[1][0, 0]
+    torch.testing.assert_close(found.attention, theirs, atol=1e-5, rtol=0)
+    assert len(found.attention_tokens) == len(found.figure().data[-1].z) > 60
+
+
+def test_a_position_holds_both_the_change_and_its_reading():
+    model, (plain, tokenizer) = tiny.model(), tiny.reference("llama")
+    shift, long = tiny.random_shift(model, scale=2), " ".join(PASSAGES * 4)
+    found, ids = wb.explain(model, shift, [], text=[long], position=-2), tokenizer(long).input_ids
+    base = plain(torch.tensor([ids])).logits[0, -2].softmax(-1)
+    with tiny.shifted(plain, shift.vector, len(ids) - 2):
+        changed = plain(torch.tensor([ids])).logits[0, -2].softmax(-1)
+    assert found.kl == pytest.approx((base * (base / changed).log()).sum().item(), abs=1e-4)
+    assert found.promoted[0] == tokenizer.decode([((changed + 0.01) / (base + 0.01)).argmax()])
+
+
+def test_a_head_that_does_nothing_promotes_nothing(toy):
+    for name in ("causal", "decodable"):  # no claim is made in ordinary prose
+        found = wb.explain(toy.model, toy.planted[name], [], passages=2)
+        assert "promotes nothing and suppresses nothing" in found.describe()
+        assert "nothing" in found._repr_html_() and not len(found.figure().data[0].x)
+    causal, idle = (
+        wb.explain(toy.model, toy.planted[name], [], text=toy.text, passages=2)
+        for name in ("causal", "decodable")
+    )
+    assert causal.promoted[0] == " Yes" and set(causal.promoted[1:]) <= {
+        f" {each}" for each in toy_weights.COLOURS
+    }
+    assert idle.promoted == []

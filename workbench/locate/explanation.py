@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from numbers import Integral
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -25,21 +26,22 @@ from workbench.evaluate.drift import Text
 from workbench.evaluate.judging import statement_rows
 from workbench.geometry import Cone, Direction
 from workbench.hooks import Ablation, Addition, HeadAblation, HeadShift, Hooks, Intervention, as_intervention
+from workbench.locate.attention import Head, patterns_of
 from workbench.locate.explanation_result import Explanation
 from workbench.model.classes import Model, check_model, context_length, device_of, forward
 from workbench.model.examples import text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
-from workbench.model.tokens import Messages, encode, listed, tokenizer_of
+from workbench.model.tokens import Messages, check_length, encode, listed, tokenizer_of
 from workbench.passes.capture import capture
 from workbench.passes.run import check_finite, check_variants
 
 Texts = Questions | Statements | str | Messages | Sequence[str | Messages]
-Head = tuple[int, int]
 
 PASSAGE_TOKENS = 64
-ATTENTION_TOKENS = 40
 UNLIKELY = 1e-8  # added to each probability, or fragments that the model would never write lead the lists
+UNLIKELY_AT_ONE = 0.01  # the same at one position, where rare tokens' swings do not average out
+LEAST_CHANGE = 0.02  # nats; a token that moves less, or only as all the others do, is not listed
 BANNED = -100.0  # stands for the minus infinity with which a hook may ban a token
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 
@@ -62,6 +64,7 @@ def explain(
     *,
     text: Text = "prose",
     passages: int = 8,
+    position: int | None = None,
     top: int = 10,
     layer: int | None = None,
     example: str | Messages | None = None,
@@ -81,7 +84,9 @@ def explain(
             labels, and otherwise the first principal component of its outputs.
         text: ordinary text, on which the thing acts at every position: a name, a path or a list of strings.
         passages: how many passages of `text` are used, each up to 64 tokens.
-        top: how many promoted tokens are listed, and as many suppressed ones.
+        position: act and read only at this token of each whole passage, counted from the end, so -1 is the
+            last. Use it with a task's prompts as `text`.
+        top: how many promoted tokens are listed at most, and as many suppressed ones.
         layer: the block at whose input a direction is added and read, if not its own.
         example: the text on which a head's attention is shown; by default the one that projects highest.
         seed: sets the random direction.
@@ -98,8 +103,7 @@ def explain(
         raise ValueError("example= is one text to show a head's attention on; give it with a (layer, head).")
     own_format = prompt is None and not shorthand and texts is not None
     prompt = Prompt.of(subject.change.prompt if own_format else prompt, **shorthand)
-    length = min(PASSAGE_TOKENS, context_length(model))
-    ordinary = [ids[:length] for ids in encode(model, read_text(text)[:passages])]
+    ordinary = _passages(model, read_text(text)[:passages], position)
     if texts is None:
         cut = tokenizer_of(model).batch_decode([ids.tolist() for ids in ordinary], skip_special_tokens=True)
         texts = [each for passage in cut for each in SENTENCE_END.split(passage.strip()) if each]
@@ -108,11 +112,24 @@ def explain(
     ranked, rows = _ranked_texts(model, subject, texts, prompt, judge)
     attention, attention_tokens = None, list[str]()
     if subject.head is not None and (rows := rows if example is None else text_rows(model, example, prompt)):
-        attention, attention_tokens = _attention(model, subject.head, rows[0].ids)
-    changes, kl = _token_changes(model, subject.change, ordinary, int(seed))
+        [attention], attention_tokens = patterns_of(model, rows[0].ids, [subject.head])
+    changes, kl = _token_changes(model, subject.change, ordinary, position, int(seed))
     tokens = _extremes(model, subject.sign * changes, top)
-    record = provenance(model, passages=len(ordinary), seed=int(seed), **prompt.record())
+    record = provenance(
+        model, passages=len(ordinary), position=position and int(position), seed=int(seed), **prompt.record()
+    )
     return Explanation(subject.name, tokens, kl[0], kl[1], ranked, attention, attention_tokens, record)
+
+
+def _passages(model: Model, texts: list[str], position: Any) -> list[np.ndarray]:
+    encoded = encode(model, texts)
+    if position is None:
+        return [ids[: min(PASSAGE_TOKENS, context_length(model))] for ids in encoded]
+    if not (isinstance(position, Integral) and -min(map(len, encoded)) <= int(position) < 0):
+        raise ValueError(f"position={position!r} is not in every passage; count from the end, as in -1.")
+    for text, ids in zip(texts, encoded, strict=True):
+        check_length(model, text, len(ids))
+    return encoded
 
 
 def _subject(model: Model, thing: Any, layer: int | None) -> Subject:
@@ -136,20 +153,22 @@ def _subject(model: Model, thing: Any, layer: int | None) -> Subject:
 
 
 def _token_changes(
-    model: Model, intervention: Intervention, passages: list[np.ndarray], seed: int
+    model: Model, intervention: Intervention, passages: list[np.ndarray], position: int | None, seed: int
 ) -> tuple[Float[Tensor, "2 vocab"], list[float]]:
     """For the intervention and then its random twin: each token's mean change, and the mean KL."""
     generator = torch.Generator().manual_seed(seed)
     scramble = cache(lambda width: torch.randn(width, width, generator=generator))
     changes, kl = [], []
     for ids in passages:
-        runs = [[], *_with_random_twin(intervention.hooks_at(None), scramble)]
+        mask = None if position is None else torch.arange(-len(ids), 0)[None] == position
+        runs = [[], *_with_random_twin(intervention.hooks_at(mask), scramble)]
         scores = torch.stack([_run(model, ids, hooks) for hooks in runs])
-        floored = (check_finite(scores).exp() + UNLIKELY).log()
+        scores = check_finite(scores if position is None else scores[:, [position]])
+        floored = (scores.exp() + (UNLIKELY if position is None else UNLIKELY_AT_ONE)).log()
         changes.append((floored[1:] - floored[0]).sum(dim=1).cpu())
-        kl.append((scores[0].exp() * (scores[0] - scores[1:])).sum(dim=(1, 2)).cpu())
-    count = sum(map(len, passages))
-    return torch.stack(changes).sum(dim=0) / count, (torch.stack(kl).sum(dim=0) / count).clamp(min=0).tolist()
+        kl.append((scores[0].exp() * (scores[0] - scores[1:])).sum(dim=2).cpu())
+    by_token = torch.cat(kl, dim=1)
+    return torch.stack(changes).sum(dim=0) / by_token.shape[1], by_token.mean(dim=1).clamp(min=0).tolist()
 
 
 def _with_random_twin(hooks: Hooks, scramble: Callable[[int], Tensor]) -> tuple[Hooks, Hooks]:
@@ -182,9 +201,10 @@ def _extremes(model: Model, changes: Float[Tensor, "2 vocab"], top: int) -> pd.D
     tokenizer, rows = tokenizer_of(model), []
     for source, own in zip(["subject", "random"], changes[:, : len(tokenizer)], strict=True):
         order = own.argsort(descending=True, stable=True)
+        order = order[torch.minimum(own.abs(), (own - own.median()).abs())[order] > LEAST_CHANGE]
         chosen = [*order[own[order] > 0][:top].tolist(), *order[own[order] < 0][-top:].tolist()]
         rows += [(source, tokenizer.decode([token]), own[token].item()) for token in chosen]
-    return pd.DataFrame(rows, columns=["source", "token", "change"])
+    return pd.DataFrame(rows, columns=["source", "token", "change"]).astype({"change": float})
 
 
 def _ranked_texts(
@@ -244,13 +264,3 @@ def _in_head(model: Model, rows: list[Row], head: Head, table: pd.DataFrame) -> 
         return centred @ F.normalize(z[true].mean(dim=0) - z[~true].mean(dim=0), dim=0)
     component = torch.linalg.svd(centred, full_matrices=False).Vh[0]
     return centred @ component * component[component.abs().argmax()].sign()  # its sign is arbitrary: fix one
-
-
-def _attention(model: Model, head: Head, ids: np.ndarray) -> tuple[Float[Tensor, "query key"], list[str]]:
-    seen, name = [], f"blocks.{head[0]}.attn.hook_pattern"
-    _run(model, ids, [(name, lambda pattern, hook: seen.append(pattern[0, head[1]]))])
-    if not seen:
-        raise ValueError("This model's attention does not show its pattern; load it with eager attention.")
-    # The first token stays, since many heads rest there.
-    kept = sorted({0, *range(len(ids))[1 - ATTENTION_TOKENS :]})
-    return seen[0].float().cpu()[kept][:, kept], [tokenizer_of(model).decode([ids[at]]) for at in kept]

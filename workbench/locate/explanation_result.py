@@ -10,6 +10,7 @@ from torch import Tensor
 
 from workbench import plots
 from workbench.data.prompt import Prompted
+from workbench.plots.reading import attention_html
 
 SHOWN_TEXTS = 5
 TOKEN = "white-space: pre; border-radius: 3px; margin-right: 3px; padding: 0 2px"
@@ -33,9 +34,9 @@ class Explanation(Prompted):
     texts: pd.DataFrame
     """Each `text` with its `projection` and any `label`, highest first. Empty if there is no direction."""
     attention: Float[Tensor, "query key"] | None
-    """For a head, its attention on the example."""
+    """For a head, its attention on the whole example."""
     attention_tokens: list[str]
-    """The example's tokens; of a long one, the first and the last few."""
+    """The example's tokens."""
     provenance: dict[str, Any]
     """The model and the settings."""
 
@@ -69,10 +70,11 @@ class Explanation(Prompted):
 
         def tokens(source: str, sign: int) -> str:
             own = self.tokens[(self.tokens["source"] == source) & (sign * self.tokens["change"] > 0)][::sign]
-            return "".join(
+            shown = [
                 _token(token, BLUE if sign > 0 else ORANGE, abs(change) / largest, f"{change:+.2g} nats")
                 for token, change in zip(own["token"], own["change"], strict=True)
-            )
+            ]
+            return "".join(shown) or "nothing"
 
         rows = [
             ["", f"<b>{escape(self.subject)}</b>", "<b>A random direction of the same size</b>"],
@@ -86,11 +88,7 @@ class Explanation(Prompted):
             if len(texts):
                 parts.append(f"<p><b>Texts that project {title}</b></p>{_texts(texts)}")
         if self.attention is not None:
-            weights = self.attention[-1].tolist()
-            most = max(weights) or 1
-            looked_at = zip(self.attention_tokens, weights, strict=True)
-            shown = "".join(_token(token, BLUE, own / most, f"{own:.0%}") for token, own in looked_at)
-            parts.append(f"<p><b>Attention from the last token</b></p><p>{shown}</p>")
+            parts.append(attention_html({"Attention": self.attention.numpy()}, self.attention_tokens))
         # Without these classes, notebooks typeset users' dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 

@@ -234,7 +234,7 @@ def logits(model: Model, hidden: Float[Tensor, "token width"]) -> Float[Tensor, 
     normed = model.ln_final(hidden[None]) if hasattr(model, "ln_final") else hidden[None]
     # HookedTransformer's own forward method copies the whole matrix at every call.
     with fast_matmuls(next(model.embed.parameters())):
-        values = model.unembed(normed) if is_bridge(model) else linear(normed, *_unembedding(model))
+        values = model.unembed(normed) if is_bridge(model) else linear(normed, *unembedding(model))
     return _capped(values[0], model.cfg.output_logits_soft_cap)
 
 
@@ -243,7 +243,7 @@ def logit_blocks(model: Model, hidden: Float[Tensor, "token width"]) -> Iterator
     if not in_blocks(model, hidden):
         yield logits(model, hidden)
         return
-    normed, (weight, bias) = model.ln_final(hidden[None])[0], _unembedding(model)
+    normed, (weight, bias) = model.ln_final(hidden[None])[0], unembedding(model)
     for first in range(0, len(weight), BLOCK_WORDS):
         words = slice(first, first + BLOCK_WORDS)
         values = linear(normed, weight[words], None if bias is None else bias[words])
@@ -256,7 +256,7 @@ def in_blocks(model: Model, hidden: Float[Tensor, "token width"]) -> bool:
     return plain and hidden.is_cpu and not hasattr(getattr(model, "original_model", None), "_hf_hook")
 
 
-def _unembedding(model: Model) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None]:
+def unembedding(model: Model) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None]:
     if is_bridge(model):
         return model.unembed.original_component.weight, model.unembed.original_component.bias
     return model.unembed.W_U.T, model.unembed.b_U

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from workbench.hooks import Intervention
+from workbench.hooks.positions import before_answer
 from workbench.model.classes import Model, context_length, forward, has_plain_logits, recording
 from workbench.model.rows import Row
 from workbench.passes.schedule import Draft, Points, Schedule, Steps
@@ -20,6 +21,8 @@ def read(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """A `Readout`'s `final` and `captured`, at the row's read positions."""
     ids = row.ids[: context_length(model)]  # lm-eval's texts end in one more token, which is only predicted
+    if row.read.start <= row.last_prompt:  # otherwise the whole text is what is read, as in `collect`
+        variant = before_answer(variant, len(ids) - 1 - row.last_prompt)
     tokens, schedule = torch.from_numpy(ids).long()[None], Schedule([variant])
     levels = torch.from_numpy(schedule.levels(np.arange(len(ids)) - row.last_prompt))[None]
     last, seen = f"blocks.{model.cfg.n_layers - 1}.hook_resid_post", dict[str, Tensor]()
@@ -40,4 +43,4 @@ def decode(model: Model, points: Points, drafts: Sequence[Draft]) -> Steps:
         while not draft.done:
             ids = np.append(draft.row.ids, draft.written).astype(np.int32)
             row = Row(ids, draft.row.last_prompt, range(len(ids) - 1, len(ids)))
-            yield [draft], read(model, points, row, draft.variant)[0]
+            yield [draft], read(model, points, row, before_answer(draft.variant, len(draft.written)))[0]
