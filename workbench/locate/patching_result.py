@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy import special
 from torch import Tensor
 
 from workbench import plots
@@ -14,10 +16,26 @@ from workbench.data import Prompt
 from workbench.probes.maps import HeadMap, check_k, rank_correlation
 from workbench.result import Result
 
+VERBS = {"false": ("restores", "restored"), "true": ("removes", "removed")}  # by the side that is patched
+
+
+def ratio(parts: ArrayLike, wholes: ArrayLike) -> Float[np.ndarray, "3 ..."]:
+    """mean(parts) / mean(wholes) over pairs, and its 95% interval by the delta method. One pair gives NaN.
+
+    `parts` is `[pair, ...]` and `wholes` is `[pair]`.
+    """
+    part, whole = np.moveaxis(np.asarray(parts, dtype=float), 0, -1), np.asarray(wholes, dtype=float)
+    share, count = part.mean(axis=-1) / whole.mean(), len(whole)
+    squares = ((part - share[..., None] * whole) ** 2).sum(axis=-1)
+    half = (
+        special.stdtrit(count - 1, 0.975) * np.sqrt(squares / max(count - 1, 1) / count) / abs(whole.mean())
+    )
+    return np.stack([share, share - half, share + half])
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Patching(Result):
-    """What each activation of the true prompts does to the answers of the false ones."""
+    """What each activation of one side's prompts does to the answers of the other's."""
 
     changes: Float[Tensor, "pair layer unit"]
     """In each pair, how far patching one unit (a head or a position) moves the margin, in logits."""
@@ -25,7 +43,8 @@ class Patching(Result):
     """Each pair's prompts, answers and lengths in tokens, and each prompt's unpatched margin:
     logit(true answer) - logit(false answer)."""
     tokens: list[str]
-    """The first pair's tokens at the patched positions, as "false → true" where they differ; or none."""
+    """What the pairs have at each patched position, as "false → true" where a pair differs, with "|" between
+    alternatives. A map of heads has none."""
     provenance: dict[str, Any]
     """The model and the settings."""
     _: KW_ONLY
@@ -33,6 +52,10 @@ class Patching(Result):
     """What was patched: "heads", "resid", "attn" or "mlp"."""
     exact: bool = True
     """Whether each patch was run, and not estimated by the gradient."""
+    into: str = "false"
+    """The prompts that were patched, with the other side's activations."""
+    path: str | None = None
+    """Where a path patch ended, in words."""
     prompt: Prompt | None = None
     """The prompts' format."""
 
@@ -43,11 +66,20 @@ class Patching(Result):
 
     @property
     def effect(self) -> Float[Tensor, "layer unit"]:
-        """The share of the gap that comes back: 0 is none, 1 is all. The last position is the last column."""
-        return self.changes.mean(dim=0) / self.gap
+        """The share of the gap that is restored, or `into="true"` removed: 0 is none and 1 is all.
+
+        The last position is the last column.
+        """
+        return self.changes.mean(dim=0) / (self.gap if self.into == "false" else -self.gap)
+
+    @property
+    def interval(self) -> Float[np.ndarray, "2 layer unit"]:
+        """The ends of each effect's 95% interval over the pairs."""
+        gaps = self.pairs["true_margin"] - self.pairs["false_margin"]
+        return ratio(self.changes.numpy(), gaps if self.into == "false" else -gaps)[1:]
 
     def top(self, k: int | None = None) -> list[tuple[int, int]]:
-        """The largest effects, as (layer, head) or as (layer, position counted from the end).
+        """The largest effects of either sign, as (layer, head) or (layer, position counted from the end).
 
         Args:
             k: how many; by default 4.5% of the cells.
@@ -72,31 +104,39 @@ class Patching(Result):
         check_type("beside", beside, HeadMap | None, "give the result of wb.probe")
         return plots.patching_map(
             self.effect.numpy(),
-            [f"{name} ({at})" for at, name in enumerate(self.tokens, -len(self.tokens))],
+            self.tokens,
             title=f"Patching {self._setting()}",
             accuracy=None if beside is None else beside.accuracy.cpu().numpy(),
             luck=None if beside is None else beside.luck,
+            label=f"Gap {VERBS[self.into][1]}",
+            interval=(self.interval[0], self.interval[1]),
         )
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per layer and head or position, largest `effect` first. `logits` is the same in logits."""
+        """One row per cell, by the size of its `effect`, which lies from `low` to `high`; and in `logits`."""
         layer, unit = (axis.ravel() for axis in np.indices(self.effect.shape))
         place: dict[str, Any] = {"head": unit}
         if self.tokens:
             place = {"position": unit - len(self.tokens), "token": [self.tokens[at] for at in unit]}
         effect = self.effect.flatten().double().numpy()
-        frame = pd.DataFrame({"layer": layer, **place, "effect": effect, "logits": effect * self.gap})
-        return frame.sort_values("effect", ascending=False, kind="stable", ignore_index=True)
+        low, high = self.interval.reshape(2, -1)
+        sizes = {"effect": effect, "low": low, "high": high, "logits": effect * self.gap}
+        frame = pd.DataFrame({"layer": layer, **place, **sizes})
+        return frame.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
 
     def describe(self) -> str:
         [(layer, unit)] = self.top(1)
+        low, high = self.interval[:, layer, unit]
+        doubt = f" (95% interval {low:.0%} to {high:.0%})" if len(self.pairs) > 1 else ""
         unequal = int((self.pairs["true_length"] != self.pairs["false_length"]).sum())
         aligned = f" ({unequal} of unequal length, aligned at the end)" if unequal else ""
         place = f"layer {layer}, {'position' if self.tokens else 'head'} {unit}"
         return (
             f"{self._setting()}, {len(self.pairs)} pair{'s' * (len(self.pairs) > 1)}{aligned}, "
-            f"gap {self.gap:.3g} logits; {place} restores {self.effect.max():.0%}"
+            f"gap {self.gap:.3g} logits; {place} {VERBS[self.into][0]} {self.effect[layer, unit]:.0%}{doubt}"
         )
 
     def _setting(self) -> str:
-        return f"{self.site}, {'exact' if self.exact else 'by gradient'}"
+        way = "true into false" if self.into == "false" else "false into true"
+        path = f" to {self.path}" if self.path else ""
+        return f"{self.site}{path}, {way}, {'exact' if self.exact else 'by gradient'}"

@@ -1,6 +1,8 @@
 """Pairs of a true and a false prompt with their answers: checked, tokenised and tabulated."""
 
+import math
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -13,8 +15,9 @@ from torch import Tensor
 
 from workbench.data import Prompt
 from workbench.data.judge import Judge
+from workbench.data.splits import group_ranks
 from workbench.evaluate.judging import answer_ids, choose_judge
-from workbench.model.classes import Model
+from workbench.model.classes import Model, padded
 from workbench.model.rows import common_length
 from workbench.model.tokens import Messages, listed, prompt_rows, tokenizer_of
 
@@ -24,7 +27,28 @@ Answers = Answer | Sequence[Answer] | Tensor
 
 LEAST_GAP = 1e-4  # logits; rounding alone gives less
 LEAST_DISTANCE = 0.01  # total variation of the next token, for two prompts to count as answering differently
-NAME_LENGTH = 14
+NAME_LENGTH, NAMES_SHOWN = 14, 2
+
+
+class Asked:
+    """Prompts as token `rows`, in their format, with each one's two `answer_ids` if answers were given."""
+
+    def __init__(
+        self, model: Model, prompts: Prompts, answers: Answers | None, judge: Judge | None, prompt: Prompt
+    ) -> None:
+        self.given = listed(prompts)
+        if not self.given:
+            raise ValueError("There are no prompts; give one or more.")
+        if judge is not None:
+            if answers is not None or prompt != Prompt() or not all(isinstance(s, str) for s in self.given):
+                raise ValueError("A judge has its own prompt and answers; give it only statements, as text.")
+            judge = choose_judge(model, judge)
+            prompt, answers = judge.format, (judge.yes, judge.no)
+        self.prompt, self.rows = (
+            prompt,
+            prompt_rows(model, self.given, prompt, ask=judge.ask if judge else None),
+        )
+        self.answer_ids = None if answers is None else _answer_ids(model, answers, len(self.rows))
 
 
 class PromptPairs:
@@ -36,16 +60,10 @@ class PromptPairs:
         self.given = true, false = list(map(listed, sides))
         if not len(true) == len(false) > 0:
             raise ValueError(f"Got {len(true)} true and {len(false)} false prompts; give one or more pairs.")
-        if judge is not None:
-            if answers is not None or prompt != Prompt() or not all(isinstance(s, str) for s in true + false):
-                raise ValueError("A judge has its own prompt and answers; give it only statements, as text.")
-            judge = choose_judge(model, judge)
-            prompt, answers = judge.format, (judge.yes, judge.no)
-        self.prompt, self.decode, ask = prompt, tokenizer_of(model).decode, judge.ask if judge else None
-        self.true = [row.ids for row in prompt_rows(model, true, prompt, ask=ask)]
-        self.false = [row.ids for row in prompt_rows(model, false, prompt, ask=ask)]
-        self.answer_ids = None if answers is None else _answer_ids(model, answers, len(true))
-        self.spans = list(map(_span, self.true, self.false))
+        asked = [Asked(model, side, answers, judge, prompt) for side in self.given]
+        self.true, self.false = ([row.ids for row in side.rows] for side in asked)
+        self.prompt, self.answer_ids = asked[0].prompt, asked[0].answer_ids
+        self.decode, self.spans = tokenizer_of(model).decode, list(map(_span, self.true, self.false))
         self.width = max(self.spans)
 
     def patchable(self, position: int | None) -> Bool[Tensor, "pair pos"]:
@@ -55,6 +73,24 @@ class PromptPairs:
         from_end = torch.arange(-self.width, 0)
         in_span = from_end >= -torch.tensor(self.spans)[:, None]
         return in_span if position is None else in_span & (from_end == position)
+
+    def split(self, held_out: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of the pairs to fit on, and to test on. A pair's repeats and mirror images go with it."""
+        both = [sorted(ids.tolist() for ids in pair) for pair in zip(self.true, self.false, strict=True)]
+        ranks = group_ranks(map(str, both), seed)
+        tested = ranks < math.ceil(held_out * (ranks.max() + 1) - 1e-9)
+        if tested.all() or not tested.any():
+            raise ValueError(
+                f"Holding out {held_out:.0%} of {ranks.max() + 1} distinct pair(s) leaves one part empty; give "
+                "more pairs, or another held_out=."
+            )
+        order = ranks.argsort(kind="stable")
+        return order[~tested[order]], order[tested[order]]
+
+    def differing(self) -> Bool[Tensor, "pair pos"]:
+        """Where in the last `width` positions a pair's tokens differ."""
+        true, false = (padded(side, -1, "left")[:, -self.width :] for side in (self.true, self.false))
+        return true != false
 
     def answers(
         self, which: slice, true: Float[Tensor, "pair vocab"], false: Float[Tensor, "pair vocab"]
@@ -90,14 +126,22 @@ class PromptPairs:
         return table
 
     def token_names(self) -> list[str]:
-        """The first pair's last `width` tokens, as "false → true" where they differ."""
+        """What the pairs have at each of the last `width` positions: "false → true" where the two differ."""
 
-        def name(ids: np.ndarray, back: int) -> str:
-            text = self.decode(ids[-back:][:1].tolist()) if back <= len(ids) else ""
+        def name(token: int) -> str:
+            text = self.decode([token])
             return (text.strip() or repr(text)[1:-1]).replace("\n", "\\n")[:NAME_LENGTH]
 
-        names = [(name(self.false[0], back), name(self.true[0], back)) for back in range(self.width, 0, -1)]
-        return [old if old == new else f"{old} → {new}" for old, new in names]
+        def column(back: int) -> str:
+            reached = [pair for pair, span in enumerate(self.spans) if back <= span]
+            counts = Counter((int(self.false[at][-back]), int(self.true[at][-back])) for at in reached)
+            swaps = [f"{name(old)} → {name(new)}" for (old, new), _ in counts.most_common() if old != new]
+            same = [name(old) for (old, new), _ in counts.most_common() if old == new]
+            # One of each kind comes first, so that neither can hide behind the other.
+            names = [*swaps[:1], *same, *swaps[1:]]
+            return " | ".join(names[:NAMES_SHOWN] + ["…"] * (len(names) > NAMES_SHOWN))
+
+        return [column(back) for back in range(self.width, 0, -1)]
 
 
 def _span(true: np.ndarray, false: np.ndarray) -> int:

@@ -1,0 +1,66 @@
+"""A circuit: its heads and paths, and the share of a behaviour that it keeps at each size."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from workbench.plots.theme import BLUE, GREY, INK, VERMILION, add_once, canvas, escape, method_style, require
+
+PATHS_PER_HEAD = 1.5
+
+
+def share_against_size(frame: pd.DataFrame, chosen: int | None = None) -> go.Figure:
+    """Faithfulness curves, from the columns size, share, low, high, random, random_low and random_high.
+
+    A line marks the `chosen` size.
+    """
+    require(frame, "size", "share", "low", "high", "random", "random_low", "random_high")
+    figure = canvas(330, "Heads kept", "Share of the behaviour kept")
+    for name, style, columns in [
+        ("Best heads", method_style("Steering"), ["share", "low", "high"]),
+        ("Random heads", method_style("Random"), ["random", "random_low", "random_high"]),
+    ]:
+        curve = style.trace(name, frame["size"], frame[columns[0]], "%{x} heads keep %{y:.0%}", 7, line=True)
+        figure.add_trace(curve.update(error_y=style.error_bars(*(frame[column] for column in columns))))
+    if chosen is not None:
+        line = {"color": INK, "dash": "dash", "width": 1}
+        ends = [np.nanmin(frame[["low", "random"]]), np.nanmax(frame[["high", "share"]])]
+        figure.add_scatter(x=[chosen] * 2, y=ends, mode="lines", line=line, name=f"Circuit of {chosen}")
+    ticks = [size for size in frame["size"] if size & (size - 1) == 0]
+    return figure.update_xaxes(type="log", tickvals=ticks).update_yaxes(tickformat=".0%")
+
+
+def circuit_paths(frame: pd.DataFrame) -> go.Figure:
+    """Heads by layer and their strongest paths, from the columns sender, receiver and effect.
+
+    A head is named "layer.head", and the last receiver "logits". A path's width is the size of its effect.
+    """
+    require(frame, "sender", "receiver", "effect")
+    heads = sorted(
+        tuple(map(int, name.split("."))) for name in {*frame["sender"], *frame["receiver"]} - {"logits"}
+    )
+    layers = sorted({layer for layer, _ in heads})
+    rows = [[f"{layer}.{head}" for own, head in heads if own == layer] for layer in layers] + [["logits"]]
+    # Rows are staggered, so that a path seldom runs through a head that it does not touch.
+    places = {
+        name: ((at + 0.5 + 0.2 * (level % 3 - 1)) / len(row), level)
+        for level, row in enumerate(rows)
+        for at, name in enumerate(row)
+    }
+    figure = canvas(max(330, 70 + 30 * len(rows)), upwards="Layer")
+    strongest = frame.loc[frame["effect"].abs().nlargest(round(PATHS_PER_HEAD * len(heads))).index]
+    largest = strongest["effect"].abs().max() or 1
+    for sender, receiver, effect in strongest[["sender", "receiver", "effect"]].to_numpy():
+        x, y = np.linspace(places[sender], places[receiver], 3).T  # the middle point carries the hover
+        name, colour, dash = (
+            ("For the answer", BLUE, "solid") if effect >= 0 else ("Against it", VERMILION, "dot")
+        )
+        line = {"color": colour, "dash": dash, "width": 0.3 + 5 * abs(effect) / largest}
+        hover = f"{escape(sender)} → {escape(receiver)}: {effect:.1%} of the gap<extra></extra>"
+        add_once(
+            figure, go.Scatter(x=x, y=y, mode="lines", line=line, opacity=0.7, name=name, hovertemplate=hover)
+        )
+    for name, (x, y) in places.items():
+        figure.add_annotation(x=x, y=y, text=name, showarrow=False, bgcolor="white", bordercolor=GREY)
+    figure.update_yaxes(tickvals=list(range(len(layers))), ticktext=layers, range=[-0.5, len(rows) - 0.5])
+    return figure.update_xaxes(visible=False, range=[-0.05, 1.05])
