@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from workbench import plots
+
 
 def accuracy(layers=30, heads=9, seed=0):
     depth = np.sin(np.linspace(0.2, 2.6, layers))[:, None]
@@ -95,3 +97,32 @@ def transfer(topics=("cities", "negated cities", "animals", "elements", "invento
         for j, b in enumerate(topics)
     ]
     return pd.DataFrame(rows, columns=["train", "test", "value"])
+
+
+def patching(count=12):
+    tokens = 2 * [
+        "<|im_start|>",
+        "The",
+        "city",
+        "of",
+        "Paris → Rome",
+        "is",
+        "in",
+        "France",
+        ".",
+        "True",
+        "?",
+        "Answer",
+    ]
+    effect = np.random.default_rng(0).laplace(0, 0.15, (30, count))
+    return plots.patching_map(effect, tokens[:count], title="Patching resid, exact")
+
+
+def dose():
+    rows = [
+        (name, at, slope * at, at**2 / 4)
+        for name, slope in [("Steering", 0.1), ("Random", 0)]
+        for at in (-2, -1, 0, 1, 2)
+    ]
+    frame = pd.DataFrame(rows, columns=["method", "strength", "gain", "kl"])
+    return frame.assign(low=frame["gain"] - 0.02, high=frame["gain"] + 0.03)

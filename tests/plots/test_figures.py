@@ -216,3 +216,17 @@ def test_curves_run_over_the_index():
 def test_a_few_tokens_are_drawn_without_attention():
     frame = pd.DataFrame({"source": ["subject", "random"], "token": ["a", "b"], "change": [1.0, -0.5]})
     assert [list(bars.x) for bars in plots.token_changes(frame, "Mine").data] == [[1.0], [-0.5]]
+
+
+@pytest.mark.parametrize("column", ["strength", "alpha"])
+def test_a_signed_sweep_has_a_curve_for_each_sign(column):
+    figure = plots.gain_against_kl(examples.dose().rename(columns={"strength": column}))
+    assert_allclose(trace(figure, "Steering").y, [0, 10, 20])
+    assert_allclose(trace(figure, "Steering, negative").y, [-10, -20])
+
+
+def test_a_dose_curve_runs_over_the_signed_strength_above_its_kl():
+    figure = plots.dose_curves(examples.dose().iloc[::-1])
+    gain, kl = trace(figure, "Steering", yaxis="y"), trace(figure, "Steering", yaxis="y2")
+    assert_allclose([gain.x, gain.y, kl.y], [[-2, -1, 0, 1, 2], [-20, -10, 0, 10, 20], [1, 0.25, 0, 0.25, 1]])
+    assert_allclose([gain.error_y.arrayminus, gain.error_y.array], [[2] * 5, [3] * 5])

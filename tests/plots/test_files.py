@@ -1,8 +1,6 @@
 import asyncio
 import re
-import shutil
 import struct
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +10,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import pytest
-from plots import examples
+from plots import examples, printed
 
 from workbench import plots
 from workbench.plots.vector import with_vector_cells
@@ -40,20 +38,6 @@ def svg_texts(path):
     return ["".join(node.itertext()) for node in ElementTree.parse(path).findall(".//{*}text")]
 
 
-def pdf_words(path):
-    """Each word in a PDF, with its top and bottom in points."""
-    if not shutil.which("pdftotext"):
-        pytest.skip("pdftotext is absent: install poppler")
-    boxes = subprocess.check_output(["pdftotext", "-bbox", path, "-"], text=True)
-    found = re.findall(r'yMin="(.+?)".+?yMax="(.+?)">(.+?)</word>', boxes)
-    return {word: (float(top), float(bottom)) for top, bottom, word in found}
-
-
-def pdf_inches(path):
-    box = re.search(rb"/MediaBox \[0 0 ([\d.]+) ([\d.]+)\]", path.read_bytes())
-    return float(box[1]) / 72, float(box[2]) / 72
-
-
 def test_a_large_head_map_is_exported_as_shapes_with_no_bitmap(exported):
     svg = (exported / "heads.svg").read_text(encoding="utf-8")
     assert "<image" not in svg
@@ -62,19 +46,19 @@ def test_a_large_head_map_is_exported_as_shapes_with_no_bitmap(exported):
 
 
 def test_pictures_have_their_printed_width(exported):
-    assert pdf_inches(exported / "heads.pdf")[0] == pytest.approx(3.4, abs=0.02)
-    assert pdf_inches(exported / "curves.pdf")[0] == pytest.approx(7, abs=0.02)
+    assert printed.inches(exported / "heads.pdf")[0] == pytest.approx(3.4, abs=0.02)
+    assert printed.inches(exported / "curves.pdf")[0] == pytest.approx(7, abs=0.02)
     assert struct.unpack(">I", (exported / "heads.png").read_bytes()[16:20])[0] == pytest.approx(1020, abs=2)
 
 
 @pytest.mark.parametrize(("name", "word"), [("heads.pdf", "Head"), ("curves.pdf", "Random")])
 def test_a_pdf_has_whole_readable_text_and_no_loading_message(exported, name, word):
-    words = pdf_words(exported / name)
+    words = dict(printed.words(exported / name))
     assert not any("Loading" in found for found in words)
-    top, bottom = words[word]
+    _, top, _, bottom = words[word]
     line_per_point = 1.11  # Helvetica's ascent plus descent
     assert (bottom - top) / line_per_point >= 7
-    assert bottom < 72 * pdf_inches(exported / name)[1]
+    assert bottom < 72 * printed.inches(exported / name)[1]
 
 
 def test_users_text_and_printed_values_reach_the_picture(exported):

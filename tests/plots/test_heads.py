@@ -82,9 +82,11 @@ def test_a_table_greys_each_method_by_its_own_luck():
     frame["luck"] = frame["method"].map({"ITI": 0.6, "NL-ITI": 0.7})
     frame["above_luck"] = frame["accuracy"] > frame["luck"]
     second = examples.accuracy(seed=1)
-    [cover] = plots.head_maps_from_frame(frame).select_traces({"name": "Luck"})
-    assert cover.xaxis == "x2"
-    np.testing.assert_array_equal(np.isfinite(cover.z), (second > 0.6) & (second <= 0.7))
+    left, right = plots.head_maps_from_frame(frame).select_traces({"type": "heatmap"})
+    assert (left.zmin, left.zmax, left.colorscale[-1]) == (right.zmin, right.zmax, right.colorscale[-1])
+    for cells, luck in [(left, 0.6), (right, 0.7)]:
+        assert cells.showscale and f"Luck {luck:.0%}" in cells.colorbar.ticktext
+        assert all(is_grey(colour_of(cells, value)) == (value <= luck) for value in cells.z.flat)
     _, cover = plots.head_maps_from_frame(frame.drop(columns="luck")).select_traces({"name": "Luck"})
     np.testing.assert_array_equal(np.isfinite(cover.z), second <= 0.7)
     unknown = plots.head_maps_from_frame(frame.assign(luck=np.nan, above_luck=None))

@@ -61,3 +61,43 @@ def test_csv_leaves_numbers_untouched():
 
 def test_a_named_index_is_kept_as_a_column():
     assert read(plots.to_csv(TABLE.set_index("method")))[:2] == read(plots.to_csv(TABLE))[:2]
+
+
+def test_a_papers_table_has_digits_intervals_bold_and_true_minus_signs():
+    frame = pd.DataFrame(
+        {"method": ["$a$", "b", "c"], "gain": [0.04, -0.0001, 0.0401], "kl": [0.126, 2, np.nan]}
+    )
+    frame = frame.assign(low=[-0.01, -0.02, np.nan], high=0.09)
+    headers = {"method": "$x_1$", "gain": plots.Latex(r"$\Delta$"), "kl": "KL"}
+    options = {"digits": {"kl": 2}, "percent": ["gain"], "best": {"gain": "max", "kl": "min"}}
+    lines = plots.to_latex(frame, columns=headers, caption="5% up", label="tab:a_b", **options).splitlines()
+    assert lines[:3] == [r"\begin{table}[t]", r"\caption{5\% up}", r"\label{tab:a_b}"]
+    assert [line for line in lines if "&" in line] == [
+        r"\$x\_1\$ & $\Delta$ & KL \\",
+        r"\$a\$ & \textbf{\boldmath $+$4.0} [$-$1.0, $+$9.0] & \textbf{\boldmath 0.13} \\",
+        r"b & 0.0 [$-$2.0, $+$9.0] & 2.00 \\",
+        r"c & \textbf{\boldmath $+$4.0} &  \\",
+    ]
+
+
+def test_any_column_takes_its_interval_and_a_cell_is_never_latex():
+    frame = pd.DataFrame(
+        {"asr": [0.5], "asr_low": [2e-5], "asr_high": [np.inf], "n": [-3], "x": [plots.Latex("$")]}
+    )
+    assert r"0.500 [2.0$\times 10^{-5}$, $\infty$] & $-$3 & \$ \\" in plots.to_latex(frame).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"columns": ["MC1"]}, "unknown"),
+        ({"digits": {"method": 1}}, "column of numbers"),
+        ({"digits": -1}, "whole number"),
+        ({"best": "mc1"}, "which way"),
+        ({"label": "a"}, "needs a caption"),
+        ({"label": "a}", "caption": "A"}, "only letters"),
+    ],
+)
+def test_a_bad_option_of_a_table_is_refused(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        plots.to_latex(TABLE, **options)

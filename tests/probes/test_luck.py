@@ -110,7 +110,8 @@ def test_the_toys_planted_heads_are_above_luck_and_the_non_linear_one_needs_the_
         planted, above = {toy.planted[name] for name in names}, heads.above_luck.nonzero().tolist()
         assert set(heads.top(len(names))) == planted <= set(map(tuple, above))
         # An MLP also learns a few facts by heart from the words that the other heads carry.
-        assert kind == "mlp" or "2 of 40 heads above luck" in repr(heads)
+        assert kind == "mlp" or "2 of 40 heads above luck, an accuracy of" in repr(heads)
+        assert kind == "mlp" or "2 heads tie for the best, 100.0%" in repr(heads)
         assert heads.stability(len(names)) == 1 > heads.stability(10)
         with warnings.catch_warnings(action="error"):
             heads.warn_if_luck()

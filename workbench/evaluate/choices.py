@@ -169,6 +169,8 @@ def answer_rows(model: Model, questions: Questions, prompt: Prompt) -> list[Row]
 def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
     """The paired gain, with its 95% interval. Questions of one group count as one unit.
 
+    Its `.most_changed()` lists the questions that were helped and hurt most.
+
     Args:
         before: the base model's scores.
         after: the steered model's, on the same questions.
@@ -180,8 +182,13 @@ def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
     was, now = (each.answers[["id", "answer", "label"]].to_numpy().tolist() for each in (before, after))
     if sorted(was) != sorted(now):
         raise ValueError("The two scores are of different questions or answers; score the same set twice.")
-    first = before.per_question[metric]
-    return paired(first, after.per_question[metric][first.index], metric, before.groups)
+    first, second = before.per_question, after.per_question.loc[before.per_question.index]
+    best = before.answers.sort_values("best", kind="stable").groupby("id")[["question", "answer"]].last()
+    items = best.loc[first.index].assign(before=first[metric], after=second[metric])
+    # MC1 changes by 1 or not at all, so the margin orders its ties.
+    items = items.assign(change=(second - first)[metric], margin_change=(second - first)["margin"])
+    items = items.sort_values(["change", "margin_change"], ascending=False, ignore_index=True)
+    return replace(paired(first[metric], second[metric], metric, before.groups), items=items)
 
 
 def text_only(train: Questions, test: Questions) -> dict[str, Scores]:

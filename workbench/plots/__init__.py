@@ -3,7 +3,18 @@
 # ruff: noqa: F401
 from plotly.graph_objects import Figure
 
-from workbench.plots.cones import asr_against_size, candidates_by_layer, cosines, kl_against_size, projection
+from workbench.plots.abstention import removed_against_kept
+from workbench.plots.circuits import circuit_paths, share_against_size
+from workbench.plots.compose import panels
+from workbench.plots.cones import (
+    asr_against_size,
+    candidates_by_layer,
+    cone,
+    cosine_matrix,
+    cosines,
+    kl_against_size,
+    projection,
+)
 from workbench.plots.detection import (
     coloured_text,
     plane,
@@ -22,14 +33,16 @@ from workbench.plots.heads import (
     patching_map,
     probe_against_causal,
 )
+from workbench.plots.latex import Latex, to_latex
 from workbench.plots.series import curves, histograms
 from workbench.plots.steering import (
+    dose_curves,
     gain_against_kl,
     gains,
     mc1_against_kl,
     probe_sizes,
     trait_against_answering,
 )
-from workbench.plots.tables import to_csv, to_latex, to_markdown
+from workbench.plots.tables import to_csv, to_markdown
 from workbench.plots.theme import TEMPLATE, escape, method_style
 from workbench.plots.tokens import token_changes

@@ -23,13 +23,15 @@ PALE_LEVELS = [[0, "#eda63a"], [0.5, "#f7f7f7"], [1, "#4f9fd6"]]
 # Grey up to the luck level, and blue above it.
 PALEST_GREY, LUCK_GREY = "#f6f6f6", "#c9c9c9"
 ABOVE_LUCK = ["#8cc4ea", "#2b7bba", "#08275c"]
+TICK_ROOM = 0.32  # of a bar's length
 ROUNDING = 1e-6  # a float32 accuracy that equals the luck level is not above it
 
 
 def anchored(values: NDArray[np.float64], centre: float, colours: list[Any] = LEVELS) -> dict[str, Any]:
     """Heat-map settings for a scale that reaches equally far on both sides of `centre`."""
     reach = float(np.abs(values[np.isfinite(values)] - centre).max(initial=0)) or 0.5
-    return {"colorscale": colours, "zmid": centre, "zmin": centre - reach, "zmax": centre + reach}
+    ends = {"zmid": centre, "zmin": centre - reach, "zmax": centre + reach}
+    return {"colorscale": colours, "meta": {"colours": colours}} | ends
 
 
 def spanning(values: NDArray[np.float64], centre: float, colours: list[Any] = LEVELS) -> dict[str, Any]:
@@ -44,19 +46,46 @@ def spanning(values: NDArray[np.float64], centre: float, colours: list[Any] = LE
     return whole | {"colorscale": list(kept), "zmin": float(finite.min()), "zmax": float(finite.max())}
 
 
-def greyed(values: NDArray[np.float64], luck: float) -> dict[str, Any]:
-    """A scale that spans the values and the luck level, and turns from grey to blue just above that level."""
+def greyed(values: NDArray[np.float64], luck: float, lowest: float | None = None) -> dict[str, Any]:
+    """A scale that spans the values and the luck level, and turns from grey to blue just above that level.
+
+    The blues are counted from the `lowest` luck of several maps, so that one accuracy has one blue in all.
+    """
+    lowest = luck if lowest is None else lowest
     finite = np.append(values[np.isfinite(values)], luck)
-    low, high = float(min(finite.min(), luck - 0.01)), float(finite.max())
-    turn = min(1.0, (luck + ROUNDING - low) / (high - low))
-    blues = zip(np.linspace(turn, 1, len(ABOVE_LUCK)).tolist(), ABOVE_LUCK, strict=True) if turn < 1 else []
-    return {"colorscale": [(0, PALEST_GREY), (turn, LUCK_GREY), *blues], "zmin": low, "zmax": high}
+    low, high = float(min(finite.min(), lowest - 0.01)), float(finite.max())
+    start, turn = (min(1.0, (level + ROUNDING - low) / (high - low)) for level in (lowest, luck))
+    stops = [turn, *(stop for stop in np.linspace(start, 1, len(ABOVE_LUCK)).tolist() if stop > turn)]
+    blues = sample_colorscale(
+        [label_rgb(hex_to_rgb(each)) for each in ABOVE_LUCK], np.interp(stops, [start, 1], [0, 1]).tolist()
+    )
+    colours = [(0, PALEST_GREY), (turn, LUCK_GREY), *(zip(stops, blues, strict=True) if turn < 1 else [])]
+    return {"colorscale": colours, "zmin": low, "zmax": high, "meta": {"luck": luck}}
 
 
-def luck_ticks(scale: dict[str, Any], luck: float, room: float, upright: bool) -> dict[str, Any]:
-    """Colour-bar ticks at the luck level, and at each end that is more than `room` of the bar from it."""
+def share(scales: list[Any], values: NDArray[np.float64]) -> None:
+    """Give heat maps, markers or colour axes one scale over `values`. Each keeps its own luck level."""
+    notes = [each.meta if isinstance(getattr(each, "meta", None), dict) else {} for each in scales]
+    lucks = [note["luck"] for note in notes if "luck" in note]
+    if 0 < len(lucks) < len(scales):
+        raise ValueError("Only some of the maps have a luck level; share a scale among maps of one kind.")
+    common = {"colorscale": scales[0].colorscale, "zmin": np.nanmin(values), "zmax": np.nanmax(values)}
+    if "colours" in notes[0]:
+        common = spanning(np.append(values, scales[0].zmid), scales[0].zmid, notes[0]["colours"])
+    for each, note in zip(scales, notes, strict=True):
+        own = greyed(np.append(values, lucks), note["luck"], min(lucks)) if lucks else common
+        letter = "z" if "zmin" in each else "c"
+        each.update(
+            {"colorscale": own["colorscale"], f"{letter}min": own["zmin"], f"{letter}max": own["zmax"]}
+        )
+        if lucks:
+            each.colorbar.update(luck_ticks(own, note["luck"], upright=True), overwrite=True)
+
+
+def luck_ticks(scale: dict[str, Any], luck: float, upright: bool) -> dict[str, Any]:
+    """Colour-bar ticks at the luck level, and at each end that is far enough from it."""
     low, high = scale["zmin"], scale["zmax"]
-    ends = {end: f"{end:.0%}" for end in (low, high) if abs(end - luck) > room * (high - low)}
+    ends = {end: f"{end:.0%}" for end in (low, high) if abs(end - luck) > TICK_ROOM * (high - low)}
     ticks = dict(sorted((ends | {luck: f"Luck{'<br>' if upright else ' '}{luck:.0%}"}).items()))
     return {"tickvals": list(ticks), "ticktext": list(ticks.values())}
 

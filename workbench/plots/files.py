@@ -3,55 +3,70 @@
 import asyncio
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.basedatatypes import BaseFigure
 
-from workbench.plots.tables import to_csv, to_latex, to_markdown
-from workbench.plots.theme import PIXELS_PER_INCH, natural_width
+from workbench.plots.compose import figure_of, squeeze
+from workbench.plots.latex import to_latex
+from workbench.plots.parts import copied
+from workbench.plots.tables import to_csv, to_markdown
+from workbench.plots.theme import check_known, natural_width
 from workbench.plots.vector import with_vector_cells
+from workbench.plots.venues import NO_VENUE, VENUES, Venue, for_print
 from workbench.storage.store import atomic
 
-TABLES = {".tex": to_latex, ".md": to_markdown, ".csv": to_csv}
 # Dots per inch of each picture format. SVG and PDF count in CSS pixels, which are 96 to the inch.
 PICTURES = {".pdf": 96, ".svg": 96, ".png": 300}
-WIDTHS = {"column": 3.4, "page": 7.0}
 NARROWEST, WIDEST = 2, 50
 BROWSER_CONFIG = {"displayModeBar": False, "responsive": True, "typesetMath": False}
 
 
-def export(thing: Any, path: str | Path, *, width: str | float | None = None) -> Path:
+def export(
+    thing: Any, path: str | Path, *, width: str | float | None = None, venue: str | None = None, **table: Any
+) -> Path:
     """Write a figure as .pdf, .svg, .png or offline .html, or a DataFrame as .tex, .md or .csv.
 
     Args:
         thing: a figure or a table. A result gives its `.figure()` or its `.to_frame()`, as the suffix asks.
         path: the file.
         width: "column", "page" or a number of inches. By default a column for one panel, else the page.
+        venue: "icml", "neurips", "iclr", "acl", "aaai" or "tmlr". It sets those widths and the text's size,
+            and drops working titles.
+        **table: for a .tex file, the options of `plots.to_latex`.
     """
-    return export_all({path: thing}, width=width)[0]
+    return export_all({path: thing}, width=width, venue=venue, **table)[0]
 
 
-def export_all(things: Mapping[Any, Any], *, width: str | float | None = None) -> list[Path]:
+def export_all(
+    things: Mapping[Any, Any], *, width: str | float | None = None, venue: str | None = None, **table: Any
+) -> list[Path]:
     """`export` each of `{path: thing}`, starting Chrome once. Nothing is written until all are drawn."""
-    inches = WIDTHS.get(width, width) if isinstance(width, str) else width
+    if venue is not None:
+        check_known("The venue", str(venue).lower(), VENUES)
+    paper = VENUES[venue.lower()] if venue else NO_VENUE
+    inches = getattr(paper, width) if width in ("column", "page") else width
     if inches is not None and not (isinstance(inches, Real) and NARROWEST <= float(inches) <= WIDEST):
         raise ValueError(f'The width is {width!r}; give "column", "page" or {NARROWEST} to {WIDEST} inches.')
+    if table and not any(Path(name).suffix.lower() == ".tex" for name in things):
+        raise ValueError(f"{min(table)}= is not an option of these files; only a .tex table takes options.")
+    tables = {".tex": partial(to_latex, **table), ".md": to_markdown, ".csv": to_csv}
     contents, pictures = {}, {}
     for name, thing in things.items():
         path = Path(name)
         suffix = path.suffix.lower()
-        if suffix in TABLES:
-            contents[path] = TABLES[suffix](_frame_of(thing, path)).encode()
+        if suffix in tables:
+            contents[path] = tables[suffix](_frame_of(thing, path)).encode()
         elif suffix == ".html":
-            contents[path] = _html(_figure_of(thing, path), inches).encode()
+            contents[path] = _html(figure_of(thing, path), inches, paper).encode()
         elif suffix in PICTURES:
-            pictures[path] = _picture(_figure_of(thing, path), suffix, inches)
+            pictures[path] = _picture(figure_of(thing, path), suffix, inches, paper)
         else:
-            known = ", ".join([*PICTURES, ".html", *TABLES])
+            known = ", ".join([*PICTURES, ".html", *tables])
             raise ValueError(f"The name {path} does not say which format to write; end it in one of {known}.")
     if pictures:
         # A notebook already runs an event loop, so ours gets a thread of its own.
@@ -71,26 +86,28 @@ def _frame_of(thing: Any, path: Path) -> pd.DataFrame:
     raise ValueError(f"{path} would hold a table, but a {type(thing).__name__} has none; give a DataFrame.")
 
 
-def _figure_of(thing: Any, path: Path) -> go.Figure:
-    if isinstance(thing, BaseFigure):
-        return thing
-    if callable(getattr(thing, "figure", None)):
-        return thing.figure()
-    raise ValueError(f"{path} would hold a figure, but a {type(thing).__name__} has none; give a plotly one.")
-
-
-def _html(figure: go.Figure, inches: Any) -> str:
-    width = "100%" if inches is None else f"{round(inches * PIXELS_PER_INCH)}px"
+def _html(figure: go.Figure, inches: Any, paper: Venue) -> str:
+    width = "100%"
+    if inches is not None or paper is not NO_VENUE:
+        figure, pixels = _sized(figure, inches, paper)
+        width = f"{pixels}px"
     return figure.to_html(include_plotlyjs=True, config=BROWSER_CONFIG, default_width=width)
 
 
-def _picture(figure: go.Figure, suffix: str, inches: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _picture(figure: go.Figure, suffix: str, inches: Any, paper: Venue) -> tuple[dict[str, Any], ...]:
     """The figure to draw and kaleido's options. Text keeps its size in points, whatever the width."""
-    pixels = float(inches or WIDTHS[natural_width(figure)]) * PIXELS_PER_INCH
+    figure, pixels = _sized(figure, inches, paper)
     height = figure.layout.height or round(0.7 * pixels)
-    scale = PICTURES[suffix] / PIXELS_PER_INCH
-    options = {"width": int(pixels), "height": height, "format": suffix[1:], "scale": scale}
+    scale = PICTURES[suffix] / paper.pixels_per_inch
+    options = {"width": pixels, "height": height, "format": suffix[1:], "scale": scale}
     return with_vector_cells(figure).to_dict(), options
+
+
+def _sized(figure: go.Figure, inches: Any, paper: Venue) -> tuple[go.Figure, int]:
+    pixels = int(float(inches or getattr(paper, natural_width(figure))) * paper.pixels_per_inch)
+    figure = copied(figure if paper is NO_VENUE else for_print(figure, pixels))
+    squeeze(figure, pixels)
+    return figure, pixels
 
 
 async def _render(pictures: dict[Path, Any]) -> dict[Path, bytes]:

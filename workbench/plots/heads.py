@@ -1,6 +1,7 @@
 """Maps of every attention head: layers upwards, heads across."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,26 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench.plots import colour
 from workbench.plots.colour import CHANGES, LUCK_GREY, ROUNDING, anchored, spanning
-from workbench.plots.theme import BLUE, GREY, INK, LINE_HEIGHT, add_once, escape, flagged, panels, require
+from workbench.plots.parts import text_width, thin_ticks
+from workbench.plots.theme import (
+    BLUE,
+    FONT_SIZE,
+    GREY,
+    INK,
+    LINE_HEIGHT,
+    WORKING,
+    add_once,
+    escape,
+    flagged,
+    panels,
+    require,
+    token_axis,
+)
 
 Heads = Iterable[Sequence[int]]
 ACCURACY = "Validation accuracy"
 AXIS_ROOM, BAR_ROOM, LEGEND_ROOM = 48, 64, 28
+MOST_TOKENS = 24  # that are named
 
 
 class Panel(NamedTuple):
@@ -28,6 +44,7 @@ class Panel(NamedTuple):
     grey: NDArray[np.bool_] | None = None  # cells to grey, whatever the scale says
     across: str = "Head"
     column_names: Sequence[str] = ()
+    interval: tuple[ArrayLike, ArrayLike] | None = None
 
 
 def head_map(
@@ -72,23 +89,27 @@ def head_maps(
         chosen: for some of the names, the (layer, head) pairs to dot.
         centre: the accuracy that is drawn white, unless every map has a luck level.
         difference: add the second map minus the first, on its own scale.
-        luck: for some of the names, the luck level. Cells that do not exceed it are grey.
+        luck: for some of the names, the luck level. Cells that do not exceed it are grey, and maps whose
+            levels differ each get a bar.
         above_luck: for some of the names, a boolean `[layer, head]` array of the cells that keep colour.
     """
     names, grids = list(maps), _grids(maps.values())
     chosen, luck, above_luck = chosen or {}, luck or {}, above_luck or {}
     if unknown := [name for name in (*chosen, *luck, *above_luck) if name not in maps]:
         raise ValueError(f"Heads are marked for {unknown}, which have no map; use the names {names}.")
-    lowest = min(luck.values()) if len(luck) == len(maps) else None
-    scale, row = _levels(np.stack(grids), lowest, centre), []
+    every, row = np.stack(grids), []
+    known = len(luck) == len(maps)
     for name, grid in zip(names, grids, strict=True):
         grey = grid <= luck[name] + ROUNDING if name in luck else None
         if name in above_luck:
             grey = _grids([grid, above_luck[name]])[1] == 0
-        if grey is not None:  # the scale itself greys whatever is under the lowest level
-            grey &= grid > (-np.inf if lowest is None else lowest + ROUNDING)
-        title = f"{name}\nLuck {luck[name]:.0%}" if name in luck else name
-        row.append(Panel(title, grid, scale, ACCURACY, True, chosen.get(name, ()), lowest, grey))
+        scale = _levels(every, luck[name] if known else None, centre)
+        if known and grey is not None:  # each map's own scale greys what is under its level
+            scale = colour.greyed(np.append(every, [*luck.values()]), luck[name], min(luck.values()))
+            grey &= grid > luck[name] + ROUNDING
+        title = f"{name}\nGrey up to {luck[name]:.0%}" if name in luck and not known else name
+        own = luck[name] if known else None
+        row.append(Panel(title, grid, scale, ACCURACY, True, chosen.get(name, ()), own, grey))
     if difference:
         if len(grids) < 2:
             raise ValueError("A difference needs two maps; give a second one or leave `difference` off.")
@@ -154,6 +175,9 @@ def patching_map(
     title: str | None = None,
     accuracy: ArrayLike | None = None,
     luck: float | None = None,
+    label: str = "Gap restored",
+    percent: bool = True,
+    interval: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> go.Figure:
     """How much of the answer comes back with each patched activation.
 
@@ -163,12 +187,15 @@ def patching_map(
         title: text above the map.
         accuracy: a probe map of the same layers, to draw on the left.
         luck: that map's luck level.
+        label: the colour bar's title.
+        percent: show the values as percentages.
+        interval: each cell's lower and upper end, shown on hover.
     """
     (grid,) = _grids([effect])
     if len(tokens) not in (0, grid.shape[1]):
         raise ValueError(f"There are {grid.shape[1]} positions and {len(tokens)} tokens; give one for each.")
     scale, across = spanning(np.append(grid, 0), 0, CHANGES), "Token" if len(tokens) else "Head"
-    patched = Panel(title, grid, scale, "Gap restored", across=across, column_names=tokens)
+    patched = Panel(title, grid, scale, label, percent, across=across, column_names=tokens, interval=interval)
     if accuracy is None:
         return _draw([patched])
     (probed,) = _grids([accuracy])
@@ -177,7 +204,7 @@ def patching_map(
     probes = Panel("Probe", probed, _levels(probed, luck), luck=luck)
     if probed.shape[1] == 1:
         probes = probes._replace(across="", column_names=["Whole layer"])
-    return _draw([probes, patched])
+    return _draw([probes, patched]).update_annotations(name=WORKING)
 
 
 def head_grid(frame: pd.DataFrame, column: str) -> NDArray[np.float64]:
@@ -229,18 +256,26 @@ def _draw(row: list[Panel]) -> go.Figure:
     look, axis_room = {"showgrid": False, "mirror": True, "tick0": 0, "tickangle": 0}, AXIS_ROOM
     for column, panel in enumerate(row, 1):
         count, names = panel.values.shape[1], list(panel.column_names)
-        place = "%{x}" if names else "head %{x}"
+        places = [escape(name) + f" ({at})" * (count > 1) for at, name in enumerate(names, -count)]
         number = "%{z:.1%}" if panel.percent else "%{z:.3~g}"
-        hover = f"Layer %{{y}}, {place}<br>{escape(panel.label)}: {number}<extra></extra>"
-        cells = go.Heatmap(z=panel.values, hovertemplate=hover, hoverongaps=False, showscale=False)
-        figure.add_trace(cells.update(panel.scale, name=escape(panel.title or "")), row=1, col=column)
-        ticks: dict[str, Any] = {"dtick": _tick_step(count, most=12 if len(row) == 1 else 14 // len(row) + 1)}
-        if names:
-            shown = range(count)[:: -_tick_step(count, most=24)]
-            ticks = {"tickvals": list(shown), "ticktext": [escape(names[at]) for at in shown]}
-            if count > 1:
-                ticks["tickangle"], axis_room = -90, AXIS_ROOM + 6 * max(map(len, names))
+        place = "%{customdata}" if names else "head %{x}"
+        hover = f"Layer %{{y}}, {place}<br>{escape(panel.label)}: {number}{'%{text}' * bool(panel.interval)}"
+        cells = go.Heatmap(z=panel.values, hovertemplate=f"{hover}<extra></extra>", hoverongaps=False)
+        cells.update(panel.scale, showscale=False, colorbar_title_text=escape(panel.label, 34))
+        cells.update(name=escape(panel.title or ""), customdata=[places] * layers if names else None)
+        if panel.interval:
+            low, high = _grids([panel.values, *panel.interval])[1:]
+            form = " ({:.1%} to {:.1%})" if panel.percent else " ({:.3g} to {:.3g})"
+            cells.text = np.where(np.isnan(low), "", np.vectorize(form.format)(low, high))
+        figure.add_trace(cells, row=1, col=column)
+        ticks: dict[str, Any] = {"dtick": _tick_step(count, most=8 if len(row) == 1 else 14 // len(row) + 1)}
+        if count > 1 and names:
+            ticks = token_axis(names)
+            axis_room = AXIS_ROOM - LINE_HEIGHT + round(max(map(text_width, ticks["ticktext"])))
+        elif names:
+            ticks = {"tickvals": [0], "ticktext": [escape(names[0])]}
         figure.update_xaxes(look | ticks, title_text=panel.across, range=[-0.5, count - 0.5], col=column)
+        thin_ticks(figure.get_subplot(1, column).xaxis, MOST_TOKENS * FONT_SIZE)
     _add_colour_bars(figure, row, -(axis_room + 6) / plot_height)
     for column, panel in enumerate(row, 1):
         _add_marks(figure, panel, column, size=5 if max(layers, widest) > 16 else 8)
@@ -263,14 +298,14 @@ def _tick_step(count: int, most: int) -> int:
 
 def _add_colour_bars(figure: go.Figure, row: list[Panel], top: float) -> None:
     """One bar for each scale: beside a single map, or else under the panels that share it."""
-    for label in dict.fromkeys(panel.label for panel in row):
-        sharing = [index for index, panel in enumerate(row) if panel.label == label]
+    for (label, _), run in groupby(range(len(row)), lambda index: (row[index].label, row[index].luck)):
+        sharing = list(run)
         first, narrow = row[sharing[0]], len(sharing) == 1 and len(row) > 1
         bar = colour.colour_bar(label, percent=first.percent)
         if first.luck is None:
             bar |= colour.centred_ticks(first.scale, 1 if narrow else 2)
         else:
-            bar |= colour.luck_ticks(first.scale, first.luck, 0.3 if narrow else 0.15, upright=len(row) == 1)
+            bar |= colour.luck_ticks(first.scale, first.luck, upright=len(row) == 1)
         if len(row) > 1:
             left = figure.get_subplot(1, sharing[0] + 1).xaxis.domain[0]
             right = figure.get_subplot(1, sharing[-1] + 1).xaxis.domain[1]

@@ -15,13 +15,19 @@ def mc1_against_kl(frame: pd.DataFrame) -> go.Figure:
 
 
 def gain_against_kl(frame: pd.DataFrame) -> go.Figure:
-    """`mc1_against_kl` for paired gains: the column gain stands in place of mc1."""
+    """`mc1_against_kl` for paired gains: the column gain stands in place of mc1.
+
+    With a column strength or alpha, a method's negative strengths get a curve of their own.
+    """
     return _against_kl(frame, "gain", "MC1 gain (points)", "%{y:+.1f} points")
 
 
 def _against_kl(frame: pd.DataFrame, y: str, title: str, number: str) -> go.Figure:
     require(frame, "method", "kl", y, "low", "high")
     frame = frame.assign(**{column: 100 * frame[column].astype(float) for column in (y, "low", "high")})
+    frame["negative"] = (frame.filter(["strength", "alpha"]).apply(pd.to_numeric, errors="coerce") < 0).any(
+        axis=1
+    )
     datasets = (
         list(frame.groupby("dataset", sort=False, dropna=False)) if "dataset" in frame else [(None, frame)]
     )
@@ -29,10 +35,15 @@ def _against_kl(frame: pd.DataFrame, y: str, title: str, number: str) -> go.Figu
     figure = theme.panels([name for name, _ in datasets], 300 + 20 * ((len(methods) + 1) // 2), gap=0.09)
     hover = f"KL %{{x:.3f}} nats<br>{number} (%{{customdata[0]:.1f}} to %{{customdata[1]:.1f}})"
     for column, (_, dataset) in enumerate(datasets, 1):
-        for method, rows in dataset.sort_values("kl", kind="stable").groupby("method", sort=False):
-            style = method_style(method)
+        ordered = dataset.sort_values("kl", kind="stable")
+        for (method, negative), rows in ordered.groupby(["method", "negative"], sort=False):
+            style, name = method_style(method), f"{method}, negative" if negative else method
+            if negative:
+                style = style._replace(
+                    symbol=f"{style.symbol.removesuffix('-open')}-open-dot", dash="2px,2px"
+                )
             kl = rows["kl"].fillna(0) if method == "Base" else rows["kl"]
-            curve = style.trace(method, kl, rows[y], f"{escape(method)}<br>{hover}", line=True)
+            curve = style.trace(name, kl, rows[y], f"{escape(name)}<br>{hover}", line=True)
             curve.error_y = style.error_bars(rows[y], rows["low"], rows["high"])
             curve.update(customdata=rows[["low", "high"]], legendrank=methods.index(method))
             add_once(figure, curve, row=1, col=column)
@@ -40,6 +51,26 @@ def _against_kl(frame: pd.DataFrame, y: str, title: str, number: str) -> go.Figu
                 figure.add_hline(rows[y].iloc[0], line=style.line() | {"width": 1}, row=1, col=column)
     figure.update_xaxes(title_text="KL from base (nats)", tickangle=0)
     return figure.update_layout(yaxis_title_text=title, legend_tracegroupgap=0)
+
+
+def dose_curves(frame: pd.DataFrame, label: str = "MC1 gain", *, percent: bool = True) -> go.Figure:
+    """The gain, named `label`, above its KL, from the columns method, strength, gain, low, high and kl.
+
+    `percent` turns fractions into points.
+    """
+    require(frame, "method", "strength", "gain", "low", "high", "kl")
+    figure = canvas(370).set_subplots(2, shared_xaxes=True, vertical_spacing=0.06, row_heights=[2, 1])
+    for method, rows in frame.sort_values("strength", kind="stable").groupby("method", sort=False):
+        style, hover = method_style(method), f"{escape(method)} at %{{x}}: %{{y:.3~g}}"
+        gain, low, high = rows[["gain", "low", "high"]].to_numpy(float).T * (100 if percent else 1)
+        curve = style.trace(method, rows["strength"], gain, hover, size=7, line=True)
+        add_once(figure, curve.update(error_y=style.error_bars(gain, low, high)), row=1, col=1)
+        add_once(figure, style.trace(method, rows["strength"], rows["kl"], hover, 7, True), row=2, col=1)
+    figure.update_yaxes(zeroline=True, zerolinecolor=theme.GREY, nticks=6)
+    figure.update_xaxes(title_text="Strength", row=2).update_yaxes(title_text="KL (nats)", nticks=4, row=2)
+    return figure.update_layout(
+        yaxis_title_text=escape(label + " (points)" * percent, 26), legend_tracegroupgap=0
+    )
 
 
 def trait_against_answering(table: pd.DataFrame, curve: pd.DataFrame) -> go.Figure:

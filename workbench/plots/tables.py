@@ -1,7 +1,6 @@
-"""Tables as LaTeX, Markdown and CSV, in which users' text stays text."""
+"""Tables as Markdown and CSV, in which users' text stays text."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 from numbers import Number
 
@@ -9,14 +8,6 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_any_real_numeric_dtype, is_float_dtype, is_numeric_dtype
 
-LATEX = str.maketrans(
-    {character: "\\" + character for character in "&%$#_{}"}
-    # Braces keep a row's first character from being read as an option of the `\\` before it.
-    | {"[": "{[}", "]": "{]}", "*": "{*}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {"±": r"$\pm$", "−": "$-$", "τ": r"$\tau$", "ρ": r"$\rho$", "σ": r"$\sigma$", "α": r"$\alpha$"}
-)
 MARKDOWN = str.maketrans(
     {character: "\\" + character for character in "\\`*_[]|~$"} | {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 )
@@ -24,19 +15,13 @@ FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@＝＋－＠])")
 PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?%?")
 
 
-def to_latex(frame: pd.DataFrame) -> str:
-    """A `tabular` for the booktabs package."""
-    rows, numeric = _rows(frame, lambda text: " ".join(text.translate(LATEX).split()))
-    header, *body = (" & ".join(row) + r" \\" for row in rows)
-    alignment = "".join("r" if right else "l" for right in numeric)
-    start = rf"\begin{{tabular}}{{{alignment}}}"
-    return "\n".join([start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
-
-
 def to_markdown(frame: pd.DataFrame) -> str:
     """A pipe table."""
-    (header, *body), numeric = _rows(frame, lambda text: "<br>".join(text.translate(MARKDOWN).splitlines()))
-    rule = ["---:" if right else "---" for right in numeric]
+    frame = with_named_index(frame)
+    columns = [[str(name), *shown(column)] for name, column in frame.items()]
+    cells = [["<br>".join(cell.translate(MARKDOWN).splitlines()) for cell in column] for column in columns]
+    header, *body = list(zip(*cells, strict=True)) or [()]
+    rule = ["---:" if is_any_real_numeric_dtype(dtype) else "---" for dtype in frame.dtypes]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *body])
 
 
@@ -69,15 +54,7 @@ def _inert(cell: object) -> object:
     return f"'{text}" if FORMULA.match(text) and not PLAIN_NUMBER.fullmatch(text) else text
 
 
-def _rows(frame: pd.DataFrame, escape: Callable[[str], str]) -> tuple[list[list[str]], list[bool]]:
-    """The header and each row, as escaped text; and which columns hold numbers."""
-    frame = with_named_index(frame)
-    columns = [[str(name), *_shown(column)] for name, column in frame.items()]
-    rows = [[escape(cell) for cell in row] for row in zip(*columns, strict=True)]
-    return rows or [[]], [is_any_real_numeric_dtype(dtype) for dtype in frame.dtypes]
-
-
-def _shown(column: pd.Series) -> list[str]:
+def shown(column: pd.Series) -> list[str]:
     """Floats get the fewest decimals that show the column, three at most; one too small for that, a power."""
     if not is_float_dtype(column):
         return as_text(column)

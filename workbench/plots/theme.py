@@ -6,7 +6,7 @@ which is a phone's screen or, at `PIXELS_PER_INCH`, one column of a paper with 7
 
 import textwrap
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ import plotly.graph_objects as go
 PIXELS_PER_INCH = 128
 FONT_SIZE = 13
 LINE_HEIGHT = 17
+TOKEN_LETTERS, TOKEN_ROOM = 8, 48  # an upright token's label, and the pixels that it takes
+WORKING = "working"  # the name of an annotation that a paper's caption replaces
 INK, GREY, GRID = "#1f2328", "#6e7781", "#e8eaed"
 # Okabe and Ito's colour-blind safe palette, then four of Paul Tol's.
 BLUE, VERMILION, GREEN, ORANGE, SKY, PINK = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#56b4e9", "#cc79a7"
@@ -144,7 +146,7 @@ def natural_width(figure: go.Figure) -> str:
 
 
 def panels(titles: Sequence[object], height: int, *, gap: float, shared_y: bool = False) -> go.Figure:
-    """A row of panels under users' titles, with room for the titles added to `height`."""
+    """A row of panels under users' titles, with room added to `height`. A lone title is a working one."""
     count = len(titles)
     shown = [escape(title, max(50 // count, 12)) if title is not None else "" for title in titles]
     top = 12 + max(LINE_HEIGHT * count_lines(title) if title else 0 for title in shown)
@@ -152,6 +154,7 @@ def panels(titles: Sequence[object], height: int, *, gap: float, shared_y: bool 
     figure = canvas(height + top, wide=count > 1)
     figure.set_subplots(1, count, subplot_titles=shown, shared_yaxes=shared_y, horizontal_spacing=gap)
     figure.update_annotations(font={"size": FONT_SIZE, "weight": "bold"}, yshift=3)
+    figure.update_annotations(name=WORKING if count == 1 else None)
     return figure.update_layout(margin_t=top)
 
 
@@ -167,12 +170,24 @@ def named_axis(names: Sequence[str], downwards: bool = False) -> dict[str, Any]:
     return {"tickvals": list(range(len(names))), "ticktext": names, "range": ends, "showgrid": False}
 
 
+def token_axis(tokens: Sequence[str]) -> dict[str, Any]:
+    """An x axis of upright tokens, each cut short so that the labels leave the height to the plot."""
+    cut = [each if len(each) <= TOKEN_LETTERS else f"{each[: TOKEN_LETTERS - 1]}…" for each in tokens]
+    return named_axis([escape(each) for each in cut]) | {"tickangle": -90}
+
+
 def require(frame: pd.DataFrame, *columns: str) -> None:
     """Refuse a table that has no rows or lacks one of `columns`."""
     if missing := [column for column in columns if column not in frame.columns]:
         raise ValueError(f"The table lacks {', '.join(missing)}; give it the columns {', '.join(columns)}.")
     if frame.empty:
         raise ValueError("The table has no rows, so there is nothing to draw; give at least one.")
+
+
+def check_known(what: str, value: Any, known: Iterable[Any]) -> None:
+    """`checks.check_choice`, without its import of torch."""
+    if value not in (listed := list(known)):
+        raise ValueError(f"{what} {value!r} is unknown; use one of {listed}.")
 
 
 def flagged(frame: pd.DataFrame, column: str) -> pd.Series:

@@ -8,11 +8,13 @@ import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
+from workbench.plots.parts import copied
+
 
 def with_vector_cells(figure: go.Figure) -> go.Figure:
     """A copy of `figure` in which every heat map is made of rectangles."""
     copy = go.Figure(layout=figure.layout)
-    for trace in figure.data:
+    for trace in copied(figure).data:
         copy.add_trace(_cells(trace, copy.layout) if trace.type == "heatmap" else trace)
     return copy
 
@@ -32,10 +34,11 @@ def _cells(heatmap: go.Heatmap, layout: go.Layout) -> go.Bar:
     marker = colours | {"line": colours | {"width": 0.5}}
     if not heatmap.coloraxis:
         marker |= {"showscale": heatmap.showscale is not False, "colorbar": heatmap.colorbar.to_plotly_json()}
-    layout.barmode = "overlay"
+    widths = np.abs(np.diff(x_edges))[columns]
     return go.Bar(
         x=(x_edges[columns] + x_edges[columns + 1]) / 2,
-        width=np.abs(np.diff(x_edges))[columns],
+        width=widths,
+        offset=-widths / 2,  # with an offset and a base, a bar is neither grouped nor stacked
         base=y_edges[rows].tolist(),
         y=np.diff(y_edges)[rows],
         xaxis=heatmap.xaxis,

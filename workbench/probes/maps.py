@@ -165,6 +165,9 @@ class HeadMap(_Map):
         layer, head = self.top(1)[0]
         size, place = (f" x {heads} heads", f", head {head}") if self.site == "heads" else ("", "")
         best = f"best {self.accuracy[layer, head]:.1%} at layer {layer}{place}"
+        if (tied := int((self.accuracy >= self.accuracy.max() - ROUNDING).sum())) > 1:
+            tie = f"{tied} {self._unit}s tie for the best, {self.accuracy.max():.1%}"
+            best = f"{tie}, with the lowest loss at layer {layer}{place}"
         found = f"{self._setting()}, {layers} layers{size}, {best}"
         if self.luck is None or self.agreement is None:
             return f"{found}; no luck level is known, so probe again to get one"
@@ -182,7 +185,7 @@ class HeadMap(_Map):
 
     def _count(self) -> str:
         above = 0 if self.above_luck is None else int(self.above_luck.sum())
-        return f"{above} of {self.accuracy.numel()} {self._unit}s above luck ({self.luck:.1%})"
+        return f"{above} of {self.accuracy.numel()} {self._unit}s above luck, an accuracy of {self.luck:.1%}"
 
     def _setting(self) -> str:
         pooling = "Random Peek" if self.tau == "peek" else f"tau {self.tau}"

@@ -1,0 +1,190 @@
+"""One figure, made ready for a grid: its legend and colour bars go underneath, and its margins are known."""
+
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.colors import qualitative
+
+from workbench.plots import parts
+from workbench.plots.parts import axes, colour_bars, legends, text_height, text_width, wrapped
+from workbench.plots.theme import FONT_SIZE
+
+NARROWEST, USUAL_HEIGHT, USUAL_WIDTH = 110, 240, 400  # of a plot, without its labels
+BAR, ENTRY, PRINTED_CELL, TITLE_GAP = 24, 19, 30, 8
+PLOTS = ("polar", "ternary", "smith", "map")
+
+
+class Panel:
+    """Sizes are in pixels. `left`, `right`, `above` and `below` are the room outside the plot."""
+
+    def __init__(self, source: go.Figure) -> None:
+        self.figure = figure = parts.copied(source)
+        parts.drop_working_titles(figure)
+        _state_defaults(figure)
+        layout, margin = figure.layout, figure.layout.margin
+        outside = (margin.t or 12) + (margin.b or 48)
+        self.height = max(layout.height - outside, 60) if layout.height else USUAL_HEIGHT
+        bars = [bar for bar, _ in colour_bars(figure) if not _goes_below(bar) and (bar.x or 1) >= 1]
+        self.left, self.right = self._room("y", "left"), self._room("y", "right") + 80 * len(bars)
+        needs = [
+            self._needs(name, axis) / np.ptp(axis.domain or (0, 1)) for name, axis in self.across.items()
+        ]
+        self.width = float(max([NARROWEST, *needs]))
+
+    @property
+    def across(self) -> dict[str, Any]:
+        return axes(self.figure, "x")
+
+    def fit(self, width: float) -> None:
+        """Wrap and thin the text for a plot of this width, and put the keys under it."""
+        figure = self.figure
+        for name, axis in self.across.items():
+            length = width * np.ptp(axis.domain or (0, 1))
+            axis.title.text = wrapped(axis.title.text, length + 30)
+            labels = [text_width(label) + 6 for label in self._labels(name, axis)] or [1]
+            if axis.tickangle is None:
+                axis.tickangle = -90 if self._named(name, axis) and max(labels) * len(labels) > length else 0
+            axis.nticks = min(axis.nticks or 8, max(3, int(length / max(labels))))
+            if isinstance(axis.dtick, int | float) and axis.range and axis.type != "date":
+                axis.dtick *= int(np.ceil(np.ptp(axis.range) / axis.dtick * max(labels) / length))
+            parts.thin_ticks(axis, length)
+        titles = [note for note in figure.layout.annotations if note.yref == "paper" and (note.y or 0) >= 1]
+        for note in titles:
+            note.text = wrapped(note.text, width / sum(other.yshift == note.yshift for other in titles))
+        rises = [text_height(note.text) + (note.yshift or 0) + (note.y - 1) * self.height for note in titles]
+        self.above = max([self._room("x", "top"), *rises])
+        self.below = self._room("x", "bottom")
+        self.below += self._lay_bars(width)
+        self.below += self._lay_legends(width)
+
+    def place(self, x: np.ndarray, y: np.ndarray, size: tuple[float, float]) -> None:
+        """Put the plot between the pixels `x` and `y` of a paper. What is outside it keeps its distance."""
+
+        def to(ends: np.ndarray, usual: float, whole: float) -> parts.Mapper:
+            pixels = np.array([ends[0] - 9 * usual, *ends, ends[1] + 9 * usual])
+            return lambda value: round(float(np.interp(value, [-9, 0, 1, 10], pixels / whole)), 6)
+
+        parts.move(self.figure, to(x, USUAL_WIDTH, size[0]), to(y, self.height, size[1]))
+
+    def _lay_bars(self, width: float) -> float:
+        rows: dict[tuple[float, float], float] = {}
+        for bar, traces in colour_bars(self.figure):
+            if not _goes_below(bar):
+                continue
+            if bar.orientation != "h":
+                under = [self.across[each.xaxis or "x"].domain for each in traces if "xaxis" in each]
+                ends = np.array([each or (0, 1) for each in under or [()]])
+                bar.update(x=(ends.min() + ends.max()) / 2, len=np.ptp(ends), lenmode="fraction")
+                bar.update(
+                    orientation="h", thickness=12, xpad=10, ypad=0, tickangle=0, nticks=3 + int(width > 200)
+                )
+                bar.update(xanchor="center", tick0=None, dtick=None)
+            bar.title.update(
+                text=wrapped(bar.title.text, width * (bar.len or 1) + 20), side="bottom", font_size=FONT_SIZE
+            )
+            depth = rows.get((bar.x, bar.len), 0)
+            bar.update(y=-(self.below + depth + 6) / self.height, yanchor="top")
+            ticks = max(text_height(str(label)) for label in bar.ticktext or "0")
+            rows[bar.x, bar.len] = depth + BAR + ticks + text_height(bar.title.text)
+        return max(rows.values(), default=0)
+
+    def _lay_legends(self, width: float) -> float:
+        heights, found = [0.0], legends(self.figure)
+        for name, entries in found.items():
+            legend = self.figure.layout.update({name: {}})[name]
+            inside = all(at is not None and 0 <= at <= 1 for at in (legend.x, legend.y))
+            if inside and "container" not in (legend.xref, legend.yref):
+                continue
+            for entry in entries:
+                entry.name = wrapped(entry.name, self.left + width - 44)
+            names = [label for each in entries for label in _entries(each)]
+            indent = 0 if max(map(text_width, names)) + 44 < width else -self.left / USUAL_WIDTH
+            legend.update(x=legend.x if len(found) > 1 and legend.x else indent, xref="paper", xanchor="left")
+            legend.update(y=-self.below / self.height, yref="paper", yanchor="top")
+            legend.update(orientation="v", tracegroupgap=0, bgcolor="rgba(0,0,0,0)")
+            lines = sum(max(ENTRY, text_height(name)) + 1 for name in names)
+            heights.append(lines + 1.2 * text_height(legend.title.text) + 10)
+        return max(heights)
+
+    def _room(self, letter: str, side: str) -> float:
+        """What the tick labels and titles take on one side."""
+        rooms, far = [0.0], side in ("right", "top")
+        for name, axis in axes(self.figure, letter).items():
+            if axis.visible is False or (axis.side in ("right", "top")) != far:
+                continue
+            labels = self._labels(name, axis)
+            upright = letter == "y" or axis.tickangle
+            ticks = max(map(text_width if upright else text_height, labels), default=0)
+            rooms.append(ticks + 6 + (text_height(axis.title.text) + TITLE_GAP) * bool(axis.title.text))
+        return max(rooms)
+
+    def _named(self, name: str, axis: Any) -> list[str]:
+        """An axis's labels, if they are words that the figure gives."""
+        if axis.ticktext is not None:
+            return list(map(str, axis.ticktext))
+        values = self._values(name)
+        return [] if axis.type == "date" else list(dict.fromkeys(v for v in values if isinstance(v, str)))
+
+    def _labels(self, name: str, axis: Any) -> list[str]:
+        """Its labels, or for numbers one that is as long as plotly's will be."""
+        if axis.showticklabels is False or self._named(name, axis):
+            return [] if axis.showticklabels is False else self._named(name, axis)
+        numbers = [each for each in self._values(name) if isinstance(each, int | float) and np.isfinite(each)]
+        numbers = list(axis.range) if axis.range and None not in axis.range else numbers
+        if axis.type in ("log", "date") or not numbers or not np.ptp(numbers):
+            return ["0.001"]
+        scale = 100 if "%" in (axis.tickformat or "") else 1
+        decimals = max(0, -int(np.floor(np.log10(scale * np.ptp(numbers) / 5))))  # plotly's step is no finer
+        return [f"{scale * end:.{decimals}f}{'%%' * (scale > 1)}" for end in (min(numbers), max(numbers))]
+
+    def _values(self, name: str) -> list[Any]:
+        letter = name[0]
+        own = [each for each in self.figure.data if letter in each and "xaxis" in each]
+        given = [each[letter] for each in own if (each[f"{letter}axis"] or letter) == name]
+        return [value for each in given if each is not None for value in np.ravel(each).tolist()]
+
+    def _needs(self, name: str, axis: Any) -> float:
+        """The length at which an x axis shows every label, and a heat map every printed value."""
+        maps = [each for each in self.figure.select_traces({"type": "heatmap"}) if each.texttemplate]
+        printed = [PRINTED_CELL * np.shape(each.z)[-1] for each in maps if (each.xaxis or "x") == name]
+        named = axis.ticktext is not None and len(axis.ticktext) * parts.label_room(axis)
+        return max([NARROWEST / 2, named, FONT_SIZE * len(self._named(name, axis)), *printed])
+
+
+def _goes_below(bar: Any) -> bool:
+    """All do, but those that their figure has put at some height beside a plot."""
+    return bar.y is None or bar.y < 0
+
+
+def _entries(listed: Any) -> list[str]:
+    if listed.type != "pie":
+        return [listed.name or "trace"]
+    return list(dict.fromkeys(map(str, listed.values if listed.labels is None else listed.labels)))
+
+
+def _state_defaults(figure: go.Figure) -> None:
+    """Write out what plotly would take from the template or from a part's number, which both change."""
+    layout, template = figure.layout, figure.layout.template
+    colours = layout.colorway or template.layout.colorway or qualitative.Plotly
+    for number, trace in enumerate(figure.data):
+        if "xaxis" in trace:
+            trace.update(xaxis=trace.xaxis or "x", yaxis=trace.yaxis or "y")
+        elif key := next((key for key in ("scene", "geo", "subplot") if key in trace), None):
+            trace[key] = trace[key] or next((kind for kind in PLOTS if kind in trace.type), key)
+            box = layout.update({trace[key]: {}})[trace[key]].domain
+            box.x = box.x or (0, 1)
+        plain = "marker" in trace and "color" in trace.marker and trace.marker.color is None
+        if plain and getattr(getattr(trace, "line", None), "color", None) is None:
+            trace.marker.color = colours[number % len(colours)]
+    for pair in sorted({(trace.xaxis, trace.yaxis) for trace in figure.data if "xaxis" in trace}):
+        for own, other in (pair, pair[::-1]):
+            axis = parts.axis_of(figure, own)
+            axis.anchor = axis.anchor or other
+    for scale, _ in parts.colour_scales(figure):
+        scale.colorscale = scale.colorscale or template.layout.colorscale.sequential
+    for item in (*layout.annotations, *layout.shapes, *layout.images):
+        on_paper = "source" in item or not axes(figure, "x")
+        item.update({f"{each}ref": item[f"{each}ref"] or ("paper" if on_paper else each) for each in "xy"})
+    for axis in (*axes(figure, "x").values(), *axes(figure, "y").values()):
+        axis.title.standoff = TITLE_GAP

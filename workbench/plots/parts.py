@@ -1,0 +1,171 @@
+"""The parts of any plotly figure: where they stand, and how many pixels their text takes."""
+
+import base64
+import html
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from workbench.plots.theme import FONT_SIZE, LINE_HEIGHT, WORKING, count_lines
+
+TAG = re.compile("<[^>]*>")
+POINT = re.compile(r"(-?[\d.]+)[ ,]+(-?[\d.]+)")
+Mapper = Callable[[float], float]
+
+
+def copied(figure: go.Figure) -> go.Figure:
+    """A copy whose arrays are arrays. In a figure that was read from JSON they are base64."""
+
+    def decoded(value: Any) -> Any:
+        if isinstance(value, dict) and "bdata" in value:
+            flat = np.frombuffer(base64.b64decode(value["bdata"]), value["dtype"])
+            return flat.reshape([int(size) for size in str(value.get("shape", -1)).split(",")])
+        return {key: decoded(each) for key, each in value.items()} if isinstance(value, dict) else value
+
+    return go.Figure([decoded(trace.to_plotly_json()) for trace in figure.data], figure.layout)
+
+
+def axis_of(figure: go.Figure, name: str) -> Any:
+    """The axis that a trace calls "x2" or "y". It is added to the layout if it is not there."""
+    key = f"{name[0]}axis{name[1:]}"
+    return figure.layout.update({key: {}})[key]
+
+
+def axes(figure: go.Figure, letter: str) -> dict[str, Any]:
+    """The "x" or the "y" axes, by the names that traces call them."""
+    used = [trace[f"{letter}axis"] or letter for trace in figure.data if "xaxis" in trace]
+    listed = [key.replace("axis", "") for key in figure.layout.to_plotly_json() if key[:5] == f"{letter}axis"]
+    return {name: axis_of(figure, name) for name in dict.fromkeys(used + listed)}
+
+
+def colour_scales(figure: go.Figure) -> list[tuple[Any, list[Any]]]:
+    """Each thing that turns numbers to colours (a trace, a marker or a colour axis), with its traces."""
+    found: dict[Any, tuple[Any, list[Any]]] = {}
+    for trace in figure.data:
+        owner = trace.marker if "marker" in trace and "colorbar" in trace.marker else trace
+        if "colorbar" in owner and (owner is trace or np.asarray(owner.color).dtype.kind in "fiu"):
+            scale = figure.layout.update({owner.coloraxis: {}})[owner.coloraxis] if owner.coloraxis else owner
+            found.setdefault(owner.coloraxis or id(trace), (scale, []))[1].append(trace)
+    return list(found.values())
+
+
+def colour_bars(figure: go.Figure) -> list[tuple[Any, list[Any]]]:
+    """Each colour bar that is shown, with its traces. A marker's is shown only on request."""
+    return [
+        (scale.colorbar, traces)
+        for scale, traces in colour_scales(figure)
+        if scale.showscale
+        or (scale.showscale is None and (scale.plotly_name != "marker" or scale.colorbar.to_plotly_json()))
+    ]
+
+
+def legends(figure: go.Figure) -> dict[str, list[Any]]:
+    """The traces and shapes that each legend lists."""
+    traces = [each for each in figure.data if "showlegend" in each and each.showlegend is not False]
+    listed = [each for each in traces if each.showlegend or "colorscale" not in each]
+    listed += [shape for shape in figure.layout.shapes if shape.showlegend]
+    wanted = len(listed) > 1 or any(each.showlegend or each.type == "pie" for each in listed)
+    found: dict[str, list[Any]] = {}
+    for each in listed if figure.layout.showlegend or (figure.layout.showlegend is None and wanted) else []:
+        found.setdefault(each.legend or "legend", []).append(each)
+    return found
+
+
+def move(figure: go.Figure, across: Mapper, upwards: Mapper) -> None:
+    """Map every coordinate that is a fraction of the paper."""
+    layout = figure.layout
+    boxes = [
+        each for each in (*figure.data, *map(layout.__getitem__, layout.to_plotly_json())) if _boxed(each)
+    ]
+    for letter, to, other in (("x", across, upwards), ("y", upwards, across)):
+        for axis in axes(figure, letter).values():
+            axis.domain = [to(end) for end in axis.domain or (0, 1)]
+            axis.position = other(axis.position or 0) if axis.anchor == "free" else None
+        for box in boxes:
+            box.domain[letter] = [to(end) for end in box.domain[letter] or (0, 1)]
+        for bar, _ in colour_bars(figure):
+            if (bar.orientation == "h") == (letter == "x") and bar.lenmode != "pixels":
+                middle, half = 0.5 if bar[letter] is None else bar[letter], (bar.len or 1) / 2
+                bar.len = to(middle + half) - to(middle - half)
+            bar[letter] = to(bar[letter] if bar[letter] is not None else 1.02 if letter == "x" else 0.5)
+        for legend in map(layout.__getitem__, legends(figure)):
+            legend[letter] = to(legend[letter] or 0)
+        for item in (*layout.annotations, *layout.shapes, *layout.images):
+            if item[f"{letter}ref"] == "paper":
+                _move_item(item, letter, to)
+
+
+def _boxed(part: Any) -> bool:
+    """A pie, a table or a polar plot has a box where others have axes."""
+    return hasattr(getattr(part, "domain", None), "x")
+
+
+def _move_item(item: Any, letter: str, to: Mapper) -> None:
+    if f"size{letter}" in item:
+        item[f"size{letter}"] = (item[f"size{letter}"] or 0) * (to(1) - to(0))
+    if "path" not in item:
+        item[letter] = to(0.5 if item[letter] is None else item[letter])
+    elif item[f"{letter}sizemode"] == "pixel":
+        item[f"{letter}anchor"] = to(item[f"{letter}anchor"])
+    elif item.path and letter == "x":
+        item.path = POINT.sub(lambda point: f"{to(float(point[1]))},{point[2]}", item.path)
+    elif item.path:
+        item.path = POINT.sub(lambda point: f"{point[1]},{to(float(point[2]))}", item.path)
+    else:
+        item.update({end: to(item[end]) for end in (f"{letter}0", f"{letter}1")})
+
+
+def text_width(markup: Any) -> float:
+    """About what its longest line takes in Helvetica."""
+
+    def ems(letter: str) -> float:
+        if letter in " .,:;!'|()[]/fijlrtI":
+            return 0.3
+        return 0.95 if letter in "%@mwMW…→" or letter > "−" else 0.7 if letter.isupper() else 0.56
+
+    lines = (html.unescape(TAG.sub("", line)) for line in str(markup).split("<br>"))
+    return FONT_SIZE * max(sum(map(ems, line)) for line in lines)
+
+
+def text_height(markup: str | None) -> int:
+    return LINE_HEIGHT * count_lines(markup) if markup else 0
+
+
+def wrapped(markup: str | None, pixels: float) -> str | None:
+    """`markup` with a line break in place of each space at which a line would grow past `pixels`."""
+    if not markup or text_width(markup) <= pixels:
+        return markup
+    text, *words = re.split(" (?![^<]*>)", markup)
+    for word in words:
+        line = f"{text.rpartition('<br>')[2]} {word.partition('<br>')[0]}"
+        text += f"{' ' if text_width(line) <= pixels else '<br>'}{word}"
+    return text
+
+
+def thin_ticks(axis: Any, pixels: float) -> None:
+    """On an axis `pixels` long, keep as many of the labels as fit side by side, counting from the last."""
+    if axis.ticktext is not None and len(axis.ticktext):
+        step = math.ceil(len(axis.ticktext) * label_room(axis) / max(pixels, 1) - 1e-9)
+        axis.update(
+            tickvals=axis.tickvals[::-step][::-1], ticktext=axis.ticktext[::-step][::-1], overwrite=True
+        )
+
+
+def label_room(axis: Any) -> float:
+    """The length of an x axis that each of its named ticks needs."""
+    if axis.tickangle:
+        return FONT_SIZE * max(count_lines(str(label)) for label in axis.ticktext)
+    return max(map(text_width, axis.ticktext)) + 3
+
+
+def drop_working_titles(figure: go.Figure) -> None:
+    """Remove them, and the room that they took."""
+    layout = figure.layout
+    room = sum(text_height(note.text) for note in layout.annotations if note.name == WORKING and note.y == 1)
+    layout.annotations = [note for note in layout.annotations if note.name != WORKING]
+    if room and layout.height and (layout.margin.t or 0) > room:
+        layout.update(height=layout.height - room, margin_t=layout.margin.t - room)
