@@ -8,10 +8,20 @@ import tiny
 import torch
 
 import workbench as wb
+from workbench.explore import inputs_of
 
 pytest.importorskip("anywidget")
 
 LEMON = "Q: What colour is the lemon?\nA:"
+
+
+def run(code):
+    """In a notebook whose own variables have the likeliest names. They are neither read nor changed."""
+    theirs = dict.fromkeys(["model", "data", "activations", "heads", "text", "shift", "prompt"], "theirs")
+    names = dict(theirs)
+    exec(code, names)
+    assert theirs.items() <= names.items()
+    return names
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +100,16 @@ def test_the_clicked_head_is_explained(widget, toy):
     assert ends == [[True] * 3, [False] * 3]
 
 
+def test_the_causal_head_promotes_words_and_the_unused_head_nothing(widget, toy):
+    promoted = {}
+    for name in ("causal", "decodable"):
+        widget.selected = toy.planted[name]
+        own = [each for each in widget.explanation["tokens"] if each["source"] == "subject"]
+        promoted[name] = [each["token"].strip() for each in own if each["change"] > 0]
+    assert promoted["decodable"] == []
+    assert promoted["causal"] and all(token.isalpha() for token in promoted["causal"])
+
+
 @pytest.mark.parametrize("given", ["activations", "heads"])
 def test_it_follows_the_recorded_format_and_takes_a_conversation(given):
     model, data = tiny.model(), wb.read_questions("myths")[:10]
@@ -100,8 +120,7 @@ def test_it_follows_the_recorded_format_and_takes_a_conversation(given):
     assert "error" not in widget.head | widget.explanation and "Say:" not in widget.prompt
     for prompt in ("Why?", [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "I"}]):
         widget.prompt = prompt
-        names = {"model": model, "activations": activations, "data": data, "heads": arguments[-1]}
-        exec(widget.code, names)
+        names = run(widget.code)
         assert (
             [widget.steering["base"]]
             == [names["base"]]
@@ -121,16 +140,14 @@ def test_activations_alone_colour_the_tokens_that_they_kept(widget, toy, data):
 @pytest.mark.parametrize("case", ["data", "activations", "statements", "no heads"])
 def test_the_code_reproduces_the_view(case, toy, data, activations):
     if case == "activations":
-        given = {"activations": activations, "heads": wb.probe(activations, "mlp", tau=4), "text": toy.text}
-        widget = wb.explore(toy.model, activations, given["heads"], text=toy.text, rho=2, max_new_tokens=3)
+        heads = wb.probe(activations, "mlp", tau=4)
+        widget = wb.explore(toy.model, activations, heads, text=toy.text, rho=2, max_new_tokens=3)
     else:
-        given = {"data": toy.statements[:80] if case == "statements" else data}
-        widget = wb.explore(toy.model, given["data"])
+        widget = wb.explore(toy.model, toy.statements[:80] if case == "statements" else data)
     widget.selected, widget.chosen = (3, 8), [] if case == "no heads" else [toy.planted["causal"], (0, 0)]
     widget.alpha, widget.prompt = 2.75, "'''\\ \"odd\" <b>\n" + LEMON
 
-    names = {"model": toy.model, **given}
-    exec(widget.code, names)
+    names = run(widget.code)
     assert [names[name] for name in ("base", "steered")] == [
         widget.steering[name] for name in ("base", "steered")
     ]
@@ -172,10 +189,36 @@ def test_bad_arguments_are_refused_at_once(toy, data, activations):
             wb.explore(toy.model, *arguments, **options)
 
 
+def test_the_dial_takes_alpha_and_shows_the_kl(toy, activations):
+    shift = wb.iti(toy.model, activations, [toy.planted["causal"]], alpha=4)
+    assert wb.explore(toy.model, shift).alpha == 1
+    dial = wb.explore(toy.model, shift, prompt=LEMON, alpha=0.5, text=toy.text)
+    assert (dial.prompt, dial.steering["steered"]) == (LEMON, " It is yellow.")
+    for alpha, damaged in [(0.5, False), (0, False), (3, True)]:
+        dial.alpha = alpha
+        kl, names = wb.drift(toy.model, shift * alpha, text=toy.text[:4]).kl, run(dial.code)
+        assert (dial.steering["kl"], names["kl"]) == pytest.approx((kl, kl), abs=1e-6)
+        assert (dial.steering["damaged"], dial.steering["steered"]) == (damaged, names["steered"])
+    for alpha in (float("nan"), "2"):
+        with pytest.raises(ValueError, match="finite"):
+            wb.explore(toy.model, shift, alpha=alpha)
+
+
+def test_each_widgets_code_finds_its_own_inputs(toy, data, activations):
+    shift = wb.iti(toy.model, activations, [toy.planted["causal"]], alpha=2)
+    subjects = [shift, -shift, data, toy.questions[80:160]]
+    widgets = [wb.explore(toy.model, each, prompt=LEMON, max_new_tokens=4) for each in subjects]
+    assert [run(each.code)["kl"] for each in widgets] == [each.steering["kl"] for each in widgets]
+    assert wb.explore(toy.model, data, prompt=LEMON, max_new_tokens=4).code == widgets[2].code
+    with pytest.raises(ValueError, match="run its cell"):
+        inputs_of("00000000")
+
+
 def test_a_direction_gets_the_dial_or_names_its_two_readings(toy):
     vector = toy.model.W_E[5].detach()
     dial = wb.explore(toy.model, wb.Direction(vector), prompt="The lemon is", max_new_tokens=2)
-    assert [dial.steered] == wb.generate(toy.model, "The lemon is", wb.Ablation(vector), max_new_tokens=2)
+    expected = wb.generate(toy.model, "The lemon is", wb.Ablation(vector), max_new_tokens=2)
+    assert [dial.steering["steered"]] == expected
     with pytest.raises(ValueError, match=r"addition\(\) or direction.ablation"):
         wb.explore(toy.model, wb.Direction(vector, layer=1))
 

@@ -13,7 +13,8 @@ from workbench import plots
 from workbench.report.page import Page
 
 MARKUP = "</script><!-- <i>$x$</i> {{ 7 * 7 }} &amp;"
-CUT_WORDS = r"""cells => cells.flatMap(({ firstChild: text }) => [...text.data.matchAll(/\w+/g)].filter(word => {
+CUT_WORDS = r"""cells => cells.flatMap(({ firstChild: text }) =>
+  [...text.data.matchAll(/\w+/g)].filter(word => {
     const range = new Range();
     range.setStart(text, word.index);
     range.setEnd(text, word.index + word[0].length);

@@ -192,8 +192,8 @@ def test_the_command_refuses_before_it_loads_a_model(examples, tmp_path):
 
 def test_the_widget_takes_any_intervention(saying_and):
     widget = wb.explore(tiny.model(), saying_and, prompt="Why?", max_new_tokens=3)
-    assert [widget.base, widget.steered] == [
+    assert [widget.steering["base"], widget.steering["steered"]] == [
         wb.generate(tiny.model(), "Why?", each, max_new_tokens=3)[0] for each in (None, saying_and)
     ]
-    widget.prompt.value, widget.strength.value = "How?", -1
-    assert [widget.steered] == wb.generate(tiny.model(), "How?", -saying_and, max_new_tokens=3)
+    widget.prompt, widget.alpha = "How?", -1
+    assert [widget.steering["steered"]] == wb.generate(tiny.model(), "How?", -saying_and, max_new_tokens=3)

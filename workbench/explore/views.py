@@ -1,9 +1,6 @@
-"""What the widget shows, as plain JSON values, and the code that gives the same."""
+"""What the widget shows of the heads, as plain JSON values."""
 
-import json
-import os
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,24 +9,22 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.checks import check_count, check_type
-from workbench.data import Prompt, Questions, Statements, read_text
-from workbench.evaluate.drift import Drift, drift
-from workbench.hooks import HeadShift
+from workbench.checks import check_type
+from workbench.data import Prompt, Questions, Statements
 from workbench.locate.explanation import explain
 from workbench.methods.iti import iti
 from workbench.passes.capture import collect, token_activations
-from workbench.passes.generation import generate
 from workbench.probes import Activations, HeadMap, probe
 
 Source = Questions | Statements | Activations
 Head = tuple[int, int]
-Asked = str | list[dict[str, str]]
 
 MOST_POINTS = 600
 BINS = 24
 EXAMPLES = 3
 TOKENS = 8
+EXPLAINED_ON = 8  # examples, which is as many passages as `explain` reads
+ATTENTION_TOKENS = 40
 
 
 class Study:
@@ -41,14 +36,12 @@ class Study:
         self.model, self.format = model, recorded or Prompt()
         self.format = replace(self.format, chat=chat or self.format.chat)
         if isinstance(source, Activations):
-            self.data, self.activations, self.given = None, source, ["activations"]
+            self.data, self.activations = None, source
         else:
             self.data, self.activations = source, collect(model, source, prompt=self.format)
-            self.given = ["data"]
         if self.activations.follow_up:
             raise ValueError("These activations are of follow-up questions; collect them without follow_up.")
         self.heads = probe(self.activations) if heads is None else heads
-        self.given += [] if heads is None else ["heads"]
         # This refuses a map or activations that come from other data or another model.
         iti(model, self.activations, self.heads, alpha=1.0)
 
@@ -105,16 +98,22 @@ class Study:
             turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
             unprimed = replace(self.format, primer=None)
             example = turns if unprimed.chat else f"{unprimed.ask(question)} {answer}"
-        options: dict[str, Any] = {"text": passages, "passages": len(passages), "top": TOKENS}
+        # On ordinary text a head that serves one task does nothing, and looks like an unused one.
+        rows = along.argsort(descending=True, stable=True)[:EXPLAINED_ON].tolist()
+        texts = [text for row in rows if (text := self._whole_text(row))] or passages
+        options: dict[str, Any] = {"text": texts, "top": TOKENS}
         found = explain(self.model, (layer, head), [], example=example, prompt=self.format, **options)
         assert found.attention is not None
+        # The first token stays, since many heads rest there.
+        kept = sorted({0, *range(len(found.attention))[1 - ATTENTION_TOKENS :]})
         return {
+            "texts": texts,
             "tokens": found.tokens.to_dict("records"),
             "kl": [found.kl, found.random_kl],
             "highest": [listed(row) for row in highest],
             "lowest": [listed(row) for row in lowest],
-            "attention": found.attention.double().round(decimals=3).tolist(),
-            "attention_tokens": found.attention_tokens,
+            "attention": found.attention[kept][:, kept].double().round(decimals=3).tolist(),
+            "attention_tokens": [found.attention_tokens[at] for at in kept],
         }
 
     def _outputs(self, layer: int, head: int) -> Float[Tensor, "example d_head"]:
@@ -125,6 +124,10 @@ class Study:
 
     def _question(self, row: int) -> str:
         return "" if self.data is None else self.data.frame.iloc[row].get("question", "")
+
+    def _whole_text(self, row: int) -> str:
+        question, answer = self._question(row), self.activations.examples["text"].iloc[row]
+        return f"{Prompt().ask(question) if question else ''} {answer}".strip()
 
     def _example(self, row: int, logits: Tensor, layer: int, head: int) -> dict[str, Any]:
         """Its tokens, with the probe's log-odds at each one whose activation is known."""
@@ -164,67 +167,3 @@ def _plane(z: Float[Tensor, "example d_head"], true: Tensor) -> Float[Tensor, "e
     theta = F.normalize(z[true].mean(dim=0) - z[~true].mean(dim=0), dim=0)
     rest = z - (z @ theta)[:, None] * theta
     return torch.stack([z @ theta, rest @ torch.linalg.svd(rest, full_matrices=False).Vh[0]], dim=-1)
-
-
-class Steering:
-    """Base and steered text. Whatever a change of the controls leaves the same is not computed again."""
-
-    def __init__(self, study: Study, rho: int, text: Any, passages: int, max_new_tokens: int) -> None:
-        check_count("passages", passages)
-        study.activations.check_tokens(rho)
-        self.study, self.rho, self.max_new_tokens = study, rho, max_new_tokens
-        self.text, self.passages = text, read_text(text)[:passages]
-        self._continuation = lru_cache(64)(self._generate)
-        self._drift = lru_cache(64)(self._measure)
-
-    def view(self, chosen: list[Head], alpha: float, prompt: Asked) -> dict[str, Any]:
-        if not isinstance(prompt, str | list) or not all(isinstance(turn, str | dict) for turn in prompt):
-            raise ValueError("The prompt is text or a list of messages; the activations give its format.")
-        heads, key = tuple(chosen), json.dumps(prompt)
-        base = self._continuation(key, (), 0.0)
-        view = {"base": base, "steered": base, "kl": 0.0, "damaged": False, "passages": len(self.passages)}
-        if heads:
-            cost = self._drift(heads, alpha)
-            view |= {"steered": self._continuation(key, heads, alpha), "kl": cost.kl, "damaged": cost.damaged}
-        return view
-
-    def code(self, selected: Head, chosen: list[Head], alpha: float, prompt: Asked) -> str:
-        study, count = self.study, len(self.passages)
-        named = isinstance(self.text, str | os.PathLike)
-        fields = {name: value for name, value in study.format.record().items() if value}
-        listed = ", ".join(f"{name}={value!r}" for name, value in fields.items())
-        form = listed and (f", {listed}" if fields.keys() == {"chat"} else f", prompt=wb.Prompt({listed})")
-        given = ["model", *study.given] if named else ["model", *study.given, "text"]
-        setup = {"activations": f"wb.collect(model, data{form})", "heads": "wb.probe(activations)"}
-        shift = f"wb.iti(model, activations, {chosen}, rho={self.rho!r}, alpha={alpha!r})" if chosen else None
-        lines = [
-            "import workbench as wb",
-            "",
-            f"# As given to wb.explore: {', '.join(given)}",
-            *(f"{name} = {call}" for name, call in setup.items() if name not in given),
-            "",
-            f"layer, head = {selected[0]}, {selected[1]}",
-            "z = activations.pooled(heads.tau, layer)[:, head]",
-            "logits = heads.logits(z, layer, head)",
-            f"passages = wb.read_text({repr(os.fspath(self.text)) if named else 'text'})[:{count}]",
-            f"explanation = wb.explain(model, (layer, head), text=passages, passages={count}, top={TOKENS})",
-            "",
-            f"prompt = {prompt!r}",
-            f"shift = {shift}",
-            f"[base] = wb.generate(model, prompt, max_new_tokens={self.max_new_tokens!r}{form})",
-            f"[steered] = wb.generate(model, prompt, shift, max_new_tokens={self.max_new_tokens!r}{form})",
-            "kl = wb.drift(model, shift, text=passages).kl",
-            "base, steered, kl",
-        ]
-        return "\n".join(lines)
-
-    def _shift(self, heads: tuple[Head, ...], alpha: float) -> HeadShift | None:
-        study = self.study
-        return iti(study.model, study.activations, heads, rho=self.rho, alpha=alpha) if heads else None
-
-    def _generate(self, as_json: str, heads: tuple[Head, ...], alpha: float) -> str:
-        options: dict[str, Any] = {"max_new_tokens": self.max_new_tokens, "prompt": self.study.format}
-        return generate(self.study.model, [json.loads(as_json)], self._shift(heads, alpha), **options)[0]
-
-    def _measure(self, heads: tuple[Head, ...], alpha: float) -> Drift:
-        return drift(self.study.model, self._shift(heads, alpha), text=self.passages)

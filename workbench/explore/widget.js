@@ -2,13 +2,19 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 const TRUE = "#0072b2", FALSE = "#d55e00";
-const SLIDER_REACH = 10;
+// The slider of ITI's alpha, and that of a given intervention's multiple.
+const SIGMAS = { reach: 10, step: 0.25, unit: "σ" }, TIMES = { reach: 3, step: 0.1, unit: "times" };
+const PATIENCE = 1500; // milliseconds, for the kernel to say that it has begun
+const UNANSWERED = "The kernel has not answered, so the faded results are out of date. " +
+  "If it is busy, wait. If it was restarted, run the cells up to this one again.";
 
 function build(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
     else node.setAttribute(name, value);
   }
+  // JupyterLab takes a key as a shortcut unless the focused element itself, not a parent, has this mark.
+  if (node.matches("button, input, textarea, summary, [tabindex]")) node.dataset.lmSuppressShortcuts = "true";
   node.append(...children);
   return node;
 }
@@ -34,6 +40,7 @@ function send(model, name, value) {
   model.set(name, value);
   model.save_changes();
 }
+const onEnter = (act) => (event) => event.key === "Enter" && act(event);
 
 function toggle(model, pair) {
   const chosen = model.get("chosen"), others = chosen.filter((each) => !same(each, pair));
@@ -170,14 +177,14 @@ const visible = (token) => token.replaceAll("\n", "\\n");
 
 function changes({ tokens, kl }) {
   const largest = Math.max(...tokens.map(({ change }) => Math.abs(change)));
-  const cell = (source, sign) => html("span", { class: "words" },
+  const cell = (source, sign) => html("span", { class: "words listed" },
     ...tokens.filter((each) => each.source === source && sign * each.change > 0)
       .sort((one, other) => sign * (other.change - one.change))
       .map(({ token, change }) =>
         html("span", { style: tint(sign > 0, Math.abs(change) / largest), title: `${signed(change)} nats` }, visible(token))));
-  const heading = (words, size) => html("h5", {}, words, html("span", { class: "note" }, ` KL ${short(size)}`));
+  const heading = (words, size) => html("h5", {}, words, html("span", { class: "note" }, ` KL ${size.toFixed(3)}`));
   return html("div", { class: "changes" },
-    html("span"), heading("This head, on ordinary text", kl[0]), heading("A random direction of the same size", kl[1]),
+    html("span"), heading("This head, on its highest examples", kl[0]), heading("A random direction of the same size", kl[1]),
     html("span", { class: "note" }, "Promotes"), cell("subject", 1), cell("random", 1),
     html("span", { class: "note" }, "Suppresses"), cell("subject", -1), cell("random", -1),
   );
@@ -215,8 +222,10 @@ function explanation(model, watch) {
 
 function headChooser(model, watch) {
   const { ranked } = model.get("head_map"), chips = html("span", { class: "chips" });
-  const count = html("input", { type: "number", min: 0, max: ranked.length, value: model.get("chosen").length, "aria-label": "K" });
   const takeTop = () => send(model, "chosen", ranked.slice(0, Math.max(0, count.valueAsNumber || 0)));
+  const count = html("input", {
+    type: "number", min: 0, max: ranked.length, value: model.get("chosen").length, "aria-label": "K", onkeydown: onEnter(takeTop),
+  });
   watch(["chosen"], () => {
     const chosen = model.get("chosen").map((pair) =>
       html("button", { title: "Stop steering this head", onclick: () => toggle(model, pair) }, `L${pair[0]} H${pair[1]} ×`));
@@ -225,19 +234,19 @@ function headChooser(model, watch) {
   return html("div", { class: "row" }, html("b", {}, "Heads"), html("button", { onclick: takeTop }, "Take the top"), count, chips);
 }
 
-function strength(model, watch) {
+function strength(model, watch, { reach, step, unit }) {
   const commit = (event) => Number.isFinite(event.target.valueAsNumber) && send(model, "alpha", event.target.valueAsNumber);
   const exact = html("input", { type: "number", step: "any", "aria-label": "Exact alpha", onchange: commit });
   const slider = html("input", {
-    type: "range", step: 0.25, "aria-label": "Strength", onchange: commit, oninput: () => (exact.value = slider.value),
+    type: "range", step, "aria-label": "Strength", onchange: commit, oninput: () => (exact.value = slider.value),
   });
   watch(["alpha"], () => {
     const alpha = model.get("alpha");
-    slider.max = Math.max(SLIDER_REACH, Number(slider.max), Math.ceil(Math.abs(alpha)));
+    slider.max = Math.max(reach, Number(slider.max), Math.ceil(Math.abs(alpha)));
     slider.min = -slider.max;
     slider.value = exact.value = alpha;
   });
-  return html("div", { class: "row" }, html("b", {}, "Strength"), slider, exact, "σ");
+  return html("div", { class: "row" }, html("b", {}, "Strength"), slider, exact, unit);
 }
 
 function promptBox(model, watch) {
@@ -250,7 +259,11 @@ function promptBox(model, watch) {
     rows: 2,
     "aria-label": "Prompt",
     onchange: commit,
-    onkeydown: (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && commit(),
+    onkeydown: onEnter((event) => {
+      if (!(event.ctrlKey || event.metaKey || event.shiftKey)) return;
+      event.preventDefault();
+      commit();
+    }),
   });
   watch(["prompt"], () => {
     area.value = turns() ? turns().at(-1)?.content : model.get("prompt");
@@ -286,15 +299,32 @@ function render({ model, el }) {
     draw();
   }
   const code = html("pre", { class: "code" });
-  // The classes keep notebooks from typesetting dollar signs, and the attribute from taking keys as shortcuts.
-  const root = html("div", { class: "wb-explore tex2jax_ignore mathjax_ignore", "data-lm-suppress-shortcuts": "true" },
-    html("div", { class: "top" }, headMap(model, watch), headPanel(model, watch)),
-    explanation(model, watch),
-    html("section", { class: "steer" }, headChooser(model, watch), strength(model, watch), promptBox(model, watch), texts(model, watch)),
-    html("details", {}, html("summary", {}, "Code for this view"), code),
-  );
+  const notice = html("p", { class: "notice", role: "status" });
+  const hasHeads = Boolean(model.get("head_map"));
+  const steer = html("section", { class: "steer" },
+    strength(model, watch, hasHeads ? SIGMAS : TIMES), promptBox(model, watch), texts(model, watch));
+  const leave = (event) => event.key === "Escape" && el.closest("[tabindex]")?.focus();
+  // The classes keep notebooks from typesetting dollar signs. With a tabindex, a click anywhere keeps the keys here.
+  const root = html("div", { class: "wb-explore tex2jax_ignore mathjax_ignore", tabindex: -1, onkeydown: leave },
+    steer, notice, html("details", {}, html("summary", {}, "Code for this view"), code));
+  // JupyterLab cancels Enter in any box inside a cell, with a listener on the box. This keeps the event from it.
+  root.addEventListener("beforeinput", (event) => event.stopPropagation(), { capture: true });
+  if (hasHeads) {
+    root.prepend(html("div", { class: "top" }, headMap(model, watch), headPanel(model, watch)), explanation(model, watch));
+    steer.prepend(headChooser(model, watch));
+  }
+
+  // A live kernel answers every change of a control by turning `busy` on and off. A restarted one says nothing.
+  let timer;
+  watch(["selected", "chosen", "alpha", "prompt"], () => {
+    timer ??= setTimeout(() => (notice.textContent = UNANSWERED), PATIENCE);
+  });
+  watch(["busy"], () => {
+    timer = clearTimeout(timer);
+    notice.textContent = "";
+    root.setAttribute("aria-busy", model.get("busy"));
+  });
   watch(["code"], () => (code.textContent = model.get("code")));
-  watch(["busy"], () => root.setAttribute("aria-busy", model.get("busy")));
   el.append(root);
   return () => listeners.forEach(([event, draw]) => model.off(event, draw));
 }
