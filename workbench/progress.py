@@ -7,13 +7,36 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, ClassVar, Self
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 QUIET_SECONDS = 2  # a shorter stage is not shown
 REDRAW_SECONDS = 0.1
 FORMAT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
 
 _outermost: ContextVar["Stage | None"] = ContextVar("outermost", default=None)
+
+
+class _CellOutput:
+    """A line of text under a notebook's cell, gone when the bar ends. A widget would be saved as an error."""
+
+    encoding = "utf-8"
+    _handle: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        shown = {"text/plain": text.strip()} if text.strip() else {}
+        if self._handle is not None:
+            self._handle.update(shown, raw=True)
+        elif shown:
+            self._handle = display(shown, raw=True, display_id=True)
+
+
+def bar(*args: Any, **options: Any) -> tqdm:
+    """A `tqdm` that suits a terminal or a notebook."""
+    if "ipykernel" in sys.modules:
+        options |= {"file": _CellOutput(), "ncols": 90, "position": 0}
+    return tqdm(*args, **options)
 
 
 class Stage:
@@ -35,7 +58,7 @@ class Stage:
             if sys.stderr.isatty() or "ipykernel" in sys.modules:
                 options = {"bar_format": FORMAT, "delay": QUIET_SECONDS, "leave": False, "miniters": 0}
                 options |= {"mininterval": REDRAW_SECONDS, "smoothing": 0, "disable": False}
-                self._bar = tqdm(desc=self.stage, total=self.total, **options)
+                self._bar = bar(desc=self.stage, total=self.total, **options)
         return self
 
     def __exit__(self, *_: object) -> None:

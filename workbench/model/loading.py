@@ -21,6 +21,7 @@ from workbench.checks import check_choice
 from workbench.model import architecture, sources
 from workbench.model.classes import Model, check_model, has_hooked_transformer
 from workbench.model.tokenizer import correct_tokenizer, saved_ends
+from workbench.progress import bar
 
 DEFAULT, DEFAULT_HOOKED = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
@@ -181,7 +182,8 @@ def _hooked(name: str, plain: Any, dtype: torch.dtype, device: str | None, **opt
 def quietly() -> Iterator[None]:
     """While weights load, their bar shows only if that is slow, and no notice goes to standard output."""
     set_hook, late = transformers.logging.set_tqdm_hook, {"delay": 5, "leave": False}
-    earlier_hook = set_hook(lambda make_bar, args, options: make_bar(*args, **options | late))
+    late |= {} if transformers.logging.is_progress_bar_enabled() else {"disable": True}
+    earlier_hook = set_hook(lambda _, args, options: bar(*args, **options | late))
     try:
         with redirect_stdout(sys.stderr):
             yield
