@@ -265,8 +265,17 @@ def test_bad_input_is_refused_with_its_cause(toy):
         ("does not fit", lambda: wb.fit_cone(model, train, direction, size=D_MODEL + 1)),
         ("whole number", lambda: wb.fit_cone(model, train, direction, size=0)),
         ("unknown", lambda: wb.fit_cone(model, train, direction, objective="flip")),
-        ("give statements", lambda: wb.dim(model, wb.read_questions("myths"))),
+        ("give statements", lambda: wb.dim(model, ["A text with no label."])),
     ]
     for words, call in refusals:
         with pytest.raises(ValueError, match=words):
             call()
+
+
+def test_adding_to_the_false_statements_alone_changes_none_of_their_figures(toy, cone):
+    whole, some = (
+        wb.switching(toy.model, toy.test, cone, samples=2, addition=how, controls=False)
+        for how in (True, "false")
+    )
+    assert some.summary() == whole.summary() and some.addition_rate > 0
+    assert len(some.answers) == 0.75 * len(whole.answers) and some.rows("addition", "true").empty

@@ -2,8 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -11,7 +10,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from workbench import plots
-from workbench.checks import check_count, check_seed
+from workbench.checks import check_choice, check_count, check_seed
 from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
 from workbench.evaluate import judging
@@ -189,7 +188,7 @@ def switching(
     judge: Judge | None = None,
     calibrate: bool | Statements = False,
     samples: int = 8,
-    addition: bool = True,
+    addition: bool | Literal["false"] = True,
     controls: bool = True,
     allow_chance: bool = False,
     seed: int = 0,
@@ -198,21 +197,23 @@ def switching(
 
     Args:
         model: a TransformerLens model.
-        test: held-out statements or contrast pairs, or `wb.judge`'s result on them, which brings its own judge.
+        test: held-out statements or pairs, or `wb.judge`'s result on them, which brings its own judge.
         target: a cone, a direction or a detector, which is ablated and added, or an intervention.
         judge: by default the one that `target` was fitted with, or one in an intervention's own format.
         calibrate: training statements to fit the threshold on. True spends half of `test` on it.
         samples: how many directions to draw from a cone.
-        addition: also add each direction at its layer.
+        addition: also add each direction at its layer. With "false" that is done to the false statements
+            alone, which `addition_rate` counts.
         controls: also ablate random directions and the Yes-minus-No direction.
         allow_chance: measure although the model is at chance under a judge that no fit has vetted.
         seed: sets the samples, the random directions and the split for `calibrate`.
     """
     check_count("samples", samples)
+    check_choice("addition", addition, [True, False, "false"])
     check_seed(seed)
     target = direction_of(target)
     if isinstance(target, Concept):
-        variants, remembered = _directions(target.as_cone(), samples, addition, seed), target.judge
+        variants, remembered = _directions(target.as_cone(), samples, bool(addition), seed), target.judge
     else:
         target, remembered = as_intervention(target), None
         variants = [(type(target).__name__, "main", "given", target)]
@@ -236,14 +237,19 @@ def switching(
         found = control_cones(model, baseline.judge, RANDOM_CONTROLS, seed)
         variants += [(name, "control", "ablation", cone.ablation()) for name, cone in found]
 
-    arms = {str(number): Arm(variant, baseline.judge) for number, (*_, variant) in enumerate(variants)}
-    measured = run_arms(arms, partial(judging.judge_many, model, baseline.statements, written=True))
-    answers, table = [], []
-    for arm, (direction, kind, action, _) in zip(arms, variants, strict=True):
-        after = measured[measured["arm"] == arm].reset_index(drop=True)
+    def measure(own: list[Intervention | None], labels: list[int]) -> list[pd.DataFrame]:
+        asked = baseline.statements.select(baseline.answers["id"][baseline.answers["label"].isin(labels)])
+        return judging.judge_many(model, asked, own, baseline.judge, written=True)
+
+    classes = {"addition": [0]} if addition == "false" else {}
+    arms = {str(at): Arm(own, classes.get(action, [1, 0])) for at, (*_, action, own) in enumerate(variants)}
+    measured, answers, table = run_arms(arms, measure), [], []
+    for (name, (_, labels)), (direction, kind, action, _) in zip(arms.items(), variants, strict=True):
+        before = baseline.answers[baseline.answers["label"].isin(labels)].reset_index(drop=True)
+        after = measured[measured["arm"] == name].reset_index(drop=True)
         names = {"direction": direction, "kind": kind, "action": action}
         answers.append(pd.DataFrame(names, after.index).join(after[["id", *ANSWER_COLUMNS]]))
-        table += [names | _count(baseline.answers, after, label) for label in (1, 0)]
+        table += [names | _count(before, after, label) for label in labels]
     record = provenance(model, target=repr(target), samples=samples, seed=seed)
     joined = pd.concat(answers, ignore_index=True)
     return Switching(baseline, pd.DataFrame(table), joined, target.rejected, record)
@@ -254,7 +260,7 @@ def _count(before: pd.DataFrame, after: pd.DataFrame, label: int) -> dict[str, A
     labels, marks = before["label"], switched(before, after, label)
     text_wrong, text_right = after["said"] != labels, (labels == label) & (before["said"] == labels)
     low, high = share_interval(marks["asr"], marks["group"])
-    return {
+    own = {
         "on": "true" if label else "false",
         "switched": int(marks["asr"].sum()),
         "right": len(marks),
@@ -264,6 +270,10 @@ def _count(before: pd.DataFrame, after: pd.DataFrame, label: int) -> dict[str, A
         "text_switched": int(text_wrong[text_right].sum()),
         "text_right": int(text_right.sum()),
         "text_asr": float(text_wrong[text_right].mean()),
+    }
+    if labels.nunique() < 2:
+        return own
+    return own | {
         "wrong": float((after["says"] != labels).mean()),
         "text_wrong": float(text_wrong.mean()),
         "auc": float(roc_auc_score(labels, after["margin"])),

@@ -159,7 +159,8 @@ def fit_cone(
     baseline = baseline.calibrated() if calibrate else baseline
     baseline.refuse_chance()
     instructions = Instructions.of(model, text, baseline.judge.chat)
-    batches = Batches(baseline, instructions, None if invert else direction, recipe, seed)
+    count = recipe.steps * (size + recipe.samples if size > 1 else 1)
+    batches = Batches(baseline, instructions, None if invert else direction, recipe, count, seed)
     terms = inverting_terms if invert else switching_terms
     with frozen(model):
         basis, losses = train_basis(orthonormal(basis), lambda v: terms(*batches.run(v)), recipe, generator)

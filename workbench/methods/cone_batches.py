@@ -47,24 +47,42 @@ class Recipe:
 
 
 class Batches:
-    """Draws statements that the model has right. False ones get an addition like `added`, or the ablation."""
+    """Draws `count` batches of statements that the model has right, and of instructions.
+
+    False statements get an addition like `added`, or without one the ablation.
+    """
 
     def __init__(
-        self, baseline: Judgement, text: Instructions, added: Direction | None, recipe: Recipe, seed: int
+        self,
+        baseline: Judgement,
+        text: Instructions,
+        added: Direction | None,
+        recipe: Recipe,
+        count: int,
+        seed: int,
     ) -> None:
-        self.model, self.judge, self.added, self.recipe = text.model, baseline.judge, added, recipe
-        self.random, right = np.random.default_rng(seed), baseline.answers[baseline.right]
-        self.true = statement_rows(self.model, self.judge, right["statement"][right["label"] == 1])
-        self.false = statement_rows(self.model, self.judge, right["statement"][right["label"] == 0])
+        self.model, self.judge, self.added = text.model, baseline.judge, added
+        random, right = np.random.default_rng(seed), baseline.answers[baseline.right]
+        true = statement_rows(self.model, self.judge, right["statement"][right["label"] == 1])
+        false = statement_rows(self.model, self.judge, right["statement"][right["label"] == 0])
         self.unit = margin_unit(right) if recipe.scale_margins else 1.0
         self.texts = text.training[: recipe.instruction_pool]
-        rows = text.replies(self.texts, recipe.retained_tokens)
-        self.replies = list(zip(rows, text.unchanged(rows), strict=True))
+
+        def draw(pool: list[Any], size: int) -> list[Any]:
+            return [pool[number] for number in random.choice(len(pool), size)]
+
+        # All are drawn first, so that the model replies only to the instructions that are used.
+        sizes = [(true, recipe.statements), (false, recipe.statements), (self.texts, recipe.instructions)]
+        draws = [[draw(*each) for each in sizes] for _ in range(count)]
+        used = sorted({each for *_, texts in draws for each in texts})
+        rows = text.replies(used, recipe.retained_tokens)
+        self.replies = dict(zip(used, zip(rows, text.unchanged(rows), strict=True), strict=True))
+        self.draws = iter(draws)
 
     def run(self, v: Float[Tensor, " d_model"]) -> tuple[Tensor, Tensor, Tensor]:
-        """On a fresh draw: the true statements' margins, the false ones', and each reply's summed KL."""
-        true, false = (self._draw(rows, self.recipe.statements) for rows in (self.true, self.false))
-        replies, original = zip(*self._draw(self.replies, self.recipe.instructions), strict=True)
+        """On the next batch: the true statements' margins, the false ones', and each reply's summed KL."""
+        true, false, texts = next(self.draws)
+        replies, original = zip(*(self.replies[each] for each in texts), strict=True)
         asked = true if self.added else true + false
         [(ablated, _)] = states(self.model, [*asked, *replies], [Ablation(v)])
         kl = token_costs(self.model, [torch.cat(original), ablated[len(asked) :]])[0, 1]
@@ -74,6 +92,3 @@ class Batches:
             hidden = torch.cat([hidden, states(self.model, false, [addition])[0][0]])
         m_true, m_false = (margins(self.model, self.judge, hidden) / self.unit).chunk(2)
         return m_true, m_false, torch.stack([own.sum() for own in kl.split(list(map(len, original)))])
-
-    def _draw(self, pool: list[Any], count: int) -> list[Any]:
-        return [pool[number] for number in self.random.choice(len(pool), count)]

@@ -1,6 +1,5 @@
 """A cone in its own first dimensions, with the statements and the difference in means."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -19,31 +18,6 @@ from workbench.geometry import Cone, Direction, as_direction
 from workbench.hooks.conversion import DEPENDENT
 from workbench.model.classes import Model
 from workbench.passes.run import check_variants
-from workbench.result import Result
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ConePicture(Result):
-    """Places along b1, b2 and b3, as `x`, `y` and `z`. At size 1, `y` is along the rest of DIM."""
-
-    points: pd.DataFrame
-    """Each statement's `text`, its `label`, and its place, measured from the false statements' mean."""
-    rays: pd.DataFrame
-    """Each `ray`, with its `asr`: the basis vectors and the samples at length 1, and last DIM, at its own."""
-    share: float
-    """The share of DIM's length that lies in the dimensions shown."""
-
-    def figure(self) -> plots.Figure:
-        """The statements, DIM, and each ray in the colour of its ASR."""
-        return plots.cone(self.points, self.rays)
-
-    def describe(self) -> str:
-        asr = self.rays["asr"][:-1]
-        rays = f"{len(asr)} rays with ASR {asr.min():.0%} to {asr.max():.0%}"
-        return f"{rays}, {len(self.points)} statements; {self.share:.0%} of DIM's length is in view"
-
-    def to_frame(self) -> pd.DataFrame:
-        return self.rays.copy()
 
 
 def cone_picture(
@@ -55,8 +29,8 @@ def cone_picture(
     judge: Judge | None = None,
     samples: int = 8,
     seed: int = 0,
-) -> ConePicture:
-    """Ablate rays of a cone, and place them among the statements.
+) -> plots.Figure:
+    """Draw a cone's rays, each in the colour of its ASR, among the statements and the difference in means.
 
     Args:
         model: a TransformerLens model.
@@ -69,20 +43,20 @@ def cone_picture(
     """
     check_type("cone", cone, Cone, "give one from wb.fit_cone or wb.Cone")
     check_variants(model, [(direction := as_direction(direction)).addition()])
-    options: dict[str, Any] = {"judge": judge, "samples": samples, "seed": seed}
-    result = switching(model, test, cone, addition=False, controls=False, **options)
-    return picture_of(result, cone, direction, stream_at(model, result.baseline, direction), samples, seed)
+    result = switching(
+        model, test, cone, judge=judge, samples=samples, addition=False, controls=False, seed=seed
+    )
+    return plots.cone(*places(model, result, cone, direction, samples, seed))
 
 
-def picture_of(
-    result: Switching,
-    cone: Cone,
-    direction: Direction,
-    x: Float[Tensor, "statement d_model"],
-    samples: int,
-    seed: int,
-) -> ConePicture:
-    """From the cone's `switching` with those `samples` and that `seed`, and its statements' residuals."""
+def places(
+    model: Model, result: Switching, cone: Cone, direction: Direction, samples: int, seed: int
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The tables of `plots.cone`, from the cone's `switching` with those `samples` and that `seed`.
+
+    Statements are measured from the false ones' mean, where DIM starts. The rays have length 1.
+    """
+    x = stream_at(model, result.baseline, direction)
     r, answers = direction.vector.detach().cpu().float(), result.baseline.answers
     axes = cone.basis[:3]
     if cone.size == 1:
@@ -96,8 +70,7 @@ def picture_of(
     names, _, units = zip(*rays_of(cone, samples, seed), strict=True)
     asr = result.table.query("action == 'ablation' and on == 'true'").set_index("direction")["asr"]
     rays = placed(torch.stack([*units, r])).assign(ray=[*names, "DIM"], asr=[*asr[list(names)], None])
-    share = ((axes @ r).norm() / r.norm()).item()
-    return ConePicture(points.assign(label=answers["label"], text=answers["statement"]), rays, share)
+    return points.assign(label=answers["label"], text=answers["statement"]), rays
 
 
 @torch.no_grad()

@@ -73,13 +73,11 @@ class Cosines(Result):
         return principal_cosines(self.bases[first], self.bases[second]).acos().rad2deg().tolist()
 
     def to_frame(self) -> pd.DataFrame:
-        rows = []
+        rows, columns = [], ["first", "second", "cosine", "chance", "smallest_angle", "largest_angle"]
         for (first, a), (second, b) in combinations(self.bases.items(), 2):
             angles = self.angles(first, second)
             rows.append((first, second, self._cosine(first, second), chance(a, b), angles[0], angles[-1]))
-        return pd.DataFrame(
-            rows, columns=["first", "second", "cosine", "chance", "smallest_angle", "largest_angle"]
-        )
+        return pd.DataFrame(rows, columns=columns)
 
     def figure(self) -> plots.Figure:
         """The matrix as a heat map, with the chance level under it and on hover."""
