@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import tiny
 import torch
@@ -58,9 +60,24 @@ def test_a_long_pattern_is_whole_and_tokens_stay_text():
     found = wb.attention(tiny.model(), "<img src=x>$y$ " * 8, [(1, 0)])
     [tokens], figure = found.tokens, found.figure()
     assert figure.data[0].z.shape == (len(tokens), len(tokens)) and len(tokens) > 60
-    assert len(figure.layout.xaxis.ticktext) <= 24 and figure.layout.xaxis.tickvals[-1] == len(tokens) - 1
+    assert len(figure.layout.xaxis.ticktext) <= 32 and figure.layout.xaxis.tickvals[-1] == len(tokens) - 1
     shown = [*figure.layout.xaxis.ticktext, *figure.layout.yaxis.ticktext, *figure.data[0].customdata[-1]]
     assert not {"<", "$"} & set("".join(shown)) and "><<" not in found._repr_html_()
+
+
+@pytest.mark.slow
+def test_pointing_at_a_token_shows_where_it_looks():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chrome := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chrome is absent: install chromium")
+    view = wb.attention(wb.toy().model, "The frog is green. The lemon is", [toy_weights.FACT_HEAD])
+    darkest = """all => all.filter(own => getComputedStyle(own).backgroundColor.match(/0[.]7\\d*[)]$/))
+        .map(own => own.textContent)"""
+    with playwright.sync_playwright() as driver, driver.chromium.launch(executable_path=chrome) as browser:
+        (page := browser.new_page()).set_content(view._repr_html_())
+        assert page.locator("span").evaluate_all(darkest) == [" lemon"]
+        page.get_by_text("green").hover()
+        assert page.locator("span").evaluate_all(darkest) == [" frog"]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +87,7 @@ def test_a_long_pattern_is_whole_and_tokens_stay_text():
         (lambda m: wb.attention(m, ["a " * 200] * 400), "GB; give heads="),
         (lambda m: wb.attention(m, PROMPTS).figure(2), "prompt=2"),
         (lambda m: wb.head_scores(m, "copy"), "kind='copy' is unknown"),
-        (lambda m: wb.head_scores(m, "induction", "No"), "repeats no token"),
+        (lambda m: wb.head_scores(m, "induction", "No"), "repeats none"),
     ],
 )
 def test_bad_input_is_refused(call, message):

@@ -107,6 +107,24 @@ def test_processed_weights_give_the_same_shares(family):
     assert processed.total == pytest.approx(raw.total, abs=1e-3)
 
 
+@pytest.mark.skipif(not tiny.HOOKED, reason="only HookedTransformer builds one")
+def test_a_model_of_attention_alone_has_no_mlps_share():
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+
+    sizes = dict(n_layers=2, d_model=32, d_head=8, n_ctx=64, d_vocab=600, attn_only=True, device="cpu")
+    model = HookedTransformer(
+        HookedTransformerConfig(**sizes, normalization_type=None), tiny.reference("gpt2")[1]
+    )
+    found = wb.attribute(model, "Nobody knew", answers=(300, 301))
+    embedded = model.run_with_cache(torch.tensor([tiny.reference("gpt2")[1]("Nobody knew").input_ids]))[1][
+        "resid_pre", 0
+    ]
+    assert found.rest == pytest.approx(
+        (embedded[0, -1] @ (model.W_U[:, 300] - model.W_U[:, 301])).item(), abs=1e-5
+    )
+    assert not found.mlps.any() and wb.readers(model, PROMPTS, VECTOR, answers=ANSWERS).mlps is None
+
+
 @pytest.mark.parametrize("family", families.SLOW)
 def test_another_family_is_refused_by_name(family):
     with pytest.raises(ValueError, match=f"norms and scales of {tiny.CONFIGS[family][0]}"):

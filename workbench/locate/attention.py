@@ -11,6 +11,7 @@ The mean is over the queries that have such a key.
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -36,7 +37,7 @@ Head = tuple[int, int]
 KINDS = {"previous": "Previous-token", "duplicate": "Duplicate-token", "induction": "Induction"}
 RANDOM_TEXTS, RANDOM_TOKENS = 4, 50
 MOST_WEIGHTS = 2**28  # 1 GB of patterns
-SHOWN_HEADS = 6
+SHOWN_HEADS = 12
 
 
 def wanted_keys(kind: str, t: Int[Tensor, " pos"]) -> Bool[Tensor, "query key"]:
@@ -46,9 +47,7 @@ def wanted_keys(kind: str, t: Int[Tensor, " pos"]) -> Bool[Tensor, "query key"]:
     return keys[kind] & (k < q)
 
 
-def score(
-    pattern: Float[Tensor, "head query key"], keys: Bool[Tensor, "query key"]
-) -> Float[Tensor, " head"]:
+def score(keys: Bool[Tensor, "query key"], layer: int, pattern: Float[Tensor, "head query key"]) -> Tensor:
     return (pattern * keys).sum(dim=(1, 2)) / keys.any(dim=1).sum()
 
 
@@ -89,7 +88,7 @@ class Attention(Result):
     """The prompts' format."""
 
     def figure(self, prompt: int = 0) -> plots.Figure:
-        """A heat map for each head. Of more than six, those that look most past the first and their own token.
+        """A heat map for each head. Of more than 12, those that look most at other tokens than the first.
 
         Args:
             prompt: the number of the prompt to draw.
@@ -107,8 +106,8 @@ class Attention(Result):
         return pd.DataFrame(rows, columns=["prompt", "layer", "head", "position", "token", "weight"])
 
     def describe(self) -> str:
-        shown = f"{len(self._shown(0))} of {len(self.heads)} heads"
-        return f"{shown} are drawn, on one of {len(self.tokens)} prompts"
+        longest = max(map(len, self.tokens))
+        return f"{len(self.heads)} heads x {len(self.tokens)} prompts of up to {longest} tokens"
 
     def _shown(self, prompt: int) -> dict[str, np.ndarray]:
         patterns = self.patterns[prompt]
@@ -117,7 +116,9 @@ class Attention(Result):
         return {"Head {}.{}".format(*self.heads[at]): patterns[at].numpy() for at in shown}
 
     def _repr_html_(self) -> str:
-        return f"<p><b>Attention</b>: {self.describe()}</p>{attention_html(self._shown(0), self.tokens[0])}"
+        shown = self._shown(0)
+        title = f"<b>Attention</b> of {len(shown)} of {len(self.heads)} heads on the first prompt"
+        return f"<p>{title}. Point at any token.</p>{attention_html(shown, self.tokens[0])}"
 
 
 @torch.no_grad()
@@ -145,9 +146,7 @@ def attention(
     chosen = checked_heads(np.ndindex(shape) if heads is None else heads, *shape)
     asked = Asked(model, prompts, None, judge, Prompt.of(prompt, **shorthand))
     if (size := len(chosen) * sum(len(row.ids) ** 2 for row in asked.rows)) > MOST_WEIGHTS:
-        raise ValueError(
-            f"These patterns need {size / 2**28:.1f} GB; give heads=, or fewer or shorter prompts."
-        )
+        raise ValueError(f"These patterns need {size / 2**28:.1f} GB; give heads=, or less text.")
     patterns, tokens = zip(*(patterns_of(model, row.ids, chosen) for row in asked.rows), strict=True)
     record = provenance(model, **asked.prompt.record())
     return Attention(list(patterns), chosen, list(tokens), record, prompt=asked.prompt)
@@ -161,7 +160,7 @@ def head_scores(model: Model, kind: str, prompts: Prompts | None = None, *, seed
         model: a TransformerLens model.
         kind: "previous" (the token before), "duplicate" (an earlier copy of the current token) or
             "induction" (the token after such a copy).
-        prompts: texts or conversations to score on. By default, four runs of 50 random tokens, each said twice.
+        prompts: texts or conversations. By default, four runs of 50 random tokens, each said twice.
         seed: draws those tokens.
     """
     check_model(model)
@@ -174,13 +173,8 @@ def head_scores(model: Model, kind: str, prompts: Prompts | None = None, *, seed
         texts = [row.ids for row in Asked(model, prompts, None, None, Prompt()).rows]
     keys = [wanted_keys(kind, torch.from_numpy(ids)) for ids in texts]
     if not all(own.any() for own in keys):
-        raise ValueError(
-            f"A prompt is too short or repeats no token, so it has no {kind} score; leave prompts out."
-        )
-    scores = [
-        by_layer(model, ids, lambda _, pattern, own=own: score(pattern, own))
-        for ids, own in zip(texts, keys, strict=True)
-    ]
+        raise ValueError(f"A prompt has one token or repeats none, so it has no {kind} score.")
+    scores = [by_layer(model, ids, partial(score, own)) for ids, own in zip(texts, keys, strict=True)]
     by_head = torch.stack([torch.stack(own) for own in scores])
     return UnitMap(by_head, None, f"{KINDS[kind]} score", provenance(model, kind=kind, seed=int(seed)))
 

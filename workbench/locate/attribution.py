@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.checks import check_count, check_size
-from workbench.data import Prompt, Shorthand
+from workbench.data import Prompt, Shorthand, Statements
 from workbench.data.judge import SLOT, Judge
 from workbench.geometry import Direction, as_direction
 from workbench.hooks import residual_site, site_name, z_site
@@ -90,7 +90,7 @@ def attribute(
     """
     check_model(model)
     check_linear(model)
-    if (onto is None) == (answers is None and (judge is None or onto is not None)):
+    if (answers is None and judge is None) if onto is None else answers is not None:
         raise ValueError("Give answers= or judge= to attribute a margin, or else onto= for a direction.")
     given = None if prompt is None and not shorthand else Prompt.of(prompt, **shorthand)
     depth = layers = model.cfg.n_layers
@@ -134,9 +134,7 @@ def margins(model: Model, hidden: Tensor, answers: Int[Tensor, "read 2"]) -> Flo
 
 def checked_direction(model: Model, thing: Any) -> Direction:
     if isinstance(thing, Detector) and thing.head is not None:
-        raise ValueError(
-            "This detector reads one head, and not the residual stream; fit it with site='resid'."
-        )
+        raise ValueError("This detector reads one head, and not the stream; fit it with site='resid'.")
     direction = as_direction(thing)
     check_size(direction.vector, (model.cfg.d_model,))
     check_origin(direction.provenance, model, "This direction")
@@ -145,37 +143,34 @@ def checked_direction(model: Model, thing: Any) -> Direction:
     return direction
 
 
-def as_fitted(
-    model: Model, prompts: Prompts, direction: Direction, judge: Judge | None, given: Prompt | None
-) -> Asked:
-    """The prompts in the `given` judge or format, or else in the direction's own."""
-    own = direction.judge if judge is None and given is None else None
-    if own:
-        before, _, after = own.prompt.partition(SLOT)
-        bare = [
-            isinstance(each, str) and not (each.startswith(before) and each.endswith(after))
-            for each in listed(prompts)
-        ]
-        if not any(bare):  # conversations, or statements that are in the judge's prompt already
-            return Asked(model, prompts, (own.yes, own.no), None, own.format)
-    judge = judge or own
-    return Asked(model, prompts, None, judge, given or (None if judge else direction.prompt) or Prompt())
+def as_fitted(model: Model, prompts: Prompts, direction: Direction) -> Asked:
+    """The prompts in the direction's own format, and as statements in its judge's prompt if it has one."""
+    if (judge := direction.judge) is None:
+        return Asked(model, prompts, None, None, direction.prompt or Prompt())
+    before, _, after = judge.prompt.partition(SLOT)
+    prompts = listed(prompts.frame["statement"] if isinstance(prompts, Statements) else prompts)
+    if all(not isinstance(own, str) or (own.startswith(before) and own.endswith(after)) for own in prompts):
+        return Asked(model, prompts, (judge.yes, judge.no), None, judge.format)  # they are whole prompts
+    return Asked(model, prompts, None, judge, Prompt())
 
 
 def _where_fitted(
     model: Model, prompts: Prompts, onto: Any, direction: Direction, judge: Judge | None, given: Prompt | None
 ) -> tuple[list[Row], Prompt]:
     """Rows that read a detector's last tokens, or a direction's position."""
-    if judge or direction.judge or direction.prompt is None:
-        asked = as_fitted(model, prompts, direction, judge, given)
-        rows, prompt = [replace(row, read=range(len(row.ids))) for row in asked.rows], asked.prompt
-    else:  # it was fitted on texts' own tokens, which in chat are not the prompt's last
+    if direction.prompt and not (judge or direction.judge):
         prompt = given or direction.prompt
-        rows = text_rows(model, prompts, prompt)
+        rows = text_rows(model, prompts, prompt)  # the texts' own tokens, which in chat are not the last
+    else:
+        own = judge is None and given is None
+        asked = (
+            as_fitted(model, prompts, direction)
+            if own
+            else Asked(model, prompts, None, judge, given or Prompt())
+        )
+        rows, prompt = [replace(row, read=range(len(row.ids))) for row in asked.rows], asked.prompt
     if isinstance(onto, Detector):
         return [replace(row, read=row.read[-onto.window :]) for row in rows], prompt
     if not all(-len(row.read) <= direction.position < 0 for row in rows):
-        raise ValueError(
-            f"A prompt has no position {direction.position}, counted from its end; give longer ones."
-        )
+        raise ValueError(f"A prompt has no position {direction.position} from its end; give longer ones.")
     return [replace(row, read=row.read[direction.position :][:1]) for row in rows], prompt

@@ -1,6 +1,6 @@
 """The logit lens: put each layer's residual stream through the final norm and the unembedding.
 
-logits_l = W_U norm(x_l),  where x_l is block l's input, and the last x is the last block's output
+(1) logits_l = W_U norm(x_l), where x_l is block l's input, and the last x is the last block's output
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -69,12 +69,10 @@ class LogitLens(Result):
         return first.assign(margin=self.margins.mean(dim=1).flatten().tolist()).reset_index(drop=True)
 
     def describe(self) -> str:
-        steps, steered = (
-            self.margin.diff(),
-            "" if self.steered is None else f", steered {self.steered[-1]:+.3g}",
-        )
-        layer = int(steps.abs().argmax())
-        return f"final margin {self.margin[-1]:+.3g} logits{steered}; block {layer} moves it most, by {steps[layer]:+.3g}"
+        steered = "" if self.steered is None else f", steered {self.steered[-1]:+.3g}"
+        layer = int(self.margin.diff().abs().argmax())
+        most = f"block {layer} moves it most, by {self.margin.diff()[layer]:+.3g}"
+        return f"final margin {self.margin[-1]:+.3g} logits{steered}; {most}"
 
 
 @torch.no_grad()
@@ -104,10 +102,8 @@ def logit_lens(
     """
     check_model(model)
     check_count("top", top, most=model.cfg.d_vocab)
-    asked, decode = (
-        Asked(model, prompts, answers, judge, Prompt.of(prompt, **shorthand)),
-        tokenizer_of(model).decode,
-    )
+    asked = Asked(model, prompts, answers, judge, Prompt.of(prompt, **shorthand))
+    decode = tokenizer_of(model).decode
     variants = check_variants(model, [None, *[intervention] * (intervention is not None)], asked.prompt.chat)
     sites = [residual_site(layer) for layer in range(model.cfg.n_layers)]
     pairs, margins, table = dict(enumerate(asked.answer_ids or [])), [], []

@@ -5,69 +5,41 @@
 (3) to first order in a' - a, D = (a - a') . dm/da, which gives every reader's from one gradient
 """
 
-from functools import partial
+import copy
 from typing import Any, Unpack
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from workbench.checks import check_count
 from workbench.data import Prompt, Shorthand
 from workbench.data.judge import Judge
-from workbench.hooks import site_name
+from workbench.hooks import Ablation, site_name
 from workbench.locate.attribution import as_fitted, checked_direction
-from workbench.locate.patching import margin, paste
+from workbench.locate.patching import Changes, Masks, by_patching, first_order, gradients, unit_masks
 from workbench.locate.prompt_pairs import Answers, Asked, Prompts
 from workbench.locate.unit_maps import UnitMap
 from workbench.model.classes import Model, check_model, recording
 from workbench.model.identity import provenance
-from workbench.passes.pairs import Run, map_texts
-from workbench.progress import Stage
-
-Outputs = dict[str, Float[Tensor, "text pos ..."]]
-Losses = list[Float[Tensor, "text unit"]]
+from workbench.passes.pairs import Run, map_runs
 
 
-def blind_outputs(run: Run, v: Float[Tensor, " d_model"], inputs: list[str], outputs: list[str]) -> Outputs:
+def blinded(run: Run, ablation: Ablation, inputs: list[str], outputs: list[str]) -> Run:
     """Equation 1 for all readers in one pass: each block gets the unchanged run's inputs, less v."""
-
-    def ablated(name: str, activation: Tensor, hook: Any) -> Tensor:
-        x = run.cache[name].float()
-        return (x - (x @ v.to(x))[..., None] * v.to(x)).to(activation)
-
-    blind: Outputs = {}
-    run.again(
-        range(len(run.logits)),
-        [(name, partial(ablated, name)) for name in inputs] + recording(outputs, blind),
-    )
+    [(_, project_out)], blind = ablation.hooks(), copy.copy(run)
+    hooks: Any = [(name, lambda _, hook, x=run.cache[name]: project_out(x, hook)) for name in inputs]
+    blind.cache = {}
+    run.again(range(len(run.logits)), hooks + recording(outputs, blind.cache))
     return blind
 
 
-def by_ablating(run: Run, blind: Outputs, answers: Tensor, real: Tensor) -> Losses:
-    """Equation 2, with one run for each reader."""
-    losses, before = [], margin(run.logits, answers)
-    for name, source in Stage("Readers", blind.items()):
-        units, after = torch.eye(source.shape[2] if source.ndim == 4 else 1, dtype=torch.bool), []
-        for cells in torch.arange(len(real) * len(units)).split(run.batch_size):
-            text, unit = cells // len(units), cells % len(units)
-            hook = partial(paste, source=source[text], mask=real[text, :, None] & units[unit, None])
-            after.append(margin(run.again(text, [(name, hook)]), answers[text]))
-        losses.append(before[:, None] - torch.cat(after).view(len(real), -1))
-    return losses
-
-
-def by_gradient(run: Run, blind: Outputs, answers: Tensor, real: Tensor) -> Losses:
-    """Equation 3, with one backward pass."""
-    nudges = {name: torch.zeros_like(own, requires_grad=True) for name, own in blind.items()}
-    hooks: Any = [(name, lambda a, hook, own=own: a + own) for name, own in nudges.items()]
-    gradients = torch.autograd.grad(
-        margin(run.again(range(len(real)), hooks), answers).sum(), [*nudges.values()]
-    )
-    terms = [
-        (run.cache[name].float() - blind[name]) * own for name, own in zip(blind, gradients, strict=True)
-    ]
-    return [(own.sum(dim=-1).cpu().view(*real.shape, -1) * real[..., None]).sum(dim=1) for own in terms]
+def losses(blind: Run, run: Run, answers: Tensor, masks: Masks, names: list[str], exact: bool) -> Changes:
+    """Equation 2 or 3, for the readers whose outputs have these `names`."""
+    if exact:
+        every = torch.ones(len(masks), len(names), masks.shape[1], dtype=torch.bool)
+        return -by_patching(blind, run, answers, masks, names, every)
+    layers = zip(names, gradients(run, answers, names, []), strict=True)
+    return torch.stack([first_order(run.cache[at], blind.cache[at], g, masks) for at, g in layers], dim=1)
 
 
 def readers(
@@ -90,7 +62,7 @@ def readers(
         direction: a direction, a cone's centre, a detector or a `[d_model]` vector. Every layer is tried.
         answers: two tokens, as words such as `(" Yes", " No")` or as ids; or one such pair for each prompt.
         judge: take the prompts as statements, put them in this judge's prompt, and use its two answers.
-            With no `answers`, it is by default the one that the direction was fitted with.
+            With no answers or format, it is by default the one that the direction was fitted with.
         tokens: change the reader at only this many last tokens, which is faster. By default it is all.
         exact: run the model for each reader. Otherwise only the reader is run, and one gradient estimates
             what the later layers make of its change.
@@ -99,35 +71,34 @@ def readers(
     """
     check_model(model)
     direction = checked_direction(model, direction)
-    direction.ablation().check(model)
-    if answers is not None:
-        asked = Asked(model, prompts, answers, judge, Prompt.of(prompt, **shorthand))
+    ablation = Ablation(direction.vector.detach())
+    ablation.check(model)
+    if answers is None and judge is None and prompt is None and not shorthand:
+        asked = as_fitted(model, prompts, direction)
     else:
-        asked = as_fitted(
-            model, prompts, direction, judge, Prompt.of(prompt, **shorthand) if prompt or shorthand else None
-        )
+        asked = Asked(model, prompts, answers, judge, Prompt.of(prompt, **shorthand))
     if asked.answer_ids is None:
         raise ValueError("There is no margin to measure; give answers= or judge=.")
     lengths, ids = torch.tensor([len(row.ids) for row in asked.rows]), asked.answer_ids
     check_count("tokens", tokens := int(lengths.max()) if tokens is None else tokens)
-    width, layers = min(int(tokens), int(lengths.max())), model.cfg.n_layers
-    inputs, outputs = (
-        [site_name(site, layer) for layer in range(layers) for site in sites[: 2 - model.cfg.attn_only]]
-        for sites in (["resid", "attn"], ["heads", "mlp"])
+    width, cfg = min(int(tokens), int(lengths.max())), model.cfg
+    resid, attn, heads, mlps = (
+        [site_name(site, layer) for layer in range(cfg.n_layers)]
+        for site in ("resid", "attn", "heads", "mlp")
     )
+    units = [(heads, cfg.n_heads)] if cfg.attn_only else [(heads, cfg.n_heads), (mlps, 1)]
+    inputs, outputs = resid + attn, [name for names, _ in units for name in names]
 
     def measure(which: slice, run: Run) -> Tensor:
-        blind, real = (
-            blind_outputs(run, direction.unit.detach(), inputs, outputs),
-            torch.arange(width, 0, -1) <= lengths[which, None],
+        real = torch.arange(width, 0, -1) <= lengths[which, None]  # a shorter text starts with padding
+        blind, own = (
+            blinded(run, ablation, inputs, outputs),
+            torch.tensor(ids[which], device=run.logits.device),
         )
-        losses = (by_ablating if exact else by_gradient)(
-            run, blind, torch.tensor(ids[which], device=run.logits.device), real
-        )
-        return torch.cat(losses, dim=1).detach().unflatten(1, (layers, -1))
+        return torch.cat([losses(blind, run, own, unit_masks(real, n), at, exact) for at, n in units], dim=2)
 
     texts = [row.ids for row in asked.rows]
-    lost = torch.cat(map_texts(model, texts, width, measure, inputs + outputs, gradients=not exact))
-    by_head, by_mlp = lost[..., : model.cfg.n_heads], None if model.cfg.attn_only else lost[..., -1]
+    lost = torch.cat(map_runs(model, [texts], width, measure, inputs + outputs, gradients=not exact))
+    by_head, by_mlp = lost[..., : cfg.n_heads], None if cfg.attn_only else lost[..., -1]
     record = provenance(model, tokens=width, exact=bool(exact), **asked.prompt.record())
     return UnitMap(by_head, by_mlp, "Margin lost without the direction", record, prompt=asked.prompt)

@@ -35,18 +35,21 @@ def choose_heads(activations: Activations, heads: Ranking, k: int | None) -> Hea
         if k is not None:
             raise ValueError("k picks heads from a map; with a list of heads, leave it out.")
         return checked_heads(heads, *activations.shape[:2])
-    ranked = heads.accuracy if isinstance(heads, HeadMap) else heads.effect
-    if ranked.shape != activations.shape[:2] or (isinstance(heads, Patching) and heads.site != "heads"):
-        raise ValueError(
-            "The map is of another site or model than these activations; give a map of their heads."
-        )
+    top = top_heads(heads, k, activations.shape[:2])
     other_data = isinstance(heads, HeadMap) and heads.fingerprint not in (None, activations.fingerprint)
     if other_data or not same_model(heads.provenance, activations.provenance):
         raise ValueError(
             "The head map was made from other data or another model than these activations; "
             "probe these activations, or pass heads.top(k) to reuse the heads on purpose."
         )
-    return checked_heads(heads.top(k), *activations.shape[:2])
+    return top
+
+
+def top_heads(ranking: Map, k: int | None, shape: Sequence[int]) -> Heads:
+    ranked = ranking.accuracy if isinstance(ranking, HeadMap) else ranking.effect
+    if ranked.shape != shape or (isinstance(ranking, Patching) and ranking.site != "heads"):
+        raise ValueError("The map is of another site or model than these heads; give a map of them.")
+    return ranking.top(k)
 
 
 def checked_head_settings(model: Model, settings: dict[str, Any]) -> dict[str, Any]:

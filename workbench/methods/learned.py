@@ -23,7 +23,7 @@ from workbench.evaluate.drift import Text, divergence, passage_rows, passages
 from workbench.evaluate.strength import check_kl
 from workbench.hooks import HeadShift, Intervention
 from workbench.methods.contract import DEFAULT_KL
-from workbench.methods.heads import Ranking
+from workbench.methods.heads import Map, Ranking, top_heads
 from workbench.methods.learned_offsets import Chosen, Offsets
 from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, check_model, context_length, frozen
@@ -33,7 +33,7 @@ from workbench.model.tokens import encode, leading_ids
 from workbench.origin import check_origin
 from workbench.passes.rescoring import AnswerScorer, Groups
 from workbench.passes.run import check_finite
-from workbench.probes import CausalMap, HeadMap, check_k
+from workbench.probes import check_k
 from workbench.progress import Stage
 
 FEWEST_STEPS = 32  # a small set gets more epochs
@@ -242,9 +242,9 @@ def trainable_heads(model: Model, heads: Ranking | None, k: int | None) -> Chose
     """The heads that may move: those listed, the top `k` of a map, or all."""
     chosen = torch.full((model.cfg.n_layers, model.cfg.n_heads), heads is None)
     check_k(k, chosen.numel())
-    if isinstance(heads, HeadMap | CausalMap):
+    if isinstance(heads, Map):
         check_origin(heads.provenance, model, "This head map")
-        heads = heads.top(k)
+        heads = top_heads(heads, k, chosen.shape)
     if heads is not None:
         pairs = checked_heads(heads, *chosen.shape)
         if k not in (None, len(pairs)):

@@ -4,6 +4,8 @@ A norm computes g * (x - mean x) / sigma + b, and RMSNorm skips the mean. With s
 whole x, that is linear, so each term of a sum x has its own share of the output.
 """
 
+from typing import Any
+
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -34,7 +36,7 @@ def check_linear(model: Model) -> None:
 
 
 def through_norm(
-    model: Model, norm: nn.Module | None, u: Float[Tensor, "... d_model"], x: Float[Tensor, "... d_model"]
+    model: Model, norm: Any, u: Float[Tensor, "... d_model"], x: Float[Tensor, "... d_model"]
 ) -> Float[Tensor, "... d_model"]:
     """The v for which v . x = u . (norm(x) - b). Where the model has no such norm, it is u."""
     if norm is None:

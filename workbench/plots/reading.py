@@ -1,7 +1,7 @@
 """What is read off a model's insides: each head's share, the logit lens, and attention."""
 
 import html
-import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,9 +16,8 @@ from workbench.plots.heads import patching_map
 from workbench.plots.theme import BLUE, GREY, TOKEN_ROOM, escape, method_style, named_axis, token_axis
 
 ROW_HEIGHT, TOKEN_LENGTH = 16, 16
-MOST_LABELS = 24  # on one axis of an attention pattern
-FAINT = 0.01  # the notebook's view leaves out lower weights
-# Each token holds its weights by position, and the paragraph colours all tokens by those of the one pointed at.
+MOST_LABELS = 32  # on one axis of an attention pattern
+# Each token holds its weights by position. The paragraph is coloured by those of the one pointed at.
 ON_HOVER = (
     "const w = JSON.parse(event.target.dataset.w || 'null'); if (w) [...this.children].forEach("
     f"(own, at) => own.style.background = `color-mix(in srgb, {BLUE} ${{70 * (w[at] || 0)}}%, transparent)`)"
@@ -37,14 +36,11 @@ def unit_map(
 
     The probes' `accuracy`, grey up to their `luck` level, is drawn on the left.
     """
-    grid, count = (
-        np.asarray(values if mlps is None else np.column_stack([values, mlps]), float),
-        np.shape(values)[1],
-    )
+    grid = values if mlps is None else np.column_stack([values, mlps])
     figure = patching_map(grid, label=label, percent=False, accuracy=accuracy, luck=luck)
     if mlps is not None:
-        column, step = 1 + (accuracy is not None), -(-count // 6)
-        ticks = [*range(0, count - count // 8, step)]
+        column, count = 1 + (accuracy is not None), np.shape(values)[1]
+        ticks = [*range(0, count - count // 8, math.ceil(count / 6))]
         figure.update_xaxes(tickvals=[*ticks, count], ticktext=[*map(str, ticks), "MLP"], col=column)
         figure.add_vline(count - 0.5, line={"color": GREY, "width": 1}, row=1, col=column)
     return figure
@@ -53,9 +49,8 @@ def unit_map(
 def lens_by_layer(margins: pd.DataFrame, tokens: pd.DataFrame) -> go.Figure:
     """Each run's margin (columns run, layer, margin), beside its tokens (also rank, token, probability)."""
     runs, layers = list(margins["run"].unique()), int(margins["layer"].max())
-    figure = theme.panels(
-        ["Mean margin", *runs], 100 + ROW_HEIGHT * max(layers + 1, 8), gap=0.02, shared_y=True
-    )
+    height = 100 + ROW_HEIGHT * max(layers + 1, 8)
+    figure = theme.panels(["Mean margin", *runs], height, gap=0.02, shared_y=True)
     for column, run in enumerate(runs, 2):
         own, style = margins[margins["run"] == run], method_style("Base" if column == 2 else "Steering")
         curve = style.trace(run, own["margin"], own["layer"], "Layer %{y}: %{x:+.3~g}", size=5, line=True)
@@ -69,28 +64,21 @@ def lens_by_layer(margins: pd.DataFrame, tokens: pd.DataFrame) -> go.Figure:
         figure.update_xaxes(title_text="Token's rank", dtick=1, col=column)
     figure.update_xaxes(title_text="Logits", zeroline=True, zerolinecolor=GREY, col=1)
     ticks = [*range(0, layers, 1 + layers // 20)]
-    figure.update_yaxes(
-        tickvals=[*ticks, layers], ticktext=[*map(str, ticks), "out"], range=[-0.5, layers + 0.5]
-    )
+    figure.update_yaxes(tickvals=[*ticks, layers], ticktext=[*ticks, "out"], range=[-0.5, layers + 0.5])
     return figure.update_layout(yaxis_title_text="Layer", showlegend=len(runs) > 1)
 
 
 def attention_maps(patterns: Mapping[str, ArrayLike], tokens: Sequence[str]) -> go.Figure:
-    """A `[query, key]` heat map under each name, three to a row."""
-    columns, rows = min(len(patterns), 3), -(-len(patterns) // 3)
+    """A `[query, key]` heat map under each name, two to a row."""
+    columns, rows = min(len(patterns), 2), math.ceil(len(patterns) / 2)
     step = pattern_height(tokens) + 30
     figure = theme.canvas(rows * step + 2 * TOKEN_ROOM, wide=columns > 1)
-    layout = {
-        "shared_xaxes": rows * columns == len(patterns),
-        "shared_yaxes": True,
-        "horizontal_spacing": 0.02,
-    }
-    gap = (30 + TOKEN_ROOM * (not layout["shared_xaxes"]) * 2) / (rows * step)
-    figure.set_subplots(
-        rows, columns, subplot_titles=[*map(escape, patterns)], vertical_spacing=gap, **layout
-    )
+    full = rows * columns == len(patterns)  # only then can the last row label every column
+    gap = 30 if full else 30 + 2 * TOKEN_ROOM
+    layout = {"horizontal_spacing": 0.02, "vertical_spacing": gap / (rows * step), "shared_xaxes": full}
+    figure.set_subplots(rows, columns, subplot_titles=[*map(escape, patterns)], shared_yaxes=True, **layout)
     for number, pattern in enumerate(patterns.values()):
-        add_pattern(figure, pattern, tokens, number // 3 + 1, number % 3 + 1, showscale=number == 0)
+        add_pattern(figure, pattern, tokens, number // 2 + 1, number % 2 + 1, showscale=number == 0)
     figure.update_xaxes(title_text="Looked at", row=rows).update_yaxes(title_text="Looking", col=1)
     figure.update_annotations(font={"size": theme.FONT_SIZE, "weight": "bold"}, yshift=3)
     return figure.update_layout(showlegend=False, margin_t=30)
@@ -112,25 +100,21 @@ def add_pattern(
     figure.add_trace(cells.update(colorbar=colour_bar("Weight", percent=True)).update(look), row=row, col=col)
     figure.update_xaxes(token_axis([_visible(token) for token in tokens]), mirror=True, row=row, col=col)
     figure.update_yaxes(named_axis(names, downwards=True), mirror=True, row=row, col=col)
+    step = math.ceil(len(names) / MOST_LABELS)
     for axis in figure.get_subplot(row, col):
-        step = -(len(names) // -MOST_LABELS)
-        axis.update(
-            tickvals=axis.tickvals[::-step][::-1], ticktext=axis.ticktext[::-step][::-1], overwrite=True
-        )
+        kept = slice((len(names) - 1) % step, None, step)
+        axis.update(tickvals=axis.tickvals[kept], ticktext=axis.ticktext[kept], overwrite=True)
 
 
 def attention_html(patterns: Mapping[str, ArrayLike], tokens: Sequence[str]) -> str:
     """The text once for each name, coloured by where its last token looks, or the one that is pointed at."""
 
     def span(weights: np.ndarray, query: int) -> str:
-        row = {
-            int(key): round(float(weights[query, key]), 2) for key in np.flatnonzero(weights[query] >= FAINT)
-        }
-        most = ", ".join(
-            f"{tokens[key]!r} {row[key]:.0%}" for key in sorted(row, key=lambda key: -row[key])[:3]
-        )
+        own = pd.Series(weights[query], dtype=float).round(2)
+        own = own[own > 0].sort_values(ascending=False)
+        most = ", ".join(f"{tokens[key]!r} {own[key]:.0%}" for key in own.index[:3])
         look = f"white-space:pre-wrap;background:{BLUE}{round(180 * weights[-1, query]):02x}"
-        about = f'title="Looks at {html.escape(most)}" data-w="{html.escape(json.dumps(row))}"'
+        about = f'title="Looks at {html.escape(most)}" data-w="{html.escape(own.to_json())}"'
         return f'<span style="{look}" {about}>{html.escape(repr(tokens[query])[1:-1])}</span>'
 
     lines = [
@@ -143,7 +127,7 @@ def attention_html(patterns: Mapping[str, ArrayLike], tokens: Sequence[str]) -> 
 
 
 def shown_tokens(tokens: Iterable[str], length: int = TOKEN_LENGTH) -> list[str]:
-    return [escape(_visible(token[:length])) for token in tokens]
+    return [escape(_visible(own if len(own) <= length else f"{own[: length - 1]}…")) for own in tokens]
 
 
 def _visible(token: str) -> str:
