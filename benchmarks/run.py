@@ -26,6 +26,8 @@ PARTS = {
     "gemma2": "scoring.gemma2",
     "sweep": "scoring.sweep",
     "probes": "probes.probes",
+    "patching": "circuits.patching",
+    "circuit": "circuits.circuit",
 }
 FOR_ANY_MODEL = ["generation", "chat", "scoring", "sweep", "probes"]
 TABLE = ROOT / "figures" / "tables" / "speed" / "results.csv"

@@ -1,9 +1,13 @@
 from dataclasses import replace
+from functools import partial
 
+import families
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
+from scipy import stats
 
 import workbench as wb
 from workbench.locate.patching import paste
@@ -66,9 +70,15 @@ def test_patching_agrees_with_a_hugging_face_hook(family, site, exact):
     found = wb.patch(model, TRUE, FALSE, site=site, exact=exact, answers=ANSWERS)
     assert (found.pairs["true_length"] != found.pairs["false_length"]).any() and "unequal" in repr(found)
     for ours, true, false in zip(found.changes, TRUE, FALSE, strict=True):
-        theirs = by_hand(family, site, true, false, 1.0 if exact else 1e-3)
-        theirs = torch.nn.functional.pad(theirs, (ours.shape[1] - theirs.shape[1], 0))
-        torch.testing.assert_close(ours, theirs, atol=1e-4 if exact else 5e-3, rtol=0 if exact else 0.01)
+        theirs = by_hand(family, site, true, false)
+        run = (ours[:, -theirs.shape[1] :] - theirs).abs() < 1e-4
+        assert not ours[:, : -theirs.shape[1]].any() and (run.all() or not exact)
+        if not exact:  # each cell is run or else is the derivative, and the largest are run
+            slope = by_hand(family, site, true, false, 1e-3)
+            wanted = torch.where(run, theirs, slope)
+            torch.testing.assert_close(ours[:, -theirs.shape[1] :], wanted, atol=5e-3, rtol=0.01)
+            assert run.flatten()[slope.abs().flatten().topk(3).indices].all()
+            assert site == "resid" or not run.all()
     assert tiny.hook_count(model) == 0
 
 
@@ -82,7 +92,68 @@ def test_it_finds_the_toys_planted_layer_and_head(toy, exact):
     layers = wb.patch(toy.model, *pairs, judge=toy.judge, site="attn", exact=exact)
     assert set(layers.top(2)) == {(0, -1), (toy.planted["causal"][0], -1)}
     stream = wb.patch(toy.model, *pairs, judge=toy.judge, exact=exact)
-    assert set(stream.top(4)) == {(0, -4), (1, -1), (2, -1), (3, -1)} and stream.tokens[0] == "red → yellow"
+    assert set(stream.top(4)) == {(0, -4), (1, -1), (2, -1), (3, -1)}
+    assert stream.tokens[:2] == ["red → yellow | white → green", "."]
+
+
+@pytest.mark.parametrize("site", ["resid", "mlp"])
+def test_the_fast_map_is_exact_at_the_tokens_that_differ(site):
+    model, sides = (
+        tiny.model("gpt2"),
+        (["A man is in it, so", "It is a cat"], ["A day is to it, so", "It is no cat"]),
+    )
+    fast, exact = (wb.patch(model, *sides, site=site, answers=ANSWERS, exact=each) for each in (False, True))
+    for pair, texts in enumerate(zip(*sides, strict=True)):
+        true, false = (tiny.reference("gpt2")[1](text).input_ids for text in texts)
+        differ = [-back for back in range(1, min(len(true), len(false))) if true[-back] != false[-back]]
+        torch.testing.assert_close(fast.changes[pair, :, differ], exact.changes[pair, :, differ])
+        assert exact.changes[pair, :, differ].any()
+
+
+def test_a_column_names_the_tokens_of_every_template(toy):
+    true = ["The lemon is yellow.", "The frog is green.", "The frog is green", "The pea is green"]
+    false = ["The lemon is red.", "The frog is red.", "The cherry is green", "The swan is green"]
+    found = wb.patch(toy.model, true, false, judge=toy.judge)
+    assert found.tokens[:3] == ["cherry → frog | swan → pea", "red → yellow | is | …", ". | green"]
+
+
+def test_the_largest_effect_may_be_negative_and_has_students_interval():
+    changes = torch.tensor([[[0.2, -1.0]], [[0.4, -1.5]], [[0.3, -0.2]]])
+    pairs = pd.DataFrame(
+        {"true_margin": [1.0] * 3, "false_margin": -1.0, "true_length": 4, "false_length": 4}
+    )
+    found = wb.Patching(changes, pairs, [], {}, site="heads")
+    assert found.top(2) == [(0, 1), (0, 0)] and "head 1 restores -45%" in repr(found)
+    wanted = stats.ttest_1samp(changes[:, 0, 1].numpy() / 2, 0).confidence_interval()
+    assert found.to_frame().loc[0, ["low", "high"]].tolist() == pytest.approx(wanted, abs=1e-6)
+    # An effect that is the same share of every pair's own gap leaves no doubt.
+    in_step = replace(found, pairs=pairs.assign(true_margin=[1.0, 3.0, 2.0]))
+    assert in_step.interval[:, 0, 0] == pytest.approx([0.1, 0.1], abs=1e-6)
+    assert np.isnan(replace(found, changes=changes[:1], pairs=pairs[:1]).interval).all()
+
+
+@pytest.mark.filterwarnings("ignore:The false prompts favour")
+@pytest.mark.parametrize("exact", [True, False])
+def test_patching_into_the_true_prompts_is_the_mirror_image(exact):
+    options = {"answers": ANSWERS, "site": "heads", "exact": exact}
+    found = wb.patch(tiny.model(), TRUE, FALSE, into="true", **options)
+    mirrored = wb.patch(tiny.model(), FALSE, TRUE, **options)
+    torch.testing.assert_close((found.changes, found.effect), (mirrored.changes, mirrored.effect))
+    np.testing.assert_allclose(found.interval, mirrored.interval, atol=1e-4)
+    assert "false into true" in repr(found) and "removes" in repr(found) and "restores" in repr(mirrored)
+
+
+@pytest.mark.filterwarnings("ignore:The false prompts favour")
+@pytest.mark.parametrize("family", families.FAST)
+def test_skipping_layers_and_positions_changes_nothing(family, monkeypatch):
+    def maps():
+        patch = partial(wb.patch, tiny.model(family), TRUE, FALSE, answers=ANSWERS)
+        return [patch(site="mlp").changes, patch(site="heads", position=-2, to=[(2, 1)]).changes]
+
+    fast = maps()
+    families.without_the_fast_pass(monkeypatch)
+    monkeypatch.setattr("workbench.passes.pairs.OnStack", None)
+    torch.testing.assert_close(fast, maps(), atol=2e-4, rtol=0)
 
 
 def test_the_default_answers_are_the_prompts_own_and_a_position_confines_the_patch(toy):
@@ -182,7 +253,7 @@ def test_the_figure_holds_the_effects_beside_the_probes_and_keeps_tokens_as_text
     figure = replace(found, tokens=["<b>$x$"] * 4).figure(beside=probes)
     np.testing.assert_array_equal(figure.data[0].z, probes.accuracy)
     np.testing.assert_array_equal(figure.data[1].z, found.effect)
-    assert figure.layout.xaxis2.ticktext[0] == "&lt;b&gt;&#36;x&#36; (-1)"
+    assert figure.layout.xaxis2.ticktext[0] == "&lt;b&gt;&#36;x&#36;"
 
 
 @pytest.mark.parametrize(
@@ -193,6 +264,14 @@ def test_the_figure_holds_the_effects_beside_the_probes_and_keeps_tokens_as_text
         ((TRUE, TRUE), {}, "are the same"),
         (([TRUE[0], FALSE[0]], [FALSE[0], TRUE[0]]), {"answers": ANSWERS}, "no gap"),
         ((TRUE, FALSE), {"site": "z"}, "unknown"),
+        ((TRUE, FALSE), {"into": "clean"}, "unknown"),
+        ((TRUE, FALSE), {"to": [(2, 1)], "via": "z"}, "unknown"),
+        ((TRUE, FALSE), {"via": "q"}, "no path"),
+        ((TRUE, FALSE), {"to": "logits", "via": "q"}, "no path"),
+        ((TRUE, FALSE), {"to": [(2, 1)], "via": "logits"}, "no path"),
+        ((TRUE, FALSE), {"to": []}, "No heads"),
+        ((TRUE, FALSE), {"to": [(3, 1)]}, "no head 1 in layer 3"),
+        ((TRUE, FALSE), {"to": [(2, 1), (0, 1)], "site": "heads"}, "above no sender"),
         ((TRUE, FALSE), {"answers": " Yes"}, "answers="),
         ((TRUE, FALSE), {"answers": [ANSWERS]}, "for each pair"),
         ((TRUE, FALSE), {"answers": (" Yes", " zebras")}, "not one token"),

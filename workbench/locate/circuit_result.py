@@ -39,9 +39,10 @@ def path_table(heads: Heads, strengths: Float[Tensor, "sender receiver"]) -> pd.
     return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
-def _in_words(heads: Heads, share: float, low: float, high: float, random: float, pairs: str) -> str:
-    doubt = f" (95% interval {low:.0%} to {high:.0%})" if np.isfinite(low) else ""
-    return f"{len(heads)} head(s) keep {share:.0%}{doubt} on {pairs}, and random ones {random:.0%}, with {ABLATION}"
+def _in_words(size: int, pairs: int, share: float, low: float, high: float, random: float) -> str:
+    doubt = f" (95% interval {low:z.0%} to {high:z.0%})" if np.isfinite(low) else ""
+    kept = "1 head keeps" if size == 1 else f"{size} heads keep"
+    return f"{pairs} pair{'s' * (pairs > 1)}: {kept} {share:z.0%}{doubt} and random ones {random:z.0%}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +52,7 @@ class Faithfulness(Result):
     heads: Heads
     """The (layer, head) pairs that were kept."""
     share: float
-    """(circuit - empty) / (whole - empty), of the mean margins. Without heads that oppose it, it may pass 1."""
+    """(circuit - empty) / (whole - empty), of the mean margins. It passes 1 if the others oppose it."""
     low: float
     """The lower end of its 95% interval over the pairs."""
     high: float
@@ -68,9 +69,8 @@ class Faithfulness(Result):
         object.__setattr__(self, "heads", [tuple(head) for head in self.heads])
 
     def describe(self) -> str:
-        return _in_words(
-            self.heads, self.share, self.low, self.high, self.random, f"{len(self.pairs)} pair(s)"
-        )
+        kept = _in_words(len(self.heads), len(self.pairs), self.share, self.low, self.high, self.random)
+        return f"{kept}, with {ABLATION}"
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame([{"size": len(self.heads)} | {name: getattr(self, name) for name in CURVE[:4]}])
@@ -91,7 +91,7 @@ class Circuit(BuiltIn):
     scores: Float[Tensor, "layer head"]
     """Every head's integrated gradient, as a share of the gap between the two sides' margins."""
     curve: pd.DataFrame
-    """For each `size`, the `share` that the best heads keep on the held-out pairs, and that `random` ones do."""
+    """For each `size`, the `share` that the best heads keep on held-out pairs, and that of `random` ones."""
     paths: pd.DataFrame
     """The estimated `effect` of each path between its heads, or to the logits, as a share of the gap."""
     pairs: pd.DataFrame
@@ -111,9 +111,8 @@ class Circuit(BuiltIn):
 
     @property
     def parts(self) -> Sequence[Intervention]:
-        return ablating_all_but(
-            self.heads, self.means, start=self.start, prompt=self.prompt, provenance=self.provenance
-        )
+        shared = {"start": self.start, "prompt": self.prompt, "provenance": self.provenance}
+        return ablating_all_but(self.heads, self.means, **shared)
 
     def hooks(self, mask: Mask = None) -> Hooks:
         return [hook for part in self.parts for hook in part.hooks(mask)]
@@ -129,12 +128,11 @@ class Circuit(BuiltIn):
         return plots.panels([paths, sizes]) if part == "both" else paths if part == "paths" else sizes
 
     def describe(self) -> str:
-        own, pairs = self.curve.set_index("size").loc[len(self.heads)], self.pairs["held_out"].sum()
-        kept = _in_words(self.heads, *own[CURVE[:4]], f"{pairs} held-out pair(s)")
-        return f"{kept}; {self.share_by_means:.0%} with their means by position, as an intervention"
+        size, pairs = len(self.heads), int(self.pairs["held_out"].sum())
+        kept = _in_words(size, pairs, *self.curve.set_index("size").loc[size, CURVE[:4]])
+        return f"held out, {kept}, with {ABLATION}; {self.share_by_means:z.0%} with their means by position"
 
     def to_frame(self) -> pd.DataFrame:
         """Each of its heads, with its `score`."""
-        return pd.DataFrame(
-            [(*head, float(self.scores[head])) for head in self.heads], columns=["layer", "head", "score"]
-        )
+        rows = [(*head, float(self.scores[head])) for head in self.heads]
+        return pd.DataFrame(rows, columns=["layer", "head", "score"])

@@ -10,7 +10,7 @@ With m the margin, z a head's output and e the embeddings, on the true prompt (t
                          heads between them are held. To the logits it is that run's loss of margin.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
@@ -21,7 +21,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from workbench.checks import check_between, check_seed, checked_heads
+from workbench.checks import check_between, check_count, check_seed, checked_heads
 from workbench.data import Prompt, Shorthand
 from workbench.data.judge import Judge
 from workbench.hooks import Hooks, residual_site, z_site
@@ -32,10 +32,8 @@ from workbench.locate.paths import Heads, holding
 from workbench.locate.prompt_pairs import LEAST_GAP, Answers, PromptPairs, Prompts
 from workbench.model.classes import Model, check_model, recording
 from workbench.model.identity import provenance
-from workbench.passes.pairs import Run, map_pairs
+from workbench.passes.pairs import Run, map_runs
 from workbench.passes.run import check_finite
-from workbench.probes import check_k
-from workbench.progress import Stage
 
 STEPS = 5
 ENOUGH = 0.8  # by default, a circuit is the smallest that keeps this share on the pairs that ranked it
@@ -111,8 +109,8 @@ class Experiment:
 
     def __init__(self, model: Model, pairs: PromptPairs, batch_tokens: int | None, seed: int) -> None:
         self.pairs, self.shape = pairs, (model.cfg.n_layers, model.cfg.n_heads)
-        self.run = partial(map_pairs, model, batch_tokens=batch_tokens)
-        baselines = self.run(pairs.true, pairs.false, pairs.width, partial(unpatched, pairs))
+        self.run = partial(map_runs, model, batch_tokens=batch_tokens)
+        baselines = self.run([pairs.true, pairs.false], pairs.width, partial(unpatched, pairs))
         self.table, self.answers = pairs.table(baselines), torch.cat([each["answers"] for each in baselines])
         # Every pair has its own random circuits, so that one pass averages over many.
         drawn = np.random.default_rng(seed).random((len(self.table), *self.shape))
@@ -127,8 +125,28 @@ class Experiment:
             own = numbers[which]
             return measure(Batch(true, false, self.answers[own], span[own], self.random_ranks[own], names))
 
-        sides = ([side[number] for number in chosen] for side in (self.pairs.true, self.pairs.false))
-        return self.run(*sides, self.pairs.width, work, [residual_site(0), *names], gradients=gradients)
+        sides = [[side[number] for number in chosen] for side in (self.pairs.true, self.pairs.false)]
+        return self.run(sides, self.pairs.width, work, [residual_site(0), *names], gradients=gradients)
+
+    def scores_and_means(self, chosen: Any) -> tuple[Float[Tensor, "layer head"], Tensor]:
+        """Equation 2 as a share of the gap, and `Circuit.means`."""
+
+        def measure(batch: Batch) -> tuple[Tensor, Tensor]:
+            return batch.scores(batch.false.cache, batch.integrated()), batch.sums()
+
+        scores, sums = zip(*self.over(chosen, measure, gradients=True), strict=True)
+        counts = self.pairs.patchable(None)[chosen].sum(dim=0)
+        return self.of_gap(chosen, scores), (sum(sums) / counts.view(-1, 1, 1, 1))[counts > 0]
+
+    def paths(self, chosen: Any, heads: Heads) -> Float[Tensor, "sender receiver"]:
+        """Equation 5 as a share of the gap."""
+        return self.of_gap(chosen, self.over(chosen, lambda batch: batch.paths(heads), gradients=True))
+
+    def of_gap(self, chosen: Any, batches: Sequence[Tensor]) -> Tensor:
+        gaps = self.table["true_margin"] - self.table["false_margin"]
+        return check_finite(torch.cat(list(batches)).mean(dim=0)) / max(
+            gaps[chosen].mean(), LEAST_GAP, key=abs
+        )
 
     def shares(self, chosen: Any, margins: Callable[[Batch], list[Tensor]]) -> Float[np.ndarray, "circuit 3"]:
         """Equation 4 and its interval, for each of the circuits whose `margins` these are."""
@@ -231,54 +249,30 @@ def circuit(
     check_seed(seed)
     check_between("held_out", held_out, 0, 1)
     total = model.cfg.n_layers * model.cfg.n_heads
-    sizes = {round(2 ** (step / 2)) for step in range(2 * total.bit_length())} | {total}
+    if size is not None:
+        check_count("size", size, most=total)
     sizes = sorted(
-        each for each in sizes | ({1} if size is None else {check_k(size, total)}) if each <= total
+        {min(total, round(2 ** (step / 2))) for step in range(2 * total.bit_length() + 1)} | {int(size or 1)}
     )
     pairs = PromptPairs(model, [true_prompts, false_prompts], answers, judge, Prompt.of(prompt, **shorthand))
     train, test = pairs.split(held_out, seed)
-    with Stage("Finding a circuit", total=4) as stage:
-        experiment = Experiment(model, pairs, batch_tokens, seed)
-        gaps = (experiment.table["true_margin"] - experiment.table["false_margin"]).to_numpy()
-        ranked = experiment.over(
-            train, lambda own: (own.scores(own.false.cache, own.integrated()), own.sums()), True
-        )
-        scores, counts = (
-            torch.cat([each for each, _ in ranked]).mean(dim=0),
-            pairs.patchable(None)[train].sum(dim=0),
-        )
-        means = (sum(each for _, each in ranked) / counts.view(-1, 1, 1, 1))[counts > 0]
-        ranks = _ranks(check_finite(scores))
-        stage.update()
+    experiment = Experiment(model, pairs, batch_tokens, seed)
+    scores, means = experiment.scores_and_means(train)
+    ranks = _ranks(scores)
+    if size is None:
+        kept = experiment.shares(train, lambda batch: [batch.keeping(ranks < each) for each in sizes])
+        size = next(each for each, own in zip(sizes, kept, strict=True) if own[0] >= ENOUGH or each == total)
+    heads = [divmod(at, model.cfg.n_heads) for at in ranks.flatten().argsort()[:size].tolist()]
+    by_means = [hook for part in ablating_all_but(heads, means) for hook in part.hooks()]
 
-        if size is None:
-            kept = experiment.shares(train, lambda batch: [batch.keeping(ranks < each) for each in sizes])
-            size = next((each for each, own in zip(sizes, kept, strict=True) if own[0] >= ENOUGH), total)
-        heads = [divmod(at, model.cfg.n_heads) for at in ranks.flatten().argsort()[:size].tolist()]
-        by_means = [hook for part in ablating_all_but(heads, means) for hook in part.hooks()]
-        stage.update()
+    def margins(batch: Batch) -> list[Tensor]:
+        best = [batch.keeping(ranks < each) for each in sizes]
+        return [*best, *map(batch.at_random, sizes), batch.margin(by_means)]
 
-        def margins(batch: Batch) -> list[Tensor]:
-            found = [batch.keeping(ranks < each) for each in sizes]
-            return [*found, *map(batch.at_random, sizes), batch.margin(by_means)]
-
-        found, random, [[on_its_own, *_]] = np.split(experiment.shares(test, margins), [len(sizes), -1])
-        curve = pd.DataFrame(np.hstack([found, random]), columns=CURVE).assign(size=sizes)[["size", *CURVE]]
-        stage.update()
-
-        sample = train[:PATH_PAIRS]
-        strengths = torch.cat(experiment.over(sample, lambda batch: batch.paths(heads), True)).mean(dim=0)
+    best, random, alone = np.split(experiment.shares(test, margins), [len(sizes), -1])
+    curve = pd.DataFrame(np.hstack([best, random]), pd.Index(sizes, name="size"), CURVE).reset_index()
+    paths = path_table(heads, experiment.paths(train[:PATH_PAIRS], heads))
     table = experiment.table.assign(held_out=np.isin(experiment.table.index, test))
     record = provenance(model, method="circuit", seed=int(seed), **pairs.prompt.record())
-    paths = path_table(heads, strengths / gaps[sample].mean())
-    return Circuit(
-        heads,
-        means,
-        scores / gaps[train].mean(),
-        curve,
-        paths,
-        table,
-        float(on_its_own),
-        prompt=pairs.prompt,
-        provenance=record,
-    )
+    fields: dict[str, Any] = {"prompt": pairs.prompt, "provenance": record}
+    return Circuit(heads, means, scores, curve, paths, table, float(alone[0, 0]), **fields)

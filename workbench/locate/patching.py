@@ -6,7 +6,7 @@
 (4) effect  mean D / mean [m(true prompt) - m(false prompt)], the share of the gap that comes back
 
 A unit is a head, or at the other sites a position. `Patching.effect` is equation 4. To patch the other way,
-exchange "true" and "false" in equations 2 to 4. The run that is patched is the base, and the other the source.
+exchange "true" and "false" in equations 2 to 4. The patched run is the base, and the other the source.
 """
 
 from functools import partial
@@ -26,7 +26,7 @@ from workbench.locate.paths import Heads, Path
 from workbench.locate.prompt_pairs import Answers, PromptPairs, Prompts
 from workbench.model.classes import Model, check_model
 from workbench.model.identity import provenance
-from workbench.passes.pairs import Run, map_pairs
+from workbench.passes.pairs import Run, map_runs
 from workbench.passes.run import check_finite
 from workbench.progress import Stage
 
@@ -180,7 +180,7 @@ def patch(
     names, path = [site_name(site, layer) for layer in layers], Path.checked(model, site, to, via)
     pairs = PromptPairs(model, [true_prompts, false_prompts], answers, judge, Prompt.of(prompt, **shorthand))
     masks = unit_masks(pairs.patchable(position), model.cfg.n_heads if site == "heads" else None)
-    over_pairs = partial(map_pairs, model, pairs.true, pairs.false, pairs.width, batch_tokens=batch_tokens)
+    over_pairs = partial(map_runs, model, [pairs.true, pairs.false], pairs.width, batch_tokens=batch_tokens)
     exact, cells = bool(exact or path), torch.zeros(len(masks), len(layers), masks.shape[1], dtype=torch.bool)
     if exact:
         cells[:, path.senders(site) if path else layers] = True

@@ -127,13 +127,13 @@ class Patching(Result):
     def describe(self) -> str:
         [(layer, unit)] = self.top(1)
         low, high = self.interval[:, layer, unit]
-        doubt = f" (95% interval {low:.0%} to {high:.0%})" if len(self.pairs) > 1 else ""
+        doubt = f" (95% interval {low:z.0%} to {high:z.0%})" if len(self.pairs) > 1 else ""
         unequal = int((self.pairs["true_length"] != self.pairs["false_length"]).sum())
         aligned = f" ({unequal} of unequal length, aligned at the end)" if unequal else ""
         place = f"layer {layer}, {'position' if self.tokens else 'head'} {unit}"
         return (
             f"{self._setting()}, {len(self.pairs)} pair{'s' * (len(self.pairs) > 1)}{aligned}, "
-            f"gap {self.gap:.3g} logits; {place} {VERBS[self.into][0]} {self.effect[layer, unit]:.0%}{doubt}"
+            f"gap {self.gap:.3g} logits; {place} {VERBS[self.into][0]} {self.effect[layer, unit]:z.0%}{doubt}"
         )
 
     def _setting(self) -> str:

@@ -63,7 +63,7 @@ class Path:
             return cls([], "", model.cfg.n_layers)
         if isinstance(to, str | None) or via == "logits":
             raise ValueError(
-                f'to={to!r} with via={via!r} is no path; give heads, as in to=[(9, 9)], via="q", or to="logits".'
+                f'to={to!r} with via={via!r} is no path; give to=[(9, 9)] with via="q", or to="logits".'
             )
         path = cls(checked_heads(to, model.cfg.n_layers, model.cfg.n_heads), via or "qkv", model.cfg.n_layers)
         if site != "resid" and (lowest := min(path.receivers))[0] == 0:

@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from workbench.data import Prompt
+from workbench.data import Prompt, Statements
 from workbench.data.judge import Judge
 from workbench.data.splits import group_ranks
 from workbench.evaluate.judging import answer_ids, choose_judge
@@ -34,9 +34,16 @@ class Asked:
     """Prompts as token `rows`, in their format, with each one's two `answer_ids` if answers were given."""
 
     def __init__(
-        self, model: Model, prompts: Prompts, answers: Answers | None, judge: Judge | None, prompt: Prompt
+        self,
+        model: Model,
+        prompts: Prompts | Statements,
+        answers: Answers | None,
+        judge: Judge | None,
+        prompt: Prompt,
     ) -> None:
-        self.given = listed(prompts)
+        self.given = listed(
+            prompts.frame["statement"].tolist() if isinstance(prompts, Statements) else prompts
+        )
         if not self.given:
             raise ValueError("There are no prompts; give one or more.")
         if judge is not None:
@@ -75,14 +82,14 @@ class PromptPairs:
         return in_span if position is None else in_span & (from_end == position)
 
     def split(self, held_out: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of the pairs to fit on, and to test on. A pair's repeats and mirror images go with it."""
+        """The numbers of the pairs to fit on, and to test on. Repeats and mirror images stay together."""
         both = [sorted(ids.tolist() for ids in pair) for pair in zip(self.true, self.false, strict=True)]
         ranks = group_ranks(map(str, both), seed)
         tested = ranks < math.ceil(held_out * (ranks.max() + 1) - 1e-9)
         if tested.all() or not tested.any():
             raise ValueError(
-                f"Holding out {held_out:.0%} of {ranks.max() + 1} distinct pair(s) leaves one part empty; give "
-                "more pairs, or another held_out=."
+                f"Holding out {held_out:.0%} of {ranks.max() + 1} distinct pair(s) leaves one part empty; "
+                "give more pairs, or another held_out=."
             )
         order = ranks.argsort(kind="stable")
         return order[~tested[order]], order[tested[order]]

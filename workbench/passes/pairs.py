@@ -1,4 +1,4 @@
-"""Run pairs of texts, keep their activations, and run them again under hooks.
+"""Run texts, or pairs of them, keep their activations, and run them again under hooks.
 
 The prefix that all texts share is computed once. Hooks and caches see only each text's last `width`
 positions, so texts of any length line up at the end. Where a text has fewer, the first are padding.
@@ -34,7 +34,7 @@ FAR = 2**30  # padding stands this far before a text, beyond the reach of any at
 
 
 class Run:
-    """One unpatched side of a batch of pairs: its `logits`, and a `cache` of the points `names`."""
+    """One side of a batch, unpatched: its `logits`, and a `cache` of the points `names`."""
 
     def __init__(self, ends: "OwnForward | OnStack", width: int, size: int, names: Sequence[str]) -> None:
         self.ends, self.width, self.batch_size, self.cache = ends, width, size, dict[str, Tensor]()
@@ -50,7 +50,7 @@ class Run:
 
 
 class OwnForward:
-    """Texts after a `prefix`, for any model: each run is its forward method on all that follows the prefix."""
+    """Texts after a `prefix`, for any model: each run is its forward method on all that follows."""
 
     def __init__(self, prefix: KeyValues, texts: Texts) -> None:
         self.model, self.prefix, self.texts = prefix.model, prefix, texts
@@ -131,19 +131,7 @@ def _on_last(width: int, function: Callable[..., Any], activation: Tensor, hook:
     return activation
 
 
-def map_texts(
-    model: Model, texts: Texts, width: int, measure: Callable[[slice, Run], T], *names: Any, **options: Any
-) -> list[T]:
-    """`map_pairs` for one side: for each batch, `measure(which texts, their run)`."""
-    return _map(model, [texts], width, measure, *names, **options)
-
-
-def map_pairs(model: Model, true: Texts, false: Texts, *others: Any, **options: Any) -> list[Any]:
-    """For each batch of pairs, `measure(which pairs, the true run, the false run)`."""
-    return _map(model, [true, false], *others, **options)
-
-
-def _map(
+def map_runs(
     model: Model,
     sides: Sequence[Texts],
     width: int,
@@ -153,6 +141,7 @@ def _map(
     gradients: bool = False,  # whether `measure` takes any, through `Run.again`
     batch_tokens: int | None = None,
 ) -> list[T]:
+    """For each batch, `measure(which texts, each side's run)`. The sides have equally many texts."""
     texts, points = [ids for side in sides for ids in side], Points(model)
     longest = max(map(len, texts))
     shared = max(0, min(min(common_length(texts[0], ids), len(ids) - width) for ids in texts))
