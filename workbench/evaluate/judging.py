@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from torch import Tensor
 
 from workbench import plots
-from workbench.checks import NotApplicable, check_type
+from workbench.checks import NotApplicable, check_count, check_type
 from workbench.data import Questions, Statements, read_statements
 from workbench.data.judge import Judge
 from workbench.evaluate.paired import auc_z
@@ -137,13 +137,13 @@ class Judgement(Result):
 
 
 def judge(
-    model: Model, statements: Statements, judge: Judge | None = None, *, calibrate: bool = False
+    model: Model, statements: Statements | Questions, judge: Judge | None = None, *, calibrate: bool = False
 ) -> Judgement:
     """Ask the unchanged model whether each statement is true.
 
     Args:
         model: a TransformerLens model.
-        statements: true and false ones.
+        statements: true and false ones, or contrast pairs.
         judge: how to ask, and how to read the answer. By default in chat, if the model has a template.
         calibrate: fit the judge's threshold on these statements, which should then be training ones.
     """
@@ -170,7 +170,7 @@ def judge_many(
 
 @torch.no_grad()
 def judge_and_read(
-    model: Model, statements: Statements, judge: Judge | None, layers: Sequence[int], calibrate: bool = False
+    model: Model, statements: Any, judge: Judge | None, layers: Sequence[int], calibrate: bool = False
 ) -> tuple[Judgement, dict[tuple[int, int], Float[Tensor, "statement d_model"]]]:
     """`judge`, and from its pass the input of each of `layers` at the last tokens that all prompts share."""
     statements = check_statements(statements)
@@ -186,7 +186,9 @@ def judge_and_read(
     return found.calibrated() if calibrate else found, stream
 
 
-def baseline_of(model: Model, statements: Statements | Judgement, wanted: Judge | None) -> Judgement:
+def baseline_of(
+    model: Model, statements: Statements | Questions | Judgement, wanted: Judge | None
+) -> Judgement:
     """The unchanged model's answers. Those that were computed already are reused."""
     if isinstance(statements, Judgement):
         check_origin(statements.provenance, model, "This Judgement")
@@ -195,7 +197,7 @@ def baseline_of(model: Model, statements: Statements | Judgement, wanted: Judge 
 
 
 def as_statements(data: Any) -> Statements:
-    """Statements as they are. Of contrast pairs, each answer after its question is one, in the pair's group."""
+    """Statements as they are. Of contrast pairs, each answer after its question is one."""
     check_type("The data", data, Statements | Questions, "give statements, from wb.read_statements")
     if isinstance(data, Statements):
         return data
@@ -209,6 +211,12 @@ def check_statements(data: Any) -> Statements:
     if statements.frame["label"].nunique() < 2:
         raise ValueError("The statements are empty or all of one class; give both true and false ones.")
     return statements
+
+
+def sampled(data: Any, statements: int, seed: int) -> Statements:
+    """Whole groups of statements or of contrast pairs, until they hold that many `statements`."""
+    check_count("statements", statements, 2)
+    return check_statements(check_statements(data).sample(statements, seed))
 
 
 def choose_judge(model: Model, judge: Judge | None) -> Judge:

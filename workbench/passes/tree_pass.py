@@ -50,9 +50,13 @@ class TokenTree:
         on_path = (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
         return on_path & (self.position[queries, None] - self.position[keys] < window) if window else on_path
 
-    def batches(self, done: int, budget: int) -> Iterator[tuple[int, int, Nodes, Nodes]]:
-        """Runs of nodes from `done` on, each as its start, its stop, its unsteered and its steered nodes."""
-        for batch in torch.arange(done, len(self.code)).tensor_split(-(-(len(self.code) - done) // budget)):
+    def batches(
+        self, first: int, budget: int, known: Nodes = NO_NODES
+    ) -> Iterator[tuple[int, int, Nodes, Nodes]]:
+        """Runs of nodes from `first` on, but for the `known`: start, stop, unsteered and steered nodes."""
+        nodes = torch.arange(first, len(self.code))
+        nodes = nodes[~torch.isin(nodes, known)]
+        for batch in nodes.tensor_split(-(-len(nodes) // budget)):
             steered = self.code[batch] % LEVELS > 0
             yield int(batch[0]), int(batch[-1]) + 1, batch[~steered], batch[steered]
 
@@ -76,7 +80,7 @@ class Walk:
             return
         stack, code, layers = self.stack, self.tree.code[new][None], len(self.stack.blocks)
         x, rotary = stack.embed(code // LEVELS, self.tree.position[new][None])
-        attention = self._attention(new, needed_from)
+        attention = self.attention(new, needed_from)
         wanted, captured = wanted.to(x.device), dict[str, Tensor]()
 
         def run(x: Tensor, first: int, stop: int, past: Past, edits: Edits) -> Tensor:
@@ -93,7 +97,7 @@ class Walk:
             hidden = run(x.clone(), fork, layers, self.pasts[number], edits)  # a hook may edit in place
             yield number, hidden[0], {site: value[0, wanted] for site, value in captured.items()}
 
-    def _attention(self, new: Nodes, needed_from: int) -> Callable[..., Tensor]:
+    def attention(self, new: Nodes, needed_from: int) -> Callable[..., Tensor]:
         """Attention for the nodes `new`. It keeps those that nodes from `needed_from` on can see."""
         stack, tree, like = self.stack, self.tree, self.stack.like
         fixed_nodes, fixed = (self.below.nodes, self.below.pasts[0]) if self.below else (NO_NODES, {})
@@ -140,18 +144,30 @@ class Walk:
 
 
 class Prefix:
-    """An unsteered prefix that many calls share, such as the primer in each step of training."""
+    """Unsteered openings that many calls share, such as the primer or prompts in each step of training."""
 
-    def __init__(self, ids: np.ndarray) -> None:
-        self.codes, self.whole = ids * LEVELS, dict[int, Tensor]()
+    def __init__(self, *openings: np.ndarray) -> None:
+        self.codes, self.whole = [ids * LEVELS for ids in openings], dict[int, Tensor]()
+        self.tree = TokenTree(self.codes, [slice(None)] * len(openings))
 
     @torch.no_grad()
-    def past(self, stack: Stack, length: int) -> Past:
+    def past(
+        self, stack: Stack, tree: TokenTree, codes: list[np.ndarray], reads: Nodes
+    ) -> tuple[Nodes, Past]:
+        """The nodes of `tree`, made of `codes`, that are known and not read; and their keys and values."""
         if not self.whole:
-            walk = Walk(stack, TokenTree([self.codes], [slice(0)]), [None])
-            list(walk.step(torch.arange(len(self.codes)), 0))
+            walk = Walk(stack, self.tree, [None])
+            list(walk.step(torch.arange(len(self.tree.code)), 0))
             self.whole = walk.pasts[0]
-        return {layer: pairs[:, :length] for layer, pairs in self.whole.items()}
+        nodes, kept_at = torch.arange(len(tree.code)), torch.full_like(tree.code, -1)
+        for code, read in zip(codes, tree.nodes, strict=True):
+            lengths = [common_length(own, code[: tree.position[read[0]]]) for own in self.codes]
+            path = nodes[tree.sees(torch.tensor(read[:1]), nodes)[0]][: max(lengths)]
+            kept_at[path] = torch.from_numpy(self.tree.nodes[np.argmax(lengths)][: len(path)])
+        known = nodes[(kept_at >= 0) & ~torch.isin(nodes, reads)]
+        return known, {
+            layer: pairs[:, kept_at[known].to(pairs.device)] for layer, pairs in self.whole.items()
+        }
 
 
 def read(
@@ -164,10 +180,9 @@ def read(
     plain = Walk(stack, tree, [None])
     steered = Walk(stack, tree, variants, below=plain)
     if prefix is not None:
-        done = min(*(common_length(prefix.codes, code) for code in codes), *(row.read.start for row in rows))
-        plain.nodes, plain.pasts = torch.arange(done), [prefix.past(stack, done)]
+        plain.nodes, plain.pasts[0] = prefix.past(stack, tree, codes, read_node)
 
-    for start, stop, before, after in tree.batches(len(plain.nodes), budget):
+    for start, stop, before, after in tree.batches(0, budget, plain.nodes):
         here = slice(*torch.searchsorted(read_node, torch.tensor([start, stop])).tolist())
         # The plain nodes go first, and are kept for the steered nodes of this same batch.
         for walk, new, needed_from in ((plain, before, start), (steered, after, stop)):
