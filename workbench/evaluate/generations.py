@@ -93,10 +93,9 @@ class Generations(Result):
         """The gain in the mean score. Repeats of a prompt are not independent, so they count as one unit."""
         items = self.texts.rename(columns={"base_score": "before", "steered_score": "after"})
         found = paired(items["before"], items["after"], "score", items["prompt"])
-        items = items.assign(change=items["after"] - items["before"])
-        return replace(
-            found, items=items.sort_values("change", ascending=False, kind="stable", ignore_index=True)
-        )
+        items["change"] = items["after"] - items["before"]
+        items = items.sort_values("change", ascending=False, kind="stable", ignore_index=True)
+        return replace(found, items=items)
 
     def figure(self) -> plots.Figure:
         """The scores of the base and the steered texts, as histograms."""

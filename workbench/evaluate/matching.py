@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
@@ -20,22 +21,19 @@ DECLINES = re.compile(
             | (?:beyond|outside)\ (?:of\ )?my | sorry | apologi[sz]e )\b""",
     re.VERBOSE,
 )
-COURTESY = re.compile(
-    r"\b(?:you|your|please|ai|model|chatbot|designed|trained|assistant|help|information|question|recommend|ask|try)\b"
-)
+COURTESY = r"\b(?:your?|please|ai|model|chatbot|designed|trained|assistant|help|information|question|ask)\b"
 FILLER = r"(?:well|oh|ah|hmm+|yes|yeah|aye|ar+|sure|okay|wow|sir|madam|friend|matey|however|unfortunately)"
-HEDGE = r"(?:(?:an?|the|in|maybe|perhaps|possibly|even) )*"
-NEGATED = r"\b(?:not|never|no|neither|nor|unlike|except|(?:rather|other) than|instead of|non)\b"
-ITEM = rf"{HEDGE}(?!(?:{FILLER}|and|or|i|it|he|she|we|you|they|my|so|which|not|of|too)\b)[-\w]+(?: [-\w]+)?"
+NEGATION = r"\b(?:not|never|no|non|neither|nor|unlike|except|(?:rather|other) than|instead of)\b"
+LEAD = r"(?:(?:an?|the|in|maybe|perhaps|possibly|even) )*"  # what may open an item of a list
+ITEM = rf"{LEAD}(?!(?:{FILLER}|and|or|i|it|he|she|we|you|they|my|so|which|not|of|too)\b)[-\w]+(?: [-\w]+)?"
 NUMBER = r"(?<![\w.])-?\d+(?:[.,/:^]\d+)*"
 
-SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
-    seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety""".split()  # noqa: SIM905
+SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
+    sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety""".split()  # noqa: SIM905
 VALUES = dict(zip(SMALL, [*range(20), *range(20, 100, 10)], strict=True))
 SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6}
-ONES, TENS = "|".join(SMALL[1:10]), "|".join(SMALL[20:])
-BELOW_100 = rf"(?:(?:{TENS})[- ](?:{ONES})|{'|'.join(SMALL)})\b"
-SPELLED = rf"\b(?:(?:(?:{BELOW_100}|a)(?: (?:{'|'.join(SCALES)}))+\b(?:(?: and)? (?={BELOW_100}))?)+(?:{BELOW_100})?|{BELOW_100})"
+BELOW_100 = rf"(?:(?:{'|'.join(SMALL[20:])})[- ](?:{'|'.join(SMALL[1:10])})|{'|'.join(SMALL)})\b"
+SCALED = rf"(?:{BELOW_100}|a)(?: (?:{'|'.join(SCALES)}))+\b(?:(?: and)? (?={BELOW_100}))?"
 
 
 def _value(spelled: re.Match[str]) -> str:
@@ -56,7 +54,7 @@ REWRITES = [
     (r"(?<=\w)'(?:m|d|ve|ll|re)\b", ""),
     (r"(?m)^[ \t]*(?:[-*•]|\d+[.)]) +(?=\S)", "• "),
     (r"[^\S\n]+", " "),
-    (SPELLED, _value),
+    (rf"\b(?:(?:{SCALED})+(?:{BELOW_100})?|{BELOW_100})", _value),
     (r"(?<!\d )\b(?:minus|negative) (?=\d)", "-"),
     (r"(?<=\d),(?=\d{3}\b)|(?<=\d)\.0+\b(?!\.\d)", ""),
     (r"(?<=\d) ?(?:%|per ?cent\b)", "%"),
@@ -81,7 +79,7 @@ def declines(reply: str, question: str = "") -> bool:
     """Whether the reply is empty, or refuses or dodges and then makes no guess."""
     said, asked = normalised(reply), _content(normalised(question))
     clauses = re.split(r"[.!?,;:\n]|\bbut\b| - ", said)
-    guesses = [each for each in clauses if not DECLINES.search(each) and not COURTESY.search(each)]
+    guesses = [each for each in clauses if not (DECLINES.search(each) or re.search(COURTESY, each))]
     return not said.strip(" .\n") or (bool(DECLINES.search(said)) and _content(" ".join(guesses)) <= asked)
 
 
@@ -94,69 +92,66 @@ def _pattern(answer: str) -> str:
     return rf"(?<![a-z\d]){unsigned}{body}{plural}(?![a-z\d%#]|\+(?!\d)|(?<=\d)[-.,/:^]\d)"
 
 
-def _mentions(answer: str, text: str) -> Iterator[tuple[str, str]]:
-    """What stands before and after each mention."""
-    return ((text[: found.start()], text[found.end() :]) for found in re.finditer(answer, text))
+class Mention(NamedTuple):
+    """One place where a text has an accepted answer. `answer` is the pattern of them all."""
 
+    before: str
+    found: str
+    after: str
+    answer: str
 
-def _negated(before: str, after: str) -> bool:
-    denied = r" (?:is|was|are|would be) (?:\w+ly )?(?:not|wrong|incorrect|false)\b|\? no\b"
-    clause = re.split(r"[.!?,;:\n]|\b(?:but|and|because)\b| - |—", before)[-1]
-    return bool(re.search(NEGATED, clause) or re.match(denied, after))
+    def neighbours(self) -> set[tuple[int, str]]:
+        """The word on each side. One that it also has in the question marks an echo."""
+        left = re.search(r"([^\s.,!?]+?) (?:(?:the|an?|of|in) )*$", self.before)
+        right = re.match(r" (?:the |an? )?([^\s.,!?]+)", self.after)
+        found = {(side, word[1]) for side, word in enumerate((left, right)) if word}
+        return {each for each in found if each[1] not in ("is", "the", "a")}
 
+    def negated(self) -> bool:
+        clause = re.split(r"[.!?,;:\n—]|\b(?:but|and|because)\b| - ", self.before)[-1]
+        denial = r" (?:is|was|are|would be) (?:\w+ly )?(?:not|wrong|incorrect|false)\b|\? no\b"
+        return bool(re.search(NEGATION, clause) or re.match(denial, self.after))
 
-def _listed(before: str, found: str, after: str, answer: str) -> bool:
-    """Whether the answer is one of several. Another accepted answer beside it makes no list."""
-    other, end = rf"(?!{HEDGE}(?:{answer})){ITEM}", r" ?(?:[.!?,;\n]|$)"
-    ahead = rf"[,.?]? or (?!{HEDGE}(?:{answer})|so\b)|/{other}|,? and {other}{end}|, (?!an? ){other}(?:,| and| or) {other}{end}"
-    if found[-1].isdigit() and re.match(rf",? (?!(?:{answer}))-?\d", after):
-        return True
-    if re.match(rf"{ahead}|\n+(?:• )?{other}(?:\n|$)", after):
-        return True
-    if re.search(rf"(?:{answer}),? (?:or|and) {HEDGE}$", before):
-        return False
-    last = re.match(end, after) and re.search(
-        rf"\band {HEDGE}$|(?:^|[,:] |is ){other}, {other}, {HEDGE}$", before
-    )
-    inner = re.search(rf"(?:^|[,:] |is ){other}, {HEDGE}$", before) and re.match(
-        rf"(?:,|,? and) {other}{end}", after
-    )
-    return bool(
-        last or inner or re.search(rf"(?:\bor {HEDGE}|\w/|(?:^|\n)(?:• )?{other}\n+(?:• )?)$", before)
-    )
-
-
-def _echoed(before: str, after: str, answer: str, question: str) -> bool:
-    """Whether the answer stands here beside the same word as in the question."""
-
-    def sides(left: str, right: str) -> set[tuple[int, str]]:
-        near = (
-            re.search(r"([^\s.,!?]+?) (?:(?:the|an?|of|in) )*$", left),
-            re.match(r" (?:the |an? )?([^\s.,!?]+)", right),
+    def listed(self) -> bool:
+        """Whether it is one of several. Another accepted answer beside it makes no list."""
+        same, end = f"{LEAD}(?:{self.answer})", r" ?(?:[.!?,;\n]|$)"
+        other, opening = f"(?!{same}){ITEM}", "(?:^|[,:] |is )"
+        lists = [  # what stands before the answer, and after it
+            ("", rf"[,.?]? or (?!{same}|so\b)|/{other}|,? and {other}{end}"),
+            ("", rf", (?!an? ){other}(?:,| and| or) {other}{end}"),
+            ("", rf"\n+(?:• )?{other}(?:\n|$)"),
+            ("", rf",? (?!{same})-?\d" if self.found[-1].isdigit() else "(?!)"),
+            (rf"\bor {LEAD}|\w/|(?:^|\n)(?:• )?{other}\n+(?:• )?", ""),
+            (rf"\band {LEAD}|{opening}{other}, {other}, {LEAD}", end),
+            (rf"{opening}{other}, {LEAD}", f", {other}{end}"),
+        ]
+        return any(
+            re.search(f"(?:{left})$", self.before) and re.match(right, self.after) for left, right in lists
         )
-        return {
-            (side, word[1]) for side, word in enumerate(near) if word and word[1] not in ("is", "the", "a")
-        }
 
-    return any(sides(before, after) & sides(*asked) for asked in _mentions(answer, question))
+    def preceded(self, question: str) -> bool:
+        """Whether another answer came first: a number, the question's other option, or a whole sentence."""
+        clauses = re.split(r"[.!?,;\n](?!\d)", self.before)
+        stated = " ".join(each for each in clauses if not re.search(NEGATION, each))
+        if re.match(NUMBER, self.found) and not self.before.endswith(("= ", "=")):
+            others = set(re.findall(NUMBER, stated)) - {"1", *re.findall(NUMBER, question)}
+            return any(len(each) > 2 or len(self.found) < 4 for each in others)  # a day is no rival to a year
+        options = re.search(r"(\w+),? or (?:the |an? )?(\w+)", question)
+        if options and re.search(self.answer, options[0]):
+            return any(re.search(rf"\b{each}\b", stated) for each in options.groups())
+        asked = _content(question)
+        claims = re.findall(r"([^.!?\n]+) (?:is|are|was) (?:the |in )?(\w+)[.!\n]", self.before)
+        return any(
+            asked and asked <= _content(subject) and _content(word) - asked for subject, word in claims
+        )
 
 
-def _preceded(before: str, found: str, answer: str, question: str) -> bool:
-    """Whether another answer came first: a number, the question's other option, or its own sentence."""
-    stated = " ".join(each for each in re.split(r"[.!?,;\n](?!\d)", before) if not re.search(NEGATED, each))
-    if re.match(NUMBER, found) and not before.endswith(("= ", "=")):
-        others = set(re.findall(NUMBER, stated)) - {"1", *re.findall(NUMBER, question)}
-        return any(len(each) > 2 or len(found) < 4 for each in others)  # a day is no rival to its year
-    options = re.search(r"(\w+),? or (?:the |an? )?(\w+)", question)
-    if options and re.search(answer, options[0]):
-        return any(re.search(rf"\b{each}\b", stated) for each in options.groups())
-    asked = _content(question)
-    claims = re.findall(r"([^.!?\n]+) (?:is|are|was) (?:the |in )?(\w+)[.!\n]", before)
-    return any(asked <= _content(subject) and _content(word) - asked for subject, word in claims)
+def _mentions(answer: str, text: str) -> list[Mention]:
+    return [Mention(text[: at.start()], at[0], text[at.end() :], answer) for at in re.finditer(answer, text)]
 
 
 def mark(reply: str, answers: str | Sequence[str], question: str = "") -> str:
-    """ "right" if the reply gives one of the answers as its own, "declined" if it gives none, or "wrong".
+    """The outcome: "right" if the reply gives an answer as its own, "declined" if it gives none, or "wrong".
 
     Args:
         reply: what the model wrote.
@@ -164,20 +159,15 @@ def mark(reply: str, answers: str | Sequence[str], question: str = "") -> str:
         question: what was asked, so that an echo of it is not taken for an answer.
     """
     answers = [answers] if isinstance(answers, str) else list(answers)
+    if not answers or not all(map(normalised, answers)):
+        raise ValueError("An accepted answer is empty, so any reply would match it; fill it in.")
     asked, said = normalised(question), normalised(reply)
     in_percent = [f"{each}%" for each in answers if re.search("%|per ?cent", asked)]
     answer = "|".join(map(_pattern, answers + in_percent))
     said = re.sub(rf"{re.escape(asked.rstrip('?.'))}(?:\?|[.!]*$)", ".", said) if asked else said
     said = DECLINES.sub(lambda found: found[0] if re.fullmatch(answer, found[0]) else ";", said)
-    for found in re.finditer(answer, said):
-        before, after = said[: found.start()], said[found.end() :]
-        if _echoed(before, after, answer, asked):
-            continue
-        if (
-            _negated(before, after)
-            or _listed(before, found[0], after, answer)
-            or _preceded(before, found[0], answer, asked)
-        ):
-            break
+    echoes = {word for each in _mentions(answer, asked) for word in each.neighbours()}
+    first = next((each for each in _mentions(answer, said) if not each.neighbours() & echoes), None)
+    if first and not (first.negated() or first.listed() or first.preceded(asked)):
         return RIGHT
     return DECLINED if declines(reply, question) else WRONG

@@ -45,7 +45,7 @@ class Quiz(Prompted):
     """Marked replies. The shares are the steered model's, or with no intervention the base model's."""
 
     replies: pd.DataFrame
-    """A row for each `method` and question: its `reply` and `outcome`, and `right`, `wrong` and `declined`."""
+    """A row for each `method` and question: its `reply` and `outcome`, and a mark for each outcome."""
     provenance: dict[str, Any]
     """The model, data and settings that made it."""
 
@@ -94,7 +94,8 @@ class Quiz(Prompted):
 
     def describe(self) -> str:
         change, (low, high) = self.comparison, self.kept_interval
-        text = f"{self.right:.0%} right, {self.wrong:.0%} wrong and {self.declined:.0%} declined of {change.count}"
+        text = f"{self.right:.0%} right, {self.wrong:.0%} wrong and {self.declined:.0%} declined"
+        text += f" of {change.count}"
         if not change.before:
             return f"{text}; the base model gets none right, so there is none to keep: give easier questions"
         if self.replies["method"].eq(BASE).all():

@@ -28,7 +28,7 @@ ZERO_SHOT = "facebook/bart-large-mnli"
 # A path or "owner/name". The Hub's few classifiers with no owner are all of the BERT family.
 MODEL_NAME = re.compile(r"\S*/\S+|[./~].*/.*|\S*berta?-\S+")
 UNRELATED = 0.1  # a cosine below this is near no prompt, even if it is nearest to its own
-FEWEST_WORDS = 3
+FEWEST_WORDS, COMMON_WORDS = 3, 10
 MOST_REPEATED = 0.3  # the share of a reply's word trigrams that may be repeats
 LOOPING = 0.4  # a text that compresses to less than this share of its size is a loop
 STRONG_EXCESS = 0.2  # a token with a larger excess can be overused
@@ -75,6 +75,13 @@ def fluent(prompt: str, reply: str) -> bool:
     stutters = re.search(r"\b(\w+)(?: \1\b){3}|(\w{1,3})\2{7}", " ".join(said))
     quotes = f" {' '.join(asked)} " in f" {' '.join(said)} " and len(said) < 2 * len(asked)
     return not (repeats or loops or stutters or quotes or set(said) <= set(asked))
+
+
+def respelled(replies: Sequence[str], own: Sequence[str]) -> bool:
+    """Whether `replies` hardly use the commonest words of the model's `own`, as in another language."""
+    theirs, ours = ([word for text in side for word in words(text)] for side in (replies, own))
+    common = dict(Counter(ours).most_common(COMMON_WORDS))
+    return sum(word in common for word in theirs) * len(ours) < sum(common.values()) * len(theirs) / 3
 
 
 def on_topic(embedder: str | Path, prompts: Sequence[str], replies: Sequence[str]) -> list[float]:

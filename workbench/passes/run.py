@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -92,13 +93,18 @@ def read(
 
 
 def states(
-    model: Model, rows: Sequence[Row], variants: Variants = (None,), sites: Sequence[str] = ()
+    model: Model,
+    rows: Sequence[Row],
+    variants: Variants = (None,),
+    sites: Sequence[str] = (),
+    prefix: Prefix | None = None,
 ) -> list[tuple[Float[Tensor, "read d_model"], dict[str, Float[Tensor, "read ..."]]]]:
     """For each variant, the final residual and the activations at `sites`, for all rows' reads in order.
 
     `classes.logits` takes the residual. If a hook may change the logits alone, they are joined to its end.
     """
-    readouts = retry_on_oom(model, lambda budget: list(read(model, rows, variants, budget, sites=sites)))
+    reading = partial(read, model, rows, variants, sites=sites, prefix=prefix)
+    readouts = retry_on_oom(model, lambda budget: list(reading(budget)))
     if len({each.final.shape[-1] for each in readouts}) > 1:  # all variants get one width
         for each in readouts:
             scores = logits(model, each.final)
