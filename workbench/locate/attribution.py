@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.checks import check_count, check_size
-from workbench.data import Prompt, Shorthand, Statements
+from workbench.data import Prompt, Shorthand
 from workbench.data.judge import SLOT, Judge
 from workbench.geometry import Direction, as_direction
 from workbench.hooks import residual_site, site_name, z_site
@@ -31,7 +31,6 @@ from workbench.model.examples import text_rows
 from workbench.model.identity import provenance
 from workbench.model.norms import check_linear, through_norm
 from workbench.model.rows import Row
-from workbench.model.tokens import listed
 from workbench.origin import check_origin
 from workbench.passes.run import check_finite, logit_rows, states
 
@@ -148,7 +147,7 @@ def as_fitted(model: Model, prompts: Prompts, direction: Direction) -> Asked:
     if (judge := direction.judge) is None:
         return Asked(model, prompts, None, None, direction.prompt or Prompt())
     before, _, after = judge.prompt.partition(SLOT)
-    prompts = listed(prompts.frame["statement"] if isinstance(prompts, Statements) else prompts)
+    prompts = Asked(model, prompts, None, None, judge.format).given
     if all(not isinstance(own, str) or (own.startswith(before) and own.endswith(after)) for own in prompts):
         return Asked(model, prompts, (judge.yes, judge.no), None, judge.format)  # they are whole prompts
     return Asked(model, prompts, None, judge, Prompt())
