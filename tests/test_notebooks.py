@@ -1,6 +1,7 @@
 """Every notebook runs from top to bottom, and every exercise's check tells right from wrong."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,22 @@ MISTAKES = {
         [("(tau * pi)", "pi")],
         [("1 - rate", "rate"), ("targets >", "targets >=")],
     ],
+    "lesson7_dimensions": [
+        [("torch.linalg.qr(rows.T).Q.T", each) for each in ("rows", "rows / rows.norm(dim=1, keepdim=True)")],
+        [("(source - base)", "source"), ("(source - base)", "(base - source)")],
+        [("torch.linalg.svdvals(a @ b.T)", "(a @ b.T).diagonal()")],
+    ],
+    "lesson8_circuits": [
+        [
+            ("z[:, :, head] = z_true[layer][:, :, head]", "z[:] = z_true[layer]"),
+            ("margin(false", "margin(true"),
+        ],
+        [("in range(4)", "in [layer]"), ("= z_true[layer]", "= z_false[layer]")],
+        [("(keeping(kept) - empty)", "keeping(kept)"), ("(margin(true) - empty)", "margin(true)")],
+    ],
 }
+# What a student might return from any exercise. None of it may end in a raw error.
+ODD_RESULTS = ["None", "[__import__('torch').ones(2, 3)]", "__import__('torch').ones(2, 3, 7)"]
 
 
 def read(name):
@@ -74,11 +90,12 @@ def with_attempts(notebook, mistakes):
     for stub, check, folded, own in zip(*parts, mistakes, strict=True):
         solution = re.search(r"<details>.*```python\n(.*)```.*</details>", folded.source, re.DOTALL)[1]
         assert own and all(piece in solution for piece, _ in own)
-        for attempt in [*(solution.replace(*mistake) for mistake in own), solution]:
+        odd = [stub.source.replace("raise NotImplementedError", f"return {each}") for each in ODD_RESULTS]
+        for attempt in [*odd, *(solution.replace(*mistake) for mistake in own), solution]:
             at = notebook.cells.index(stub)
             again = nbformat.v4.new_code_cell(check.source, metadata=check.metadata)
             notebook.cells[at:at] = [nbformat.v4.new_code_cell(attempt), again]
-        outcomes += [WRONG] * len(own) + [PASSED, NOT_YET]
+        outcomes += [WRONG] * len(odd + own) + [PASSED, NOT_YET]
     return outcomes
 
 
@@ -107,6 +124,23 @@ def test_it_runs_and_its_checks_tell_right_from_wrong(name, monkeypatch):
         for cell in tagged(notebook, "check")
     ]
     assert [line.partition(":")[0] for line in printed] == expected, "".join(printed)
+    attempts = [cell for cell, after in pairwise(notebook.cells) if "check" in after.metadata.get("tags", [])]
+    for attempt, line in zip(attempts, printed, strict=True):
+        assert not (" raised " in line and any(f"return {each}" in attempt.source for each in ODD_RESULTS))
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    if any("QUICK" in cell.source for cell in notebook.cells):
+        assert any("The toy and its own data stand in" in output.get("text", "") for output in outputs)
+    if name.startswith("research"):
+        tables = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+        assert not re.findall(r"<td>[^<]*\.\.\.</td>|<th>[^<]*_[^<]*</th>", tables)
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_its_links_stay_in_the_folder_that_jupyter_serves(name):
+    text = "".join(cell.source for cell in read(name).cells if cell.cell_type == "markdown")
+    for link in re.findall(r"\]\((?!https?:)([^)#\s]+\.\w+)", text):
+        assert ".." not in link and (ANALYSES / link).exists()
 
 
 @pytest.mark.parametrize("name", MISTAKES)

@@ -1,5 +1,6 @@
 """The lessons' exercises check themselves. A failed check explains itself and the notebook goes on."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 PASSED, WRONG, NOT_YET = "✓ Right", "✗ Not right", "… Not yet"
+UNUSABLE = "The check cannot use your function's result; does it return what its docstring says?"
 
 
 class WrongAnswerError(Exception):
@@ -23,9 +25,25 @@ def exercise(number: int) -> Iterator[None]:
     except WrongAnswerError as error:
         print(f"{WRONG}: exercise {number}. {error}")
     except Exception as error:
-        print(f"{WRONG}: exercise {number} raised {type(error).__name__}: {error}")
+        if isinstance(error, NameError) or _is_the_students(error):
+            print(f"{WRONG}: exercise {number} raised {type(error).__name__}: {error}")
+        else:
+            print(f"{WRONG}: exercise {number}. {UNUSABLE}")
     else:
         print(f"{PASSED}: exercise {number}.")
+
+
+def _is_the_students(error: Exception) -> bool:
+    """Whether it arose in a function of the notebook, and not in the check's own lines."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        each.f_code.co_name[0] != "<" for each in frames if each.f_globals.get("__name__") == "__main__"
+    )
+
+
+def toy_stands_in(real: str) -> None:
+    """Say that a cell's output is the toy's, where the lesson's text is about the model named `real`."""
+    print(f"The toy and its own data stand in for {real}, so what the text says of that model need not hold.")
 
 
 def expect(condition: Any, hint: str) -> None:
@@ -37,7 +55,12 @@ def expect(condition: Any, hint: str) -> None:
 def expect_close(found: Any, expected: Any, hint: str, tolerance: float = 1e-3) -> None:
     """Fail with `hint` unless `found` has the shape of `expected`, and its numbers within `tolerance`."""
     expect(found is not None, "Your function gave None; does it return its result?")
-    found, expected = (torch.as_tensor(each).detach().cpu().double() for each in (found, expected))
+    expected = torch.as_tensor(expected).detach().cpu().double()
+    try:
+        found = torch.as_tensor(found).detach().cpu().double()
+    except (TypeError, ValueError, RuntimeError):
+        wanted = f"one tensor of shape {list(expected.shape)}" if expected.ndim else "one number"
+        raise WrongAnswerError(f"Your function gave a {type(found).__name__}; return {wanted}.") from None
     expect(
         found.shape == expected.shape, f"The shape is {list(found.shape)}, not {list(expected.shape)}. {hint}"
     )

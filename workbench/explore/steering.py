@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -13,19 +14,17 @@ from workbench.passes.generation import generate
 Asked = str | list[dict[str, str]]
 
 
+@dataclass(eq=False)
 class Steering:
     """`build` makes the intervention from the controls' values. What they leave the same is computed once."""
 
-    def __init__(
-        self,
-        model: Any,
-        build: Callable[..., Intervention],
-        form: Prompt,
-        passages: list[str],
-        max_new_tokens: int,
-    ) -> None:
-        self.model, self.build, self.format = model, build, form
-        self.passages, self.max_new_tokens = passages, max_new_tokens
+    model: Any
+    build: Callable[..., Intervention]
+    format: Prompt
+    passages: list[str]
+    max_new_tokens: int
+
+    def __post_init__(self) -> None:
         self._continuation = lru_cache(64)(self._generate)
         self._drift = lru_cache(64)(self._measure)
 

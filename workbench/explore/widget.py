@@ -129,15 +129,12 @@ class Explorer(Widget):
         return (tuple(self.chosen), self.alpha) if self.chosen else ()
 
     def _lines(self) -> Sequence[str]:
-        texts = self.explanation.get("texts", [])
-        shift = (
-            f"wb.iti(given.model, given.activations, {self.chosen}, rho={self._rho}, alpha={self.alpha!r})"
-        )
+        shift = f"wb.iti(given.model, given.activations, {self.chosen}, rho={self._rho}, alpha={self.alpha})"
         return [
             f"layer, head = {self.selected[0]}, {self.selected[1]}",
             "z = given.activations.pooled(given.heads.tau, layer)[:, head]",
             "logits = given.heads.logits(z, layer, head)",
-            f"highest = {texts!r}",
+            f"highest = {self.explanation.get('texts', [])}",
             f"explanation = wb.explain(given.model, (layer, head), text=highest, top={TOKENS})",
             "",
             *self._steering.code(self.prompt, shift if self.chosen else None),
