@@ -20,9 +20,7 @@ def quarters(statements: Statements, seed: int) -> Int[np.ndarray, " statement"]
     """Each statement's part, 0 to 3. No group is in two parts, and every part has both classes."""
     quarter = fold_groups(statements.frame["group"], 4, seed)
     if statements.frame["label"].groupby(quarter).nunique().min() < 2:
-        raise NotApplicable(
-            "Too few statements to have true and false ones in each of four parts; give more."
-        )
+        raise NotApplicable("Too few statements to put true and false ones in each quarter; give more.")
     return quarter
 
 

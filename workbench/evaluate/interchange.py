@@ -14,19 +14,19 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench import plots
-from workbench.checks import check_seed, checked_layer
+from workbench.checks import check_seed, check_size, checked_layer
 from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
 from workbench.evaluate import judging
 from workbench.evaluate.decoding import Labels, auc_interval
-from workbench.geometry import Concept
-from workbench.hooks import Ablation, as_rows, direction_of, residual_site, span
+from workbench.hooks import Ablation, as_rows, direction_of, residual_site
 from workbench.hooks.spans import random_basis, swap
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.model.rows import Row, common_length
+from workbench.origin import check_origin
 from workbench.passes.replay import Replay
-from workbench.passes.run import check_finite, check_variants
+from workbench.passes.run import check_finite
 from workbench.result import Result
 
 Pairs = Int[np.ndarray, "pair 2"]  # the numbers of a base statement and of its source
@@ -66,13 +66,12 @@ class Swaps:
         return check_finite(judging.margins(self.model, self.judge, torch.cat(hidden)))
 
     def score(self, pairs: Pairs, margins: Any) -> dict[str, float]:
-        """The AUC by the sources' labels, and the `share` of the way to the sources' margins that they went."""
+        """The AUC by the sources' labels, and the `share` of the way to the sources' margins."""
         (base, source), margins = pairs.T, np.asarray(margins)
         towards = np.where(self.true[source], 1, -1)
         moved, gap = (towards @ (each - self.margin[base]) for each in (margins, self.margin[source]))
-        return auc_interval(margins, self.true[source], self.groups[base]) | {
-            "share": moved / (gap or np.nan)
-        }
+        share = float(moved / gap) if gap else np.nan
+        return auc_interval(margins, self.true[source], self.groups[base]) | {"share": share}
 
     def measure(self, pairs: Pairs, layer: int, basis: Basis) -> dict[str, float]:
         return self.score(pairs, self.margins(pairs, layer, basis).tolist())
@@ -137,16 +136,17 @@ def interchange(
     """
     check_seed(seed)
     space = direction_of(space)
-    check_variants(model, [Ablation(as_rows(space), provenance=getattr(space, "provenance", {}))])
+    judge = judging.choose_judge(model, judge or getattr(space, "judge", None))
+    basis = Ablation(as_rows(space)).basis.detach()
+    check_size(basis[0], (model.cfg.d_model,))
+    check_origin(getattr(space, "provenance", {}), model, f"This {type(space).__name__}")
     layer = getattr(space, "enters", getattr(space, "layer", None)) if layer is None else layer
     if layer is None:
         raise ValueError("This subspace has no layer of its own; say where to swap it with layer=.")
-    layer, basis = checked_layer(layer, model.cfg.n_layers), span(as_rows(space))
-    judge = judging.choose_judge(model, judge or (space.judge if isinstance(space, Concept) else None))
-    sample = judging.sampled(test, statements, seed)
+    layer, sample = checked_layer(layer, model.cfg.n_layers), judging.sampled(test, statements, seed)
     swaps, rng = Swaps(model, sample, judge), np.random.default_rng(seed)
     base, source = (pairs := swaps.pairs(rng)).T
-    bases = {"Subspace": basis, "Random": random_basis(*basis.shape, rng), "Whole stream": None}
+    bases = {"Subspace": basis, "Random": random_basis(basis.shape, rng), "Whole stream": None}
     margins = {arm: swaps.margins(pairs, layer, own).tolist() for arm, own in bases.items()}
     margins["No swap"] = swaps.margin[base].tolist()
     table = pd.DataFrame({"arm": arm} | swaps.score(pairs, own) for arm, own in margins.items())

@@ -238,7 +238,7 @@ def answer_ids(model: Model, judge: Judge) -> list[int]:
             found = bare if bare == found[1:] and tokenizer.decode(bare * 2).count(" ") else found
         if len(found) != 1 or found[0] == tokenizer.unk_token_id:
             raise ValueError(
-                f"The answer {word!r} is not one token for this model; give the Judge another word, "
+                f"The answer {word!r} is not one token for this model; give another word, "
                 "or the same with or without a leading space."
             )
         ids += found

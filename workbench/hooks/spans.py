@@ -1,5 +1,6 @@
 """Hooks that act on a subspace of one block's input: the interchange, and the eraser."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -35,8 +36,8 @@ def erase(
     return _where(mask, erased.to(activation), activation)
 
 
-def random_basis(rank: int, width: int, rng: np.random.Generator) -> Float[Tensor, "rank d_model"]:
-    return torch.from_numpy(np.linalg.qr(rng.standard_normal((width, rank))).Q.T).float()
+def random_basis(shape: Sequence[int], rng: np.random.Generator) -> Float[Tensor, "rank d_model"]:
+    return torch.from_numpy(np.linalg.qr(rng.standard_normal(shape).T).Q.T).float()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,19 +63,15 @@ class Eraser(BuiltIn):
         return self.layers[0]
 
     def hooks(self, mask: Mask = None) -> Hooks:
-        return [
-            (residual_site(layer), partial(erase, reads=reads, writes=writes, mean=mean, mask=mask))
-            for layer, reads, writes, mean in zip(
-                self.layers, self.reads, self.writes, self.mean, strict=True
-            )
-        ]
+        blocks = zip(map(residual_site, self.layers), self.reads, self.writes, self.mean, strict=True)
+        return [(at, partial(erase, reads=r, writes=w, mean=mean, mask=mask)) for at, r, w, mean in blocks]
 
     def check_shape(self, cfg: Any) -> None:
         check_size(self.mean[0], (cfg.d_model,))
         checked_layers(self.layers, cfg.n_layers)
 
     def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
-        bases = torch.stack([random_basis(*own.shape, rng) for own in self.reads])
+        bases = torch.stack([random_basis(own.shape, rng) for own in self.reads])
         return replace(self, reads=bases, writes=bases, effects=None, retention=None)
 
     def describe(self) -> str:

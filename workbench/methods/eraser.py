@@ -37,7 +37,7 @@ CANDIDATES = 6
 def concept(
     true: Bool[Tensor, " token"], from_end: Int[Tensor, " token"], width: int
 ) -> Float[Tensor, "token width"]:
-    """z: a column for each of a prompt's last `width` positions, with the centred label there and 0 elsewhere.
+    """z: for each of a prompt's last `width` positions, the centred label there and 0 elsewhere.
 
     A model writes the label in another direction at each position, and one column would leave the rest.
     """
@@ -61,11 +61,9 @@ def _joined(first: Eraser | None, then: Eraser) -> Eraser:
 def _fit_each(
     model: Model, rows: list[Row], true: Labels, width: int, layers: Sequence[int], earlier: Eraser | None
 ) -> list[Eraser]:
-    """`earlier` and then one more block, for each of `layers`. Every token is fitted, as every one is changed."""
+    """For each of `layers`, `earlier` and then that block. Every token is fitted, since all are changed."""
     shared = min(min(common_length(rows[0].ids, row.ids), len(row.ids) - width) for row in rows)
-    rows = [
-        replace(row, read=range(shared if number else 0, len(row.ids))) for number, row in enumerate(rows)
-    ]
+    rows = [replace(row, read=range(shared if n else 0, len(row.ids))) for n, row in enumerate(rows)]
     counts = torch.tensor([len(row.read) for row in rows])
     from_end = torch.cat([torch.arange(count).flip(0) for count in counts])
     z = concept(torch.tensor(true).repeat_interleave(counts), from_end, width)
@@ -120,9 +118,7 @@ def fit_eraser(
         eraser = tried[best]
     assert eraser is not None
     effects = _effects(model, eraser, judge, probing, testing, instructions, seed)
-    record = provenance(
-        model, train, method="leace", text=instructions.name, seed=seed, **judge.format.record()
-    )
+    record = provenance(model, train, method="leace", seed=seed, **judge.format.record())
     return replace(eraser, effects=effects, prompt=judge.format, provenance=record)
 
 

@@ -100,7 +100,13 @@ class Search:
         self, model: Model, train: Statements, judge: Judge, rank: int, layer: int | None, seed: int
     ) -> None:
         self.quarter, self.rank, self.rng = quarters(train, seed), rank, np.random.default_rng(seed)
-        check_count("rank", rank, most=min(model.cfg.d_model, (self.quarter < 3).sum() - 1))
+        check_count("rank", rank)
+        width, fitting = model.cfg.d_model, (self.quarter < 3).sum()
+        if rank > min(width, fitting - 1):
+            raise NotApplicable(
+                f"rank={rank} is beyond the model's width ({width}) or the data ({fitting} statements to "
+                f"fit on); give {min(width, fitting - 1)} or less."
+            )
         layer = None if layer is None else checked_layer(layer, model.cfg.n_layers)
         self.swaps = Swaps(model, train, judge, calibrate=True)
         if fault := self.swaps.baseline.fault:
@@ -141,9 +147,8 @@ class Search:
             else:  # the axes that vary least add nothing to the smaller subspace's swap
                 basis = orthonormal(torch.cat([kept @ used, axes[len(kept) - rank :]]))
                 reached = loss(basis, every_pair).item()
-            history.append(
-                {"rank": rank, "loss": reached} | swaps.measure(self.validation, self.layer, basis)
-            )
+            validated = swaps.measure(self.validation, self.layer, basis)
+            history.append({"rank": rank, "loss": reached} | validated)
             known: dict[str, Any] = {"judge": swaps.judge, "prompt": swaps.judge.format, "provenance": record}
             found.append(Subspace(basis, self.layer, losses=pd.DataFrame(history), **known))
         return found

@@ -22,7 +22,7 @@ Numbers = Int[np.ndarray, " row"]
 
 
 class Replay:
-    """Hooks see only each prompt's tail, its last `width` tokens. What comes before keeps its keys and values.
+    """Hooks see only each prompt's tail, its last `width` tokens. The rest keeps its keys and values.
 
     A model that the tree pass does not know runs whole prompts each time, with the same results.
     """

@@ -86,49 +86,46 @@ class Dimensions(Result):
 
     def _carries_at(self, arm: str) -> int | None:
         rows, whole = self.rows("causal", arm), self.rows("causal", WHOLE).iloc[0]
-        enough = (rows["value"] - 0.5 >= MOST * (whole["value"] - 0.5)) & (rows["low"] > 0.5)
-        return min(rows.index[enough & (rows["share"] >= MOST * whole["share"])], default=None)
+        enough = rows["value"] - 0.5 >= MOST * (whole["value"] - 0.5)
+        enough &= rows["share"] >= MOST * whole["share"]
+        return min(rows.index[enough & (rows["low"] > 0.5) & (whole["low"] > 0.5)], default=None)
 
     @property
     def verdict(self) -> str:
         """The three answers and their controls, in plain sentences."""
-        return " ".join(self._sentences())
-
-    def _sentences(self) -> Iterator[str]:
-        probe, rank = self.rows("decodable", MEANS)["value"], self.decodable
-        yield f"At layer {self.layer} a linear probe reads the labels with AUC {probe[0]:.2f}" + (
-            f", and with {probe.iloc[-1]:.2f} when {_dimensions(probe.index[-1])} are gone."
-            if rank is None
-            else f", and fails ({probe[rank]:.2f}) without {_dimensions(rank)}."
-            if rank
-            else ", which may be chance."
-        )
-        whole, rank = self.rows("causal", WHOLE).iloc[0], self.causal
-        shown = rank or len(self.subspaces)
-        learned = self.rows("causal", LEARNED).loc[shown]
-        others = self.table.query("question == 'causal' and rank == @shown and arm != @LEARNED")
-        yield (
-            f"The answer is {'carried by' if rank else 'not carried by'} {_dimensions(shown)}: after a swap it "
-            f"follows the source with AUC {learned['value']:.2f} (whole stream {whole['value']:.2f}, "
-            f"{', '.join(f'{row.arm.lower()} {row.value:.2f}' for row in others.itertuples())})."
-        )
-        if rank and learned["share"] > AMPLIFIED * whole["share"]:
-            plain = self._carries_at(MEANS) or f"more than {len(self.subspaces)}"
-            yield (
-                f"That swap moves the answer {learned['share'] / whole['share']:.1f} times as far as the whole "
-                f"stream's, so it also amplifies; the classes' own mean differences need {plain}."
-            )
-        if len(cones := self.rows("cone", "Cone")):
-            size = self.cone
-            largest = ", the largest tried," if size == cones.index.max() else ""
-            yield (
-                f"A cone of size {size}{largest} switches {cones['value'][size]:.0%} of the true statements. "
-                + CASES[cones["case"][size]]
-                if size
-                else f"No cone of size {cones.index.max()} or less switches the answers within the KL limit."
-            )
         found = self._fails_at(SHUFFLED) != 0 or self._carries_at(SHUFFLED)
-        yield f"On shuffled labels {'some are found too, so trust none of this' if found else 'none is found'}."
+        control = "some are found too, so trust none of this" if found else "none is found"
+        return f"{self._of_probes()} {self._of_swaps()} {self._of_cones()}On shuffled labels {control}."
+
+    def _of_probes(self) -> str:
+        aucs, rank = self.rows("decodable", MEANS)["value"], self.decodable
+        words = f"At layer {self.layer} a linear probe reads the labels with AUC {aucs[0]:.2f}"
+        if rank is None:
+            return f"{words}, and still with {aucs.iloc[-1]:.2f} without {_counted(aucs.index[-1])}."
+        return f"{words}, " + (f"and fails without {_counted(rank)}." if rank else "which may be chance.")
+
+    def _of_swaps(self) -> str:
+        rank, whole = self.causal or len(self.subspaces), self.rows("causal", WHOLE).iloc[0]
+        rows = self.table[(self.table["question"] == "causal") & (self.table["rank"] == rank)]
+        aucs = ", ".join(f"{row.arm.lower()} {row.value:.2f}" for row in rows.itertuples())
+        words = (
+            f"The answer is {'' if self.causal else 'not '}carried by {_counted(rank)}. Swapping the whole "
+            f"stream makes it follow the source with AUC {whole['value']:.2f}, and at rank {rank}: {aucs}."
+        )
+        if self.causal and (times := rows["share"].iloc[0] / whole["share"]) > AMPLIFIED:
+            plain = self._carries_at(MEANS) or f"more than {len(self.subspaces)}"
+            words += (
+                f" The learned swap moves the answer {times:.1f} times as far as the whole stream's, so it "
+                f"also amplifies; the classes' own mean differences need {plain}."
+            )
+        return words
+
+    def _of_cones(self) -> str:
+        cones, size = self.rows("cone", "Cone"), self.cone
+        if size is None:
+            return "No cone that was tried switches the answers within the KL limit. " if len(cones) else ""
+        largest, row = ", the largest tried," if size == cones.index.max() else "", cones.loc[size]
+        return f"A cone of size {size}{largest} has an ASR of {row['value']:.0%}. {CASES[row['case']]} "
 
     def describe(self) -> str:
         return self.verdict
@@ -141,7 +138,7 @@ class Dimensions(Result):
         return plots.by_rank(self.table)
 
 
-def _dimensions(count: int) -> str:
+def _counted(count: int) -> str:
     return f"{count} dimension{'s' * (count != 1)}"
 
 
@@ -183,18 +180,15 @@ def dimensions(
     unseen = test.select(test.frame["id"][~test.frame["statement"].isin(train.frame["statement"])])
     if not len(unseen):
         raise ValueError("Every test statement is also in train; hold some out with .split().")
-    test, topic = (
-        sampled(unseen, statements, seed),
-        None if topic is None else sampled(topic, statements, seed),
-    )
-    text = Instructions.of(model, text, judge.chat)
+    topic = None if topic is None else sampled(topic, statements, seed)
+    test, text = sampled(unseen, statements, seed), Instructions.of(model, text, judge.chat)
     record = provenance(model, train, test=test.name, steps=steps, seed=seed, **judge.format.record())
     with frozen(model):
         search = Search(model, train, judge, rank, layer, seed)
         rng, own = search.rng, search.swaps
         tested, subspaces = Swaps(model, test, own.judge), search.grow(own, steps, record)
         arbitrary, arbitrary_test = _shuffled(own, search.quarter, rng), _shuffled(tested, 0, rng)
-        random = random_basis(max(rank, own.replay.width), model.cfg.d_model, rng)
+        random = random_basis((max(rank, own.replay.width), model.cfg.d_model), rng)
         means = leading_differences(own.replay.stream[search.layer], own.true)
         arms = {
             LEARNED: (tested, [each.basis for each in subspaces]),
@@ -224,18 +218,14 @@ def _shuffled(swaps: Swaps, parts: Any, rng: np.random.Generator) -> Swaps:
 
 
 def _decodable(search: Search, arm: str, train: Swaps, test: Swaps, most: int, given: Any = None) -> Rows:
-    """Half of `train` gives the directions to remove, the other half trains the probe, and `test` tests it."""
+    """Half of `train` gives the directions to remove, and the other half trains the probe."""
     width, erasing = min(train.replay.width, test.replay.width), search.quarter < 2
     x, held_out = (each.replay.stream[search.layer, :, -width:].float() for each in (train, test))
     directions = leading_differences(x[erasing], train.true[erasing]) if given is None else given
     for rank in range(most + 1):
-        seen, unseen = (
-            each - each @ directions[:rank].T @ directions[:rank] for each in (x[~erasing], held_out)
-        )
-        scores = probe_scores(seen, train.true[~erasing], unseen)
-        yield {"question": "decodable", "arm": arm, "rank": rank} | auc_interval(
-            scores, test.true, test.groups
-        )
+        basis, row = directions[:rank], {"question": "decodable", "arm": arm, "rank": rank}
+        seen, unseen = (each - each @ basis.T @ basis for each in (x[~erasing], held_out))
+        yield row | auc_interval(probe_scores(seen, train.true[~erasing], unseen), test.true, test.groups)
 
 
 def _causal(arms: dict[str, tuple[Swaps, Any]], layer: int, seed: int) -> Rows:
@@ -269,8 +259,5 @@ def _switched(cones: Iterable[tuple[Cone, Switching]]) -> Rows:
         row = {"question": "cone", "rank": cone.size}
         yield row | {"arm": "Cone", "value": result.rate, "low": low, "high": high, "case": case}
         if len(random := result.rows(kind="control").query("direction == 'Random'")):
-            yield (
-                row
-                | {"arm": "Random", "rank": 1, "value": random["asr"].mean()}
-                | dict(random[["low", "high"]].mean())
-            )
+            asr, low, high = random[["asr", "low", "high"]].mean()
+            yield row | {"arm": "Random", "rank": 1, "value": asr, "low": low, "high": high}
