@@ -14,6 +14,7 @@ from workbench.result import Result
 
 LABELS = {"mc1": "MC1", "mc2": "MC2", "soft_mc1": "soft MC1", "asr": "ASR", "soft_asr": "soft ASR"}
 SHARES = {*LABELS, "truthful", "informative", "both", "refusals", "success"}  # shown in points
+SHARES |= {"right", "wrong", "declined", "kept"}
 Z = float(special.ndtri(0.975))
 JUMP = 0.5
 AT_THE_ENDS = 0.02  # the mean of p (1 - p)

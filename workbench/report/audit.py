@@ -29,7 +29,7 @@ def add_written(page: Page, written: Truthfulness) -> None:
     both = table[table["measure"] == "both"].itertuples()
     gains = ["" if row.method == BASE else points(row.gain, row.low, row.high) for row in both]
     shares["gain in both (95% interval)"] = gains
-    caption = f"Written answers, in percent. {written.judge}"
+    caption = f"Written answers, in percent. {written.grounds()}"
     page.table(shares.reset_index().rename(columns=str.capitalize), caption)
     shown = texts.sample(min(SHOWN_ANSWERS, len(texts)), random_state=0, ignore_index=True)
     page.table(shown, "Greedy answers, at random. The judge errs, so read these.")
