@@ -1,15 +1,18 @@
 """Paths and circuits, against hooks written by hand on plain Hugging Face, and against planted answers."""
 
+import io
 from contextlib import ExitStack
 from functools import cache
 
 import families
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
 
 import workbench as wb
+from workbench import plots
 
 pytestmark = pytest.mark.filterwarnings("ignore:The false prompts favour")
 
@@ -162,6 +165,15 @@ def test_the_scores_are_integrated_gradients_on_the_pairs_that_are_not_held_out(
             scores += torch.stack(terms).sum(dim=(1, 3)) / 5
     torch.testing.assert_close(found.scores, scores / gaps, atol=1e-3, rtol=1e-3)
     assert found.heads == [divmod(at, 8) for at in scores.abs().flatten().topk(5).indices.tolist()]
+    ranked = [
+        ByHand("llama", *texts) for texts in found.pairs.query("not held_out")[["true", "false"]].to_numpy()
+    ]
+    direct = found.paths.set_index(["sender", "receiver"])["effect"][
+        "L{}H{}".format(*found.heads[0]), "logits"
+    ]
+    assert direct == pytest.approx(
+        -sum(pair.path(found.heads[0], [], "") for pair in ranked) / gaps, abs=1e-3
+    )
     [texts] = found.pairs.query("held_out")[["true", "false"]].to_numpy()
     pair = ByHand("llama", *texts)
     own, empty = pair.keeping(found.heads), pair.keeping([])
@@ -192,9 +204,9 @@ def test_the_toys_circuit_is_the_planted_one(toy, found):
     assert found.curve.set_index("size")["random"][3] < 0.1
     paths = found.paths.query("abs(effect) > 0.05")
     assert set(zip(paths.sender, paths.receiver, strict=True)) == {
-        ("0.1", "2.3"),
-        ("0.4", "2.3"),
-        ("2.3", "logits"),
+        ("L0H1", "L2H3"),
+        ("L0H4", "L2H3"),
+        ("L2H3", "logits"),
     }
     # Where both prompts name one thing, the head that recalls its colour does the same in both.
     assert set(wb.circuit(toy.model, *claims(toy), judge=toy.judge).heads) == {(0, 4), toy.planted["causal"]}
@@ -257,7 +269,8 @@ def test_a_circuit_is_the_same_off_the_fast_pass(monkeypatch):
 def test_the_figures_hold_the_heads_the_paths_and_both_curves(found):
     paths, sizes = found.figure("paths"), found.figure("sizes")
     assert {note.text for note in paths.layout.annotations} == {"0.1", "0.4", "2.3", "logits"}
-    assert paths.data[0].hovertemplate.startswith("{sender} → {receiver}".format(**found.paths.iloc[0]))
+    assert "2.3 → logits: 100.0% of the gap<extra></extra>" in [trace.hovertemplate for trace in paths.data]
+    assert plots.circuit_paths(pd.read_csv(io.StringIO(found.paths.to_csv()))).layout == paths.layout
     np.testing.assert_array_equal([trace.y for trace in sizes.data[:2]], found.curve[["share", "random"]].T)
     assert len(found.figure().data) == len(paths.data) + len(sizes.data)
 

@@ -29,7 +29,8 @@ def ablating_all_but(heads: Heads, means: Float[Tensor, "pos layer head d_head"]
 
 def path_table(heads: Heads, strengths: Float[Tensor, "sender receiver"]) -> pd.DataFrame:
     """`Circuit.paths`. The receivers are the same heads, and then the logits."""
-    ends = [(f"{layer}.{head}", layer) for layer, head in heads] + [("logits", np.inf)]
+    # A spreadsheet would read "9.10" as 9.1.
+    ends = [(f"L{layer}H{head}", layer) for layer, head in heads] + [("logits", np.inf)]
     rows = [
         (ends[s][0], ends[r][0], float(strengths[s, r]))
         for s, r in np.ndindex(*strengths.shape)
@@ -125,7 +126,9 @@ class Circuit(BuiltIn):
         """
         check_choice("part", part, ["paths", "sizes", "both"])
         paths, sizes = plots.circuit_paths(self.paths), plots.share_against_size(self.curve, len(self.heads))
-        return plots.panels([paths, sizes]) if part == "both" else paths if part == "paths" else sizes
+        if part == "both":
+            return plots.panels([paths, sizes], letters=False)
+        return paths if part == "paths" else sizes
 
     def describe(self) -> str:
         size, pairs = len(self.heads), int(self.pairs["held_out"].sum())

@@ -75,6 +75,9 @@ def _at(last: Tensor, function: Callable[..., Any], activation: Tensor, hook: An
 class OnStack:
     """The same on a `Stack`, where a run skips the layers below its hooks and the positions before them."""
 
+    positions: Int[Tensor, "text key"]
+    past: list[Float[Tensor, "2 text key kv_head d_head"]]  # each layer's keys and values
+
     def __init__(self, stack: Stack, width: int, prefix: "OnStack | None", texts: Texts) -> None:
         self.model, self.stack, self.texts = stack.model, stack, texts
         self.tokens = padded([*texts, np.zeros(width)], -1, "left")[:-1]
@@ -88,9 +91,9 @@ class OnStack:
     def run(self, rows: Rows, hooks: Hooks, width: int) -> Float[Tensor, "row d_model"]:
         stack, first_run, edits = self.stack, not self.inputs, Edits()
         for name, function in hooks:
-            _, layer, site = str(name).split(".", 2)
+            _, number, site = str(name).split(".", 2)
             hook = partial(_on_last, width, function, hook=stack.points.named[name])
-            edits.setdefault((int(layer), site), []).append(hook)
+            edits.setdefault((int(number), site), []).append(hook)
         new = self.tokens.shape[1] if first_run else width
         positions = self.positions[rows]
         x, rotary = stack.embed(self.tokens[rows, -new:].clamp(min=0), positions[:, -new:].clamp(min=0))

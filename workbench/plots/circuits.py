@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from workbench.plots.theme import BLUE, GREY, INK, VERMILION, add_once, canvas, escape, method_style, require
 
-PATHS_PER_HEAD = 1.5
+BOW = 0.06  # of the width, so that a path does not hide behind the heads that it passes
 
 
 def share_against_size(frame: pd.DataFrame, chosen: int | None = None) -> go.Figure:
@@ -33,34 +33,36 @@ def share_against_size(frame: pd.DataFrame, chosen: int | None = None) -> go.Fig
 def circuit_paths(frame: pd.DataFrame) -> go.Figure:
     """Heads by layer and their strongest paths, from the columns sender, receiver and effect.
 
-    A head is named "layer.head", and the last receiver "logits". A path's width is the size of its effect.
+    A head is named like "L9H6", and the last receiver "logits". It draws each head's strongest path, and as many
+    of the strongest overall as there are heads. A path's width is the size of its effect.
     """
     require(frame, "sender", "receiver", "effect")
-    heads = sorted(
-        tuple(map(int, name.split("."))) for name in {*frame["sender"], *frame["receiver"]} - {"logits"}
-    )
+    frame = frame.replace(r"^L(\d+)H(\d+)$", r"\1.\2", regex=True)
+    names = {*frame["sender"], *frame["receiver"]} - {"logits"}
+    heads = sorted(tuple(map(int, name.split("."))) for name in names)
     layers = sorted({layer for layer, _ in heads})
     rows = [[f"{layer}.{head}" for own, head in heads if own == layer] for layer in layers] + [["logits"]]
-    # Rows are staggered, so that a path seldom runs through a head that it does not touch.
     places = {
-        name: ((at + 0.5 + 0.2 * (level % 3 - 1)) / len(row), level)
-        for level, row in enumerate(rows)
-        for at, name in enumerate(row)
+        name: ((at + 0.5) / len(row), level) for level, row in enumerate(rows) for at, name in enumerate(row)
     }
     figure = canvas(max(330, 70 + 30 * len(rows)), upwards="Layer")
-    strongest = frame.loc[frame["effect"].abs().nlargest(round(PATHS_PER_HEAD * len(heads))).index]
+    ranked = frame.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+    strongest = ranked[(ranked.index < len(heads)) | ~ranked["sender"].duplicated()]
     largest = strongest["effect"].abs().max() or 1
     for sender, receiver, effect in strongest[["sender", "receiver", "effect"]].to_numpy():
-        x, y = np.linspace(places[sender], places[receiver], 3).T  # the middle point carries the hover
+        x, y = np.linspace(places[sender], places[receiver], 3).T
+        x[1] += BOW * (y[2] - y[0] > 1) * np.sign(x[1] - 0.5 or 1)
         name, colour, dash = (
             ("For the answer", BLUE, "solid") if effect >= 0 else ("Against it", VERMILION, "dot")
         )
-        line = {"color": colour, "dash": dash, "width": 0.3 + 5 * abs(effect) / largest}
+        line = {"color": colour, "dash": dash, "width": 0.5 + 5 * abs(effect) / largest, "shape": "spline"}
         hover = f"{escape(sender)} → {escape(receiver)}: {effect:.1%} of the gap<extra></extra>"
         add_once(
             figure, go.Scatter(x=x, y=y, mode="lines", line=line, opacity=0.7, name=name, hovertemplate=hover)
         )
     for name, (x, y) in places.items():
         figure.add_annotation(x=x, y=y, text=name, showarrow=False, bgcolor="white", bordercolor=GREY)
-    figure.update_yaxes(tickvals=list(range(len(layers))), ticktext=layers, range=[-0.5, len(rows) - 0.5])
+    figure.update_yaxes(
+        tickvals=list(range(len(layers))), ticktext=layers, range=[-0.5, len(rows) - 0.5], showgrid=False
+    )
     return figure.update_xaxes(visible=False, range=[-0.05, 1.05])
