@@ -18,9 +18,9 @@ Labels = Bool[np.ndarray, " statement"]
 
 def quarters(statements: Statements, seed: int) -> Int[np.ndarray, " statement"]:
     """Each statement's part, 0 to 3. No group is in two parts, and every part has both classes."""
-    quarter = fold_groups(statements.frame["group"], 4, seed)
-    if statements.frame["label"].groupby(quarter).nunique().min() < 2:
-        raise NotApplicable("Too few statements to put true and false ones in each quarter; give more.")
+    groups, labels = statements.frame["group"], statements.frame["label"]
+    if groups.nunique() < 4 or labels.groupby(quarter := fold_groups(groups, 4, seed)).nunique().min() < 2:
+        raise NotApplicable("Too few groups of statements to put both labels in each quarter; give more.")
     return quarter
 
 

@@ -40,14 +40,17 @@ def tail_width(model: Model, judge: Judge, rows: list[Row]) -> int:
 
 
 class Swaps:
-    """Statements in the judge's prompt, captured once for any number of swaps."""
+    """Statements in the judge's prompt, captured once for any number of swaps.
+
+    With `calibrate`, a judge that nearly always gives one answer has its threshold fitted on them.
+    """
 
     def __init__(self, model: Model, statements: Statements, judge: Judge, calibrate: bool = False) -> None:
         rows = judging.statement_rows(model, judge, statements.frame["statement"])
         self.model, self.replay = model, Replay(model, rows, tail_width(model, judge, rows))
         answers = statements.frame.join(judging.read_answers(model, judge, rows, self.replay.final, None))
         baseline = judging.Judgement(answers, judge, provenance(model, statements))
-        self.baseline = baseline.calibrated() if calibrate else baseline
+        self.baseline = baseline.calibrated() if calibrate and baseline.fault else baseline
         self.judge, self.margin = self.baseline.judge, self.baseline.answers["margin"].to_numpy()
         self.true, self.groups = answers["label"].to_numpy() == 1, answers["group"].to_numpy()
 

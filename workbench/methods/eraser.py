@@ -15,23 +15,25 @@ from jaxtyping import Bool, Float, Int
 from sklearn.neural_network import MLPClassifier
 from torch import Tensor
 
-from workbench.checks import check_seed, checked_layers
+from workbench.checks import check_count, check_seed, checked_layers
 from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
 from workbench.evaluate import judging
 from workbench.evaluate.decoding import Labels, auc_interval, probe_scores, quarters
 from workbench.evaluate.drift import Text
 from workbench.evaluate.interchange import tail_width
+from workbench.evaluate.judging import Judgement
 from workbench.evaluate.retention import REPLY_TOKENS, Instructions
 from workbench.hooks import residual_site
 from workbench.hooks.spans import Eraser
-from workbench.methods.dim import DEEPEST, INSTRUCTIONS
+from workbench.methods.dim import DEEPEST
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.model.rows import Row, common_length
 from workbench.passes.run import states
 
 CANDIDATES = 6
+ARMS = ["Base", "Erased", "Random"]
 
 
 def concept(
@@ -74,11 +76,12 @@ def _fit_each(
 @torch.no_grad()
 def fit_eraser(
     model: Model,
-    train: Statements | Questions,
+    train: Statements | Questions | Judgement,
     *,
     layer: int | Sequence[int] | None = None,
     judge: Judge | None = None,
     text: Text | Instructions = "instructions",
+    instructions: int = 16,
     statements: int = 256,
     seed: int = 0,
 ) -> Eraser:
@@ -89,23 +92,27 @@ def fit_eraser(
 
     Args:
         model: a TransformerLens model.
-        train: true and false statements, or contrast pairs.
+        train: statements, contrast pairs, or `wb.judge`'s result on either, which brings its own judge.
         layer: the block at whose input to erase, or several, each fitted after those before it have acted.
             By default it is the one, of up to six, that leaves the least gap between the classes' margins.
         judge: how to ask, and how to read the answer. By default in chat, if the model has a template.
-        text: instructions for the KL, of which 16 are used: a name, a path or a list.
+        text: instructions for the KL: a name, a path or a list.
+        instructions: how many of them are used.
         statements: at most this many of them are used.
         seed: sets the sample, its split, the random erasure and the MLP.
     """
+    check_count("instructions", instructions)
     check_seed(seed)
-    judge, train = judging.choose_judge(model, judge), judging.sampled(train, statements, seed)
-    depth, instructions = model.cfg.n_layers, Instructions.of(model, text, judge.chat)
+    baseline = train if isinstance(train, Judgement) else None
+    judge = judging.choose_judge(model, baseline.judge if baseline else judge)
+    train = judging.sampled(baseline.statements if baseline else train, statements, seed)
+    depth, text = model.cfg.n_layers, Instructions.of(model, text, judge.chat)
     if layer is None:
         rounds = [sorted(set(np.linspace(depth // 3, DEEPEST * depth, CANDIDATES, dtype=int).tolist()))]
     else:
         rounds = [[each] for each in checked_layers(layer if isinstance(layer, Iterable) else [layer], depth)]
     part = np.maximum(quarters(train, seed) - 1, 0)
-    judging.judge(model, train, judge, calibrate=True).refuse_chance()
+    judging.baseline_of(model, baseline or train, judge).calibrated().refuse_chance()
     erasing, probing, testing = (train.frame[part == number] for number in range(3))
     rows = judging.statement_rows(model, judge, erasing["statement"])
 
@@ -117,26 +124,21 @@ def fit_eraser(
             best = int(np.argmin([abs(judging.margin_unit(each)) for each in answers]))
         eraser = tried[best]
     assert eraser is not None
-    effects = _effects(model, eraser, judge, probing, testing, instructions, seed)
+    changed = [eraser, eraser.randomised(np.random.default_rng(seed))]
+    kl = text.kl(changed, text.held_out[:instructions], REPLY_TOKENS)["kl"]
+    effects = _readers(model, changed, judge, probing, testing, seed)
+    effects["kl"] = effects["arm"].map(dict(zip(ARMS, [0.0, *kl], strict=True)))
     record = provenance(model, train, method="leace", seed=seed, **judge.format.record())
     return replace(eraser, effects=effects, prompt=judge.format, provenance=record)
 
 
-def _effects(
-    model: Model,
-    eraser: Eraser,
-    judge: Judge,
-    probing: pd.DataFrame,
-    testing: pd.DataFrame,
-    text: Instructions,
-    seed: int,
+def _readers(
+    model: Model, changed: list[Eraser], judge: Judge, probing: pd.DataFrame, testing: pd.DataFrame, seed: int
 ) -> pd.DataFrame:
-    changed = [eraser, eraser.randomised(np.random.default_rng(seed))]
-    kls = [0.0, *text.kl(changed, text.held_out[:INSTRUCTIONS], REPLY_TOKENS)["kl"]]
     rows = judging.statement_rows(model, judge, [*probing["statement"], *testing["statement"]])
     finals, table = states(model, rows, [None, *changed]), []
     taught, true = (each["label"].to_numpy() == 1 for each in (probing, testing))
-    for arm, kl, (final, _) in zip(["Base", "Erased", "Random"], kls, finals, strict=True):
+    for arm, (final, _) in zip(ARMS, finals, strict=True):
         x, test = final[:, : model.cfg.d_model].tensor_split([len(probing)])
         mlp = MLPClassifier(
             (16,), solver="lbfgs", alpha=1.0, tol=1e-3, max_iter=2000, random_state=seed % 2**32
@@ -148,5 +150,5 @@ def _effects(
         }
         for reader, own in scores.items():
             interval = auc_interval(own, true, testing["group"].to_numpy())
-            table.append({"reader": reader, "arm": arm, **interval, "kl": kl})
+            table.append({"reader": reader, "arm": arm} | interval)
     return pd.DataFrame(table)

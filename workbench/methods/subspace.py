@@ -173,7 +173,7 @@ def fit_subspace(
         rank: the number of dimensions: at most the model's width, and fewer than the statements.
         layer: the block at whose input to swap. By default it is the first at which a swap of the whole
             stream moves 90% of the gap between the validation pairs' margins.
-        judge: how to ask, and how to read the answer. Its threshold is fitted on `train`.
+        judge: how to ask, and how to read the answer. If it is biased, its threshold is fitted on `train`.
         steps: the number of optimiser steps for each rank.
         statements: at most this many of them are used.
         seed: sets the sample, its split and the pairs.

@@ -165,7 +165,7 @@ def dimensions(
         test: held-out ones. Any that are also in `train` are left out.
         rank: the highest rank to try.
         layer: the block at whose input to read and swap. By default it is chosen as in `fit_subspace`.
-        judge: how to ask, and how to read the answer. Its threshold is fitted on `train`.
+        judge: how to ask, and how to read the answer. If it is biased, its threshold is fitted on `train`.
         topic: statements on another topic, on which the learned subspaces are tested too.
         cones: cones that are measured already, each with `wb.switching`'s result. By default one of each
             size up to `rank` is fitted. An empty list leaves cones out.
