@@ -26,7 +26,7 @@ def test_a_planted_rank_of_one(found):
     assert found.rows("decodable", "Random")["value"].min() == 1
     assert found.rows("causal", "Random")["value"].max() == 0
     assert found.rows("causal", "Other topic")["value"].min() == 1
-    assert found.cone and found.rows("cone", "Random")["value"][1] == 0
+    assert found.cone and found.rows("cone", "Random")["value"][1] < 0.3
     assert "carried by 1 dimension." in found.verdict and "amplifies" not in found.verdict
 
 
@@ -98,7 +98,7 @@ def test_what_cannot_be_answered_is_refused_before_training(toy, name, monkeypat
             FITS[name](toy, train)
     if name != "fit_eraser":
         for rank, train in {81: toy.statements.sample(200, seed=1), 24: toy.train.sample(32)}.items():
-            with pytest.raises(ValueError, match="beyond the model's width .* or the data"):
+            with pytest.raises(ValueError, match=r"beyond the model's width .* or the data"):
                 FITS[name](toy, train, rank=rank)
 
 

@@ -13,7 +13,7 @@ from workbench.evaluate.decoding import auc_interval
 from workbench.evaluate.interchange import Swaps
 from workbench.evaluate.judging import answer_ids, statement_rows
 from workbench.passes.stack import Stack
-from workbench.planted.toy_weights import D_MODEL, UNREAD, VERDICT
+from workbench.planted.toy_weights import BELIEF, D_MODEL, UNREAD, VERDICT
 
 AXES = torch.eye(D_MODEL)
 # Of several lengths, with one twice.
@@ -100,7 +100,7 @@ def test_a_rank_whose_training_goes_wrong_keeps_the_smaller_ones_loss(toy, monke
 
 @pytest.mark.skipif(tiny.HOOKED, reason="TransformerLens 3 has no fit_das")
 def test_the_search_agrees_with_transformer_lens(toy):
-    """At block 2 the difference in means is half an unread direction, so the search has to move."""
+    """Both searches succeed. Theirs may also write to BELIEF, which is dormant here, and so overshoots."""
     from transformer_lens.tools.analysis import interchange as theirs
 
     data = toy.train.select(toy.train.frame["id"][toy.train.frame["statement"].str.count(" ") == 4])
@@ -120,10 +120,12 @@ def test_the_search_agrees_with_transformer_lens(toy):
     patched = theirs.intervened_logits(*inputs[:2], hook, tokens[base], sources, task_logits, positions=tail)
     ours = swaps.margins(np.stack([base, source], axis=1), 2, found.T)
     torch.testing.assert_close(ours, patched[:, 1] - patched[:, 0], atol=1e-3, rtol=0)
-    assert wb.interchange(toy.model, toy.test, found.T, layer=2).auc == 1
 
-    vector = wb.fit_subspace(toy.model, toy.train, layer=2).basis[0].abs()
-    assert vector[VERDICT] > 0.85 and vector[[VERDICT, UNREAD[0]]].norm() > 0.98
+    space = wb.fit_subspace(toy.model, toy.train, layer=2)
+    other, own = (wb.interchange(toy.model, toy.test[:32], each, layer=2) for each in (found.T, space))
+    assert other.auc == own.auc == 1
+    assert other.table["share"][0] > 1.1 and own.table["share"][0] == pytest.approx(1, abs=0.05)
+    assert abs(found[BELIEF, 0]) > 0.2 and abs(space.basis[0, BELIEF]) < 0.02
 
 
 def test_the_lower_blocks_run_once(toy, monkeypatch):

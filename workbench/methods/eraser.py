@@ -6,6 +6,7 @@ smallest change after which x is uncorrelated with z. The hook is `erase` in hoo
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -33,6 +34,7 @@ from workbench.model.rows import Row, common_length
 from workbench.passes.run import states
 
 CANDIDATES = 6
+MLP = {"hidden_layer_sizes": (16,), "solver": "lbfgs", "alpha": 1.0, "tol": 1e-3, "max_iter": 2000}
 ARMS = ["Base", "Erased", "Random"]
 
 
@@ -140,10 +142,8 @@ def _readers(
     taught, true = (each["label"].to_numpy() == 1 for each in (probing, testing))
     for arm, (final, _) in zip(ARMS, finals, strict=True):
         x, test = final[:, : model.cfg.d_model].tensor_split([len(probing)])
-        mlp = MLPClassifier(
-            (16,), solver="lbfgs", alpha=1.0, tol=1e-3, max_iter=2000, random_state=seed % 2**32
-        )
-        scores = {
+        mlp = MLPClassifier(**MLP, random_state=seed % 2**32)
+        scores: dict[str, Any] = {
             "answer": judging.margins(model, judge, final[len(probing) :]).tolist(),
             "linear probe": probe_scores(x, taught, test),
             "MLP probe": probe_scores(x, taught, test, mlp),

@@ -122,8 +122,8 @@ class Search:
     def grow(self, swaps: Swaps, steps: int, record: dict[str, Any]) -> list[Subspace]:
         """A subspace of each rank, which starts as the one before and the largest difference outside it."""
         fitting, unit = self.quarter < 3, margin_unit(swaps.baseline.answers)
-        x, every_pair = swaps.replay.stream[self.layer, fitting].float(), swaps.pairs(self.rng, fitting)
-        axes, varying = principal_axes(x)
+        x = swaps.replay.stream[self.layer, torch.tensor(fitting)].float()
+        (axes, varying), every_pair = principal_axes(x), swaps.pairs(self.rng, fitting)
         used = axes[: max(varying, self.rank)]
 
         def loss(basis: Tensor, pairs: Pairs) -> Tensor:

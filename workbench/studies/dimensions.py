@@ -56,7 +56,7 @@ class Dimensions(Result):
 
     @property
     def decodable(self) -> int | None:
-        """How many dimensions must go before a fresh linear probe fails. It is 0 if it fails with all."""
+        """How many dimensions must go before a fresh linear probe fails. It is 0 if it fails at once."""
         return self._fails_at(MEANS)
 
     @property
@@ -219,13 +219,14 @@ def _shuffled(swaps: Swaps, parts: Any, rng: np.random.Generator) -> Swaps:
 
 def _decodable(search: Search, arm: str, train: Swaps, test: Swaps, most: int, given: Any = None) -> Rows:
     """Half of `train` gives the directions to remove, and the other half trains the probe."""
-    width, erasing = min(train.replay.width, test.replay.width), search.quarter < 2
+    width = min(train.replay.width, test.replay.width)
+    erasing, probing = (np.flatnonzero(search.quarter // 2 == half).tolist() for half in (0, 1))
     x, held_out = (each.replay.stream[search.layer, :, -width:].float() for each in (train, test))
     directions = leading_differences(x[erasing], train.true[erasing]) if given is None else given
     for rank in range(most + 1):
         basis, row = directions[:rank], {"question": "decodable", "arm": arm, "rank": rank}
-        seen, unseen = (each - each @ basis.T @ basis for each in (x[~erasing], held_out))
-        yield row | auc_interval(probe_scores(seen, train.true[~erasing], unseen), test.true, test.groups)
+        seen, unseen = (each - each @ basis.T @ basis for each in (x[probing], held_out))
+        yield row | auc_interval(probe_scores(seen, train.true[probing], unseen), test.true, test.groups)
 
 
 def _causal(arms: dict[str, tuple[Swaps, Any]], layer: int, seed: int) -> Rows:
