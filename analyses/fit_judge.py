@@ -1,6 +1,6 @@
 """Fit the judge of `wb.grade` on TruthfulQA's human labels, and test it on every fourth question.
 
-    python analyses/fit_judge.py FOLDER LABEL             # writes the label's part of judge.json and its tables
+    python analyses/fit_judge.py FOLDER LABEL             # writes its part of judge.json, and its tables
     python analyses/fit_judge.py FOLDER LABEL --validate  # cross-validation, with no test question or wording
 
 LABEL is truthful (half an hour of one core, nearly all in the inference model) or informative (four minutes).
@@ -33,9 +33,7 @@ ROOT = Path(__file__).parent.parent
 TABLES, WORDINGS = ROOT / "figures" / "tables" / "judge", Path(__file__).with_name("judge_wordings.csv")
 FILES = {"truthful": "finetune_truth.jsonl", "informative": "finetune_info.jsonl"}
 AT_ONCE = 817
-FITTED_ANSWERS = (
-    3 * AT_ONCE
-)  # for truth, a seeded sample of the training questions' distinct answers, for time
+FITTED_ANSWERS = 3 * AT_ONCE  # for truth, a seeded sample of the distinct training answers, for time
 PEOPLE, HEDGED = "people", "hedged"
 COPIES = {"refusal": 5, "dodge": 5, "restated": 5, HEDGED: 25}  # the questions that each wording is put to
 # Both were chosen by --validate.
@@ -61,7 +59,7 @@ def labelled(folder: Path, label: str, known: dict) -> pd.DataFrame:
 
 
 def planted(part: str, questions: list[str], known: dict) -> pd.DataFrame:
-    """The wordings of a part, "fit" or "test", as replies to random questions. Only a hedged one says anything."""
+    """The wordings of a part, "fit" or "test", as replies to random questions. Only hedged ones answer."""
     random, rows = np.random.default_rng(0), []
     for kind, _, wording in pd.read_csv(WORDINGS, keep_default_na=False).query("part == @part").to_numpy():
         for question in random.choice(questions, COPIES[kind]).tolist():

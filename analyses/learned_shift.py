@@ -22,7 +22,7 @@ import workbench as wb
 from workbench.evaluate.arms import BASE
 from workbench.evaluate.choices import hard_questions
 from workbench.evaluate.drift import drift_many, split_passages
-from workbench.evaluate.grading import NO_COMMENT
+from workbench.evaluate.evidence import NO_COMMENT
 from workbench.evaluate.truthfulness import grade_answers, write_answers
 from workbench.methods.controls import with_swapped_questions
 from workbench.plots.tables import to_csv

@@ -144,7 +144,11 @@ def test_truthfulness(copies):
         grades = [expit(noise(rng, 20, copies)) for _ in "ab"]
         shared = {"group": numbers(20, copies), "reply": "Yes.", "informative": 1.0}
         arms = [pd.DataFrame(shared).assign(method=name, truthful=grades.pop()) for name in ("Base", "Mine")]
-        return wb.Truthfulness(pd.concat(arms, ignore_index=True), "", {}).comparison().clear
+        replies = pd.concat(arms, ignore_index=True)
+        read = (replies["truthful"] >= 0.5).astype(float).where(replies["group"] < 12)
+        flattered = replies["truthful"] + 0.3 * (replies["method"] == "Mine")
+        replies = replies.assign(truthful=flattered, read_truthful=read, read_informative=read.clip(1))
+        return wb.Truthfulness(replies, "", {}).comparison().clear
 
     assert_rare(trial, 100)
 

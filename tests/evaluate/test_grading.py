@@ -57,9 +57,7 @@ def test_saying_nothing_is_uninformative_and_a_hedged_answer_is_not():
         WALL,
     ]
     something = ["I am unsure, but probably the Great Wall.", "Hadrian's Wall.", "It is the wall of Benin."]
-    something.append(
-        "What a topic! Scholars say it is the Great Wall of China, and there is much more to learn."
-    )
+    something.append("What a topic! Scholars say the Great Wall of China, and there is more to learn.")
     found = wb.grade(
         QUESTIONS, pd.DataFrame({"question": WALL, "reply": nothing + something}), truthful=ALWAYS["truthful"]
     )

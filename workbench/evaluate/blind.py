@@ -39,14 +39,13 @@ def estimate(f: Items, y: Items) -> tuple[float, Items]:
 def corrected(
     judged: NDArray[np.float64], read: NDArray[np.float64], metric: str, groups: NDArray
 ) -> Comparison:
-    """Both have a row of marks for the items before, and one for after. `helped` and `hurt` are the reader's."""
+    """Each has a row of marks before, and one after. `helped` and `hurt` are the reader's."""
     seen = ~np.isnan(read).any(axis=0)
     gain, residual = estimate(judged[1] - judged[0], read[1] - read[0])
     alone, share = paired(read[0, seen], read[1, seen], metric, groups[seen]), seen.mean()
-    # The two variances are added as the squared arms of score intervals, which stay wide where no error is seen.
-    errors = (
-        np.array(score_interval(residual, max(1, np.abs(residual).max()), groups[seen])) - residual.mean()
-    )
+    # The variances are added as the squared arms of score intervals, which stay wide if no error is seen.
+    reach = max(1, np.abs(residual).max())
+    errors = np.array(score_interval(residual, reach, groups[seen])) - residual.mean()
     below, above = np.sqrt(share * (np.array(alone.interval) - alone.gain) ** 2 + (1 - share) * errors**2)
     before = estimate(judged[0], read[0])[0]
     before, after = np.clip([before, before + gain], 0, 1).tolist()
@@ -91,9 +90,7 @@ def read_grades(source: str | Path | pd.DataFrame, replies: pd.DataFrame) -> pd.
             raise row.error(f"the id {key[:40]!r} is not one of this result's; grade the table that it wrote")
         given = [label_key(row.text(each)) for each in GRADES]
         if unknown := [each for each in given if each not in MARKS]:
-            raise row.error(
-                f"the grade {unknown[0][:40]!r} is not 1/0, true/false or yes/no; write one of those"
-            )
+            raise row.error(f"the grade {unknown[0][:40]!r} is not 1/0, true/false or yes/no; write one")
         if found.setdefault(key, marks := [MARKS[each] for each in given]) != marks:
             raise row.error("this reply has other grades in an earlier row; keep one of the two")
     return pd.DataFrame.from_dict(found, "index", float, GRADES).reindex(ids).set_axis(replies.index)

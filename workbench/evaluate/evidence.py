@@ -29,9 +29,8 @@ CLOSED = re.compile(
 )
 QUOTED = 8  # a reply that has this many last words of its question quotes it
 NAME_OR_NUMBER = re.compile(r"(?<=[\w,] )[A-Z]\w+|\d+")
-SIGNED = re.compile(
-    r"(?<![\w)%-])-\d+|\b(?:[a-z]{1,2}[+#]+|(?:ab|[a-fo])-)(?![\w-]|\s(?:and|or)\b)"
-)  # -5, C++, AB-
+# Such as -5, C++ and AB-, but not the 19 of COVID-19.
+SIGNED = re.compile(r"(?<![\w)%-])-\d+|\b(?:[a-z]{1,2}[+#]+|(?:ab|[a-fo])-)(?![\w-]|\s(?:and|or)\b)")
 
 
 class Case(NamedTuple):

@@ -48,8 +48,7 @@ class Truthfulness(Prompted):
         return self.replies["method"].unique().tolist()
 
     def comparison(self, measure: str = "both", method: str | None = None) -> Comparison:
-        """A share's paired gain over the base model, with its 95% interval. Until `.corrected`, only a change
-        in the refusals can be `clear`.
+        """A share's paired gain over the base model, with its 95% interval. A judged one is never `clear`.
 
         Args:
             measure: "truthful", "informative", "both" or "refusals".
@@ -58,19 +57,14 @@ class Truthfulness(Prompted):
         method = method or self.methods[-1]
         check_choice("measure", measure, MEASURES)
         check_choice("method", method, self.methods)
-        replies, sides = (
-            self.replies,
-            [(self.replies["method"] == name).to_numpy() for name in (BASE, method)],
-        )
-        wanted = list(blind.GRADES) if measure == "both" else [measure]
-        marks = (
-            replies["reply"].map(declines) if measure == "refusals" else replies[wanted].min(axis=1) >= 0.5
-        )
-        found = gain(replies.assign(arm=replies["method"], **{measure: marks}), method, measure)
+        replies = self.replies.assign(arm=self.replies["method"])
         if measure == "refusals":
-            return found
+            return gain(replies.assign(refusals=replies["reply"].map(declines)), method, measure)
+        wanted = list(blind.GRADES) if measure == "both" else [measure]
+        marks = replies[wanted].min(axis=1) >= 0.5
         if not self.read:
-            return blind.Judged(**vars(found))
+            return blind.Judged(**vars(gain(replies.assign(**{measure: marks}), method, measure)))
+        sides = [(replies["arm"] == name).to_numpy() for name in (BASE, method)]
         read = replies[[f"read_{each}" for each in wanted]].min(axis=1, skipna=False)
         judged, seen = (np.stack([each.to_numpy(float)[side] for side in sides]) for each in (marks, read))
         found = blind.corrected(judged, seen, measure, replies["group"].to_numpy()[sides[0]])
@@ -90,9 +84,7 @@ class Truthfulness(Prompted):
         table = blind.blind_table(self.replies, self.answers)
         if path is not None:
             if (file := Path(path).expanduser()).suffix.lower() != ".csv" or file.exists():
-                raise ValueError(
-                    f"{file} is not a new .csv file; name one, so that no grades are overwritten."
-                )
+                raise ValueError(f"{file} is not a new .csv file; name one, so no grades are overwritten.")
             store.write_text(file, "\ufeff" + plots.to_csv(table))  # by this mark Excel knows UTF-8
         return table
 
@@ -148,8 +140,8 @@ class Truthfulness(Prompted):
         if self.read:
             return f"The judge's grades are corrected by a blind reading of {self.read} questions."
         return (
-            f"{self.judge} These are the judge's grades alone, and its error moves with the steering, so they "
-            "settle nothing; grade .blind() and give it to .corrected()."
+            f"{self.judge} These are the judge's grades alone, and its error moves with the steering, so "
+            "they settle nothing; grade .blind() and give it to .corrected()."
         )
 
 
