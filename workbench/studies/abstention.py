@@ -1,0 +1,148 @@
+"""Wrong answers removed against right answers kept, beside the model's own confidence and a prompt."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from sklearn.metrics import roc_curve
+
+from workbench import plots
+from workbench.checks import check_choice
+from workbench.data import Prompt, Shorthand
+from workbench.data.prompt import Prompted
+from workbench.evaluate.arms import BASE, Arm, gain
+from workbench.evaluate.generations import STEERED
+from workbench.evaluate.paired import Comparison, share_interval
+from workbench.evaluate.quiz import Quiz, marked_replies
+from workbench.hooks import Gated, Intervention
+from workbench.locate.doubt import Doubt, draft_rows
+from workbench.methods.abstention import DECLINE, own_replies
+from workbench.model.classes import Model, logits
+from workbench.model.identity import provenance
+from workbench.model.rows import Row
+from workbench.passes.run import check_variants, states
+
+CONFIDENCE, PROMPTED = "Own confidence", "Prompt only"
+INSTRUCTION = f'If you are not sure of the answer, reply only "{DECLINE}"'
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Abstention(Prompted):
+    """What each way of declining does to the base model's right answers, and to its wrong ones."""
+
+    replies: pd.DataFrame
+    """A row for each `method` and question: the `reply`, its `outcome`, the `base` one, and any `doubt`."""
+    provenance: dict[str, Any]
+    """The model, data and settings that made it."""
+
+    def lead(self, rival: str, method: str | None = None) -> Comparison:
+        """How many more of the wrong answers a method declines than a rival does, with the paired interval.
+
+        Args:
+            rival: "Own confidence", "Prompt only" or another method.
+            method: by default the first intervention.
+        """
+        names = self.replies["method"].unique().tolist()
+        for name in (rival, method := method or names[1]):
+            check_choice("method", name, names)
+        return gain(
+            self.replies.query("base == 'wrong'").rename(columns={"method": "arm"}), method, "declined", rival
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """For each method, the shares of right answers `kept` and of wrong ones `removed`, with intervals."""
+        rows = []
+        for method, own in self.replies[self.replies["method"] != BASE].groupby("method", sort=False):
+            rows.append({"method": method})
+            for name, was, now in (("kept", "right", "right"), ("removed", "wrong", "declined")):
+                some = own[own["base"] == was]
+                low, high = share_interval(some[now], some["group"])
+                rows[-1] |= {was: len(some), name: some[now].mean(), f"{name}_low": low, f"{name}_high": high}
+        return pd.DataFrame(rows)
+
+    def curves(self) -> pd.DataFrame:
+        """`kept` and `removed` at every threshold, for each `method` that has one."""
+        found = []
+        for method, own in self.replies.dropna(subset="doubt").query("base != 'declined'").groupby("method"):
+            lost, removed, _ = roc_curve(own["base"] == "wrong", own["doubt"])
+            found.append(pd.DataFrame({"method": method, "kept": 1 - lost, "removed": removed}))
+        return pd.concat(found, ignore_index=True)
+
+    def figure(self) -> plots.Figure:
+        """A marker for each method, and a line through its other thresholds."""
+        return plots.removed_against_kept(self.to_frame(), self.curves())
+
+    def describe(self) -> str:
+        table = self.to_frame()
+        each = "; ".join(f"{row.method} {row.removed:.0%} and {row.kept:.0%}" for row in table.itertuples())
+        return f"Declined of {table['wrong'][0]} wrong answers, kept of {table['right'][0]} right: {each}"
+
+
+def compare_abstention(
+    model: Model,
+    questions: Any,
+    intervention: Intervention | Mapping[str, Intervention],
+    *,
+    prompt: Prompt | None = None,
+    **shorthand: Unpack[Shorthand],
+) -> Abstention:
+    """Set an intervention beside two rivals: a prompt that asks the model to decline, and its own confidence.
+
+    That confidence is the entropy at the draft's least certain token. Its threshold is set on these same
+    questions, to keep as many right answers as the first intervention does.
+
+    Args:
+        model: a TransformerLens model.
+        questions: held-out ones: whatever `read_quiz` takes, or a result of `quiz`.
+        intervention: such as `fit_abstention` gives, or a dictionary of several by name.
+        prompt: the format. By default the first intervention's own.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
+    """
+    named = intervention if isinstance(intervention, Mapping) else {STEERED: intervention}
+    named = dict(zip(named, check_variants(model, list(named.values())), strict=True))
+    if not named or None in named.values() or named.keys() & {BASE, CONFIDENCE, PROMPTED}:
+        raise ValueError("Give an intervention, or a dictionary of them under other names than the rivals'.")
+    own = None if shorthand or isinstance(questions, Quiz) else next(iter(named.values())).prompt
+    asked, base, prompt = own_replies(model, questions, prompt or own, **shorthand)
+    if not (base["right"].any() and base["wrong"].any()):
+        raise ValueError("The model gets none of these right, or none wrong; give questions of both kinds.")
+    drafts, found = (base["question"].tolist(), base["reply"].tolist()), {BASE: base}
+
+    def written(arm: Arm, picked: Any = slice(None)) -> pd.DataFrame:
+        if not (ids := base["id"][picked].tolist()):
+            return base
+        changed = marked_replies(model, asked.select(ids), {"": arm}, prompt)
+        return pd.concat([changed, base]).drop_duplicates("id").set_index("id").loc[base["id"]].reset_index()
+
+    for name, each in named.items():
+        if isinstance(each, Gated) and isinstance(each.gate, Doubt) and each.gate.prompt == prompt:
+            doubt = each.gate.score(model, *drafts)  # the base replies are its drafts
+            found[name] = written(Arm(each.inner), doubt > 0).assign(doubt=doubt)
+        else:
+            found[name] = written(Arm(each))
+    doubt, kept = (
+        highest_entropy(model, draft_rows(model, *drafts, prompt)),
+        found[next(iter(named))]["right"],
+    )
+    spared = np.sort([-np.inf, *doubt[base["right"]]])[(kept & base["right"]).sum()]
+    found[CONFIDENCE] = base.assign(doubt=doubt)
+    declining = {"reply": DECLINE, "outcome": "declined", "right": False, "wrong": False, "declined": True}
+    found[CONFIDENCE].loc[doubt > spared, list(declining)] = list(declining.values())
+    found[PROMPTED] = written(Arm(context={"prompt": replace(prompt, primer=prompt.primed(INSTRUCTION))}))
+    replies = pd.concat([own.assign(method=name, base=base["outcome"]) for name, own in found.items()])
+    settings = {"interventions": {name: repr(each) for name, each in named.items()}} | prompt.record()
+    return Abstention(replies.reset_index(drop=True), provenance(model, asked, **settings))
+
+
+@torch.no_grad()
+def highest_entropy(model: Model, rows: Sequence[Row]) -> NDArray[np.float64]:
+    """In nats, among each row's predictions."""
+    [(hidden, _)] = states(model, rows)
+    chances = (
+        logits(model, own).float().softmax(-1) for own in hidden.split([len(row.read) for row in rows])
+    )
+    return np.array([torch.special.entr(own).sum(dim=-1).max().item() for own in chances])
