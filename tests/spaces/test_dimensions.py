@@ -56,6 +56,8 @@ def test_contrast_pairs_and_cones_that_are_measured_already(toy, monkeypatch):
     cone = wb.Cone(torch.eye(80)[37:38], 1)
     measured = wb.switching(toy.model, test, cone, calibrate=train, controls=False)
     monkeypatch.setattr("workbench.studies.dimensions.fit_cone", None)
+    with pytest.raises(ValueError, match="Each of cones"):
+        wb.dimensions(toy.model, train, test, cones=[cone])
     found = wb.dimensions(toy.model, train, test, rank=1, steps=2, cones=[(cone, measured)])
     assert (found.decodable, found.causal) == (1, 1)
     assert found.rows("cone", "Cone")["value"].tolist() == [measured.rate]

@@ -67,7 +67,9 @@ class Eraser(BuiltIn):
         return [(at, partial(erase, reads=r, writes=w, mean=mean, mask=mask)) for at, r, w, mean in blocks]
 
     def check_shape(self, cfg: Any) -> None:
-        check_size(self.mean[0], (cfg.d_model,))
+        check_size(self.mean, (len(self.layers), cfg.d_model))
+        for directions in (self.reads, self.writes):
+            check_size(directions, (len(self.layers), self.reads.shape[1], cfg.d_model))
         checked_layers(self.layers, cfg.n_layers)
 
     def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
@@ -93,4 +95,4 @@ class Eraser(BuiltIn):
             raise ValueError("This eraser has no measured effects to draw; fit one with wb.fit_eraser.")
         lead = (effects[["auc", "low", "high"]] - 0.5).rename(columns={"auc": "gain"})
         lead["method"] = effects["reader"] + ": " + effects["arm"]
-        return plots.gains(lead, unit="AUC above chance", percent=False)
+        return plots.gains(lead.sort_values("method"), unit="AUC above chance", percent=False)

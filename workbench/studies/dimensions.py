@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from workbench import plots
-from workbench.checks import check_count, check_seed
+from workbench.checks import check_count, check_seed, check_type
 from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
 from workbench.evaluate.decoding import auc_interval, probe_scores
@@ -176,6 +176,8 @@ def dimensions(
     """
     check_count("steps", steps)
     check_seed(seed)
+    for each in cones or ():
+        check_type("Each of cones", each, tuple, "give (cone, wb.switching(model, test, cone))")
     judge, train, test = choose_judge(model, judge), sampled(train, statements, seed), as_statements(test)
     unseen = test.select(test.frame["id"][~test.frame["statement"].isin(train.frame["statement"])])
     if not len(unseen):
