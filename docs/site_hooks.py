@@ -1,5 +1,6 @@
-"""For MkDocs: the README and the changelog are pages, linked files come along, and notebooks are run."""
+"""For MkDocs: README and changelog are pages, linked files come along, and notebooks and the gallery run."""
 
+import ast
 import os
 import posixpath
 import re
@@ -9,11 +10,16 @@ import nbformat
 from mkdocs.structure.files import File
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter
+from plotly.offline import get_plotlyjs
+
+from workbench.plots.files import BROWSER_CONFIG
+from workbench.plots.theme import natural_width
 
 ROOT = Path(__file__).parent.parent
 OUTSIDE = {ROOT / "README.md": "index.md", ROOT / "CHANGELOG.md": "changelog.md"}
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+")
 SOLUTION = re.compile(r"```python\n(.*)```", re.DOTALL)
+CODE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 WARNED_FROM = re.compile(r"^\S+\.py:\d+: (?=\w*Warning: )", re.MULTILINE)
 
 
@@ -53,7 +59,26 @@ def with_outputs(path: Path) -> str:
     return exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})[0]
 
 
+def with_figures(markdown: str) -> str:
+    """The gallery's code is run in order. Where a block ends in an expression, that figure follows it."""
+    variables: dict = {}
+
+    def drawn(block: re.Match) -> str:
+        *_, last = statements = ast.parse(block[1]).body
+        shown = statements.pop() if isinstance(last, ast.Expr) else None
+        exec(compile(ast.Module(statements, []), "gallery", "exec"), variables)
+        if shown is None:
+            return block[0]
+        figure = eval(compile(ast.Expression(shown.value), "gallery", "eval"), variables)
+        page = figure.to_html(full_html=False, include_plotlyjs=False, config=BROWSER_CONFIG)
+        width = "max-width: 435px" if natural_width(figure) == "column" else "min-width: 640px"
+        return f'{block[0]}\n\n<div style="overflow-x: auto"><div style="{width}">{page}</div></div>'
+
+    return CODE.sub(drawn, markdown).replace("\n", '\n\n<script src="plotly.js"></script>\n', 1)
+
+
 def on_files(files, config):
+    files.append(File.generated(config, "plotly.js", content=get_plotlyjs()))
     for path, place in OUTSIDE.items():
         files.append(File.generated(config, place, abs_src_path=str(path)))
     for source in map(source_of, list(files.documentation_pages())):
@@ -70,4 +95,5 @@ def on_page_markdown(markdown, page, **_):
         target = place_of((source_of(page.file).parent / link[0]).resolve())
         return posixpath.relpath(target, posixpath.dirname(page.file.src_uri) or ".")
 
-    return LINK.sub(moved, markdown)
+    markdown = LINK.sub(moved, markdown)
+    return with_figures(markdown) if page.file.src_uri == "gallery.md" else markdown

@@ -49,8 +49,9 @@ def folder(chrome, tmp_path_factory):
     }
     plots.export_all({folder / f"{name}.pdf": each for name, each in files.items()}, venue="neurips")
     files = {"two": plots.panels(three()[::2]), "tokens": pio.from_json(examples.patching(24).to_json())}
-    files["faulty"] = go.Figure(layout={"margin_r": 0, "xaxis_visible": False})
-    for text, x in [("Upper", 0.5), ("Lower", 0.52), ("Outside", 1)]:
+    files["faulty"] = go.Figure(go.Bar(x=[1], y=["Outside"], orientation="h"))
+    files["faulty"].update_layout(margin_l=20, yaxis_automargin=False)
+    for text, x in [("Upper", 0.5), ("Lower", 0.52)]:
         note = {"xref": "paper", "yref": "paper", "xanchor": "center", "showarrow": False}
         files["faulty"].add_annotation(note, text=text, x=x, y=0.5)
     plots.export_all(
@@ -62,7 +63,7 @@ def folder(chrome, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "venue", "shown"),
     [
-        ("three", "neurips", "(a) (b) (c) Luck Chosen restored Token Steering Random Strength KL"),
+        ("three", "neurips", "(a) (b) (c) Luck 79% Chosen restored Token Steering Random Strength KL"),
         ("mixed", "neurips", "(d) Heading Left Mine one two Note shade Limit, Rejected inventors ASR"),
         ("two", "aaai", "(b) Luck Random"),
         ("tokens", "aaai", "Answer restored"),
@@ -74,7 +75,7 @@ def test_in_print_no_text_is_lost_clipped_overlapped_or_small(folder, name, venu
     assert set(shown.split()) <= words and not {"Working", "Patching"} & words
     assert not printed.faults(path)
     assert min(printed.sizes(path)) == pytest.approx(points, abs=0.2)
-    assert width - 0.02 < printed.inches(path)[0] <= width
+    assert width - 0.03 < printed.inches(path)[0] <= width
 
 
 @pytest.mark.parametrize("venue", VENUES)
@@ -87,7 +88,7 @@ def test_a_venue_sets_both_widths(venue, tmp_path, monkeypatch):
     monkeypatch.setattr("workbench.plots.files._render", sizes)
     for width, inches in zip(["column", "page"], VENUES[venue], strict=False):
         path = plots.export(go.Figure(), tmp_path / "a.pdf", venue=venue.upper(), width=width)
-        assert inches - 0.01 < float(path.read_text()) <= inches + 0.001
+        assert inches - 0.02 < float(path.read_text()) < inches
 
 
 def test_overlapping_and_clipped_text_would_be_seen(folder):
@@ -96,8 +97,8 @@ def test_overlapping_and_clipped_text_would_be_seen(folder):
 
 def test_tokens_take_under_a_quarter_of_even_a_shallow_map():
     figure = plots.patching_map(np.zeros((2, 2)), ["<|im_start|>assistant", "Johannesburg → Constantinople"])
-    assert figure.layout.xaxis.ticktext == ("&lt;|im_st…", "Johanne…")
-    assert 7 * len("Johanne…") < figure.layout.height / 4
+    assert figure.layout.xaxis.ticktext == ("&lt;|im_st…", "Johan…→Const…")
+    assert 7.5 * len("Johan…→Const…") < figure.layout.height / 4
     assert figure.data[0].customdata[0][1] == "Johannesburg → Constantinople (-1)"
 
 
@@ -155,25 +156,27 @@ def test_scales_of_one_title_are_shared_on_request():
 def test_maps_that_share_a_scale_keep_their_own_luck():
     given = [plots.head_map([[0.5, top]], luck=luck) for top, luck in [(0.7, 0.6), (1, 0.8)]]
     for cells, luck in zip(plots.panels(given, share="colour").data, [0.6, 0.8], strict=True):
-        assert (cells.zmin, cells.zmax) == (0.5, 1) and f"Luck<br>{luck:.0%}" in cells.colorbar.ticktext
+        assert (cells.zmin, cells.zmax) == (
+            0.5,
+            1,
+        ) and f"&nbsp;<br>Luck {luck:.0%}" in cells.colorbar.ticktext
         assert cells.colorscale[1][0] == pytest.approx((luck - 0.5) / 0.5, abs=1e-4)
 
 
-def test_rows_may_be_given_and_panels_may_nest():
+def test_a_wide_figure_gets_a_row_and_panels_may_nest():
     heads = plots.head_map([[0.6]])
-    figure = plots.panels([plots.panels([heads, heads], letters=False), [heads]], titles=["<i>", "B"])
+    figure = plots.panels([plots.panels([heads, heads], letters=False), users()], titles=["<i>", "B"])
     top_left, top_right, bottom = (figure.layout[f"yaxis{n}"].domain for n in ("", 2, 3))
     assert top_left == top_right and bottom[1] < top_left[0]
-    assert [each.text for each in figure.layout.annotations] == ["<b>(a)</b> &lt;i&gt;", "<b>(b)</b> B"]
+    assert [each.text for each in figure.layout.annotations[::4]] == ["<b>(a)</b> &lt;i&gt;", "<b>(b)</b> B"]
 
 
 @pytest.mark.parametrize(
     ("count", "options", "cause"),
     [
-        (0, {}, "no figures"),
+        (0, {}, "1 to 26"),
         (27, {}, "26"),
-        (2, {"columns": 0}, "whole number"),
-        (2, {"columns": True}, "whole number"),
+        (2, {"columns": 0}, "number of columns"),
         (12, {"columns": 12}, "fewer columns"),
         (2, {"titles": ["a"]}, "a title for each"),
         (2, {"share": "z"}, "unknown"),

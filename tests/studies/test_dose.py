@@ -61,7 +61,7 @@ def test_the_control_averages_its_draws_and_keeps_each_direction_at_every_streng
         return [seen[-1][2, 3, 0].item()] * 2
 
     dose = respond(world, ["a", "b"], shift, strengths=[-1, 2], draws=2, measure=first)
-    _, _, _, down, up, _, other = seen
+    _, _, _, down, _, up, other = seen
     torch.testing.assert_close(up, -2 * down)
     torch.testing.assert_close(up.norm(dim=-1), 2 * shift.vector.norm(dim=-1))
     assert not torch.allclose(up, other) and dose.measure == "first"

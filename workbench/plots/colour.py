@@ -23,7 +23,6 @@ PALE_LEVELS = [[0, "#eda63a"], [0.5, "#f7f7f7"], [1, "#4f9fd6"]]
 # Grey up to the luck level, and blue above it.
 PALEST_GREY, LUCK_GREY = "#f6f6f6", "#c9c9c9"
 ABOVE_LUCK = ["#8cc4ea", "#2b7bba", "#08275c"]
-TICK_ROOM = 0.32  # of a bar's length
 ROUNDING = 1e-6  # a float32 accuracy that equals the luck level is not above it
 
 
@@ -65,7 +64,7 @@ def greyed(values: NDArray[np.float64], luck: float, lowest: float | None = None
 
 def share(scales: list[Any], values: NDArray[np.float64]) -> None:
     """Give heat maps, markers or colour axes one scale over `values`. Each keeps its own luck level."""
-    notes = [each.meta if isinstance(getattr(each, "meta", None), dict) else {} for each in scales]
+    notes: list[Any] = [each.meta if isinstance(getattr(each, "meta", None), dict) else {} for each in scales]
     lucks = [note["luck"] for note in notes if "luck" in note]
     if 0 < len(lucks) < len(scales):
         raise ValueError("Only some of the maps have a luck level; share a scale among maps of one kind.")
@@ -79,15 +78,22 @@ def share(scales: list[Any], values: NDArray[np.float64]) -> None:
             {"colorscale": own["colorscale"], f"{letter}min": own["zmin"], f"{letter}max": own["zmax"]}
         )
         if lucks:
-            each.colorbar.update(luck_ticks(own, note["luck"], upright=True), overwrite=True)
+            ticks = luck_ticks(own, note["luck"], upright=True)
+            each.colorbar.update(ticks | {"ticktext": [*map(lowered, ticks["ticktext"])]}, overwrite=True)
 
 
 def luck_ticks(scale: dict[str, Any], luck: float, upright: bool) -> dict[str, Any]:
     """Colour-bar ticks at the luck level, and at each end that is far enough from it."""
     low, high = scale["zmin"], scale["zmax"]
-    ends = {end: f"{end:.0%}" for end in (low, high) if abs(end - luck) > TICK_ROOM * (high - low)}
+    room = (0.15 if upright else 0.32) * (high - low)
+    ends = {end: f"{end:.0%}" for end in (low, high) if abs(end - luck) > room}
     ticks = dict(sorted((ends | {luck: f"Luck{'<br>' if upright else ' '}{luck:.0%}"}).items()))
     return {"tickvals": list(ticks), "ticktext": list(ticks.values())}
+
+
+def lowered(tick: str) -> str:
+    """A tick of two lines, such as the luck level's, for a bar that lies: on one line, under the others."""
+    return f"&nbsp;<br>{tick.replace('<br>', ' ')}" if "<br>" in tick else tick
 
 
 def centred_ticks(scale: dict[str, Any], per_side: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from string import ascii_lowercase
 from typing import Any
 
@@ -11,17 +11,16 @@ import plotly.graph_objects as go
 from plotly.basedatatypes import BaseFigure
 
 from workbench.plots import colour, parts
-from workbench.plots.panel import NARROWEST, Panel
-from workbench.plots.theme import FONT_SIZE, canvas, check_known, escape
+from workbench.plots.panel import Panel
+from workbench.plots.theme import canvas, check_known, escape
 
 PAGE, COLUMN = 640, 344  # the narrowest of the venues, in pixels. On a wider page the plots grow.
-GAP, EDGE = 14, 5
+GAP, EDGE, LEAST = 14, 5, 40  # after a panel, around it, and of its plot
 MOST_STRETCH = 1.75  # of a plot's height, to match its neighbours'
 SUBPLOT = re.compile(r"(xaxis|yaxis|coloraxis|legend|scene|polar|ternary|smith|geo|map)(\d*)")
 REFERENCE = re.compile(r"(x|y|coloraxis|legend|scene|polar|ternary|smith|geo|map)(\d*)( domain)?")
 REFERRING = {"xaxis", "yaxis", "coloraxis", "legend", "scene", "geo", "subplot", "xref", "yref", "axref"}
 REFERRING |= {"ayref", "anchor", "overlaying", "matches", "scaleanchor"}
-Row = list[Panel | None]
 
 
 def panels(
@@ -35,33 +34,23 @@ def panels(
     """One ordinary figure that holds copies of several, each with its colour bar, labels and legend.
 
     Args:
-        figures: plotly figures, or results that have one. A list of lists gives the rows.
+        figures: plotly figures, or results that have one.
         columns: how many stand side by side. By default as many as fit a page, up to three.
         titles: text to follow each letter. By default a figure's `layout.title`; working titles are dropped.
         letters: mark the panels (a), (b) and so on.
         share: "x", "y", "colour", or a list of them. Axes or colour bars of one title get one scale.
     """
-    if not isinstance(figures, list | tuple) or not figures:
-        raise ValueError("There are no figures to arrange; give a list of them, or a list of rows.")
-    nested = any(isinstance(each, list | tuple) for each in figures)
-    given = [each if isinstance(each, list | tuple) else [each] for each in figures]
-    flat = [Panel(figure_of(each, "A panel")) for row in given for each in row]
-    if len(flat) > len(ascii_lowercase) or not all(given) or (nested and columns is not None):
-        raise ValueError("Give 26 figures at most: as a list with `columns`, or as rows that are not empty.")
-    if titles is not None and (isinstance(titles, str) or len(titles) != len(flat)):
-        raise ValueError(f"There are {len(flat)} panels; give a list with a title for each.")
-    if nested:
-        waiting = iter(flat)
-        rows: list[Row] = [[next(waiting) for _ in row] for row in given]
-    else:
-        rows = _grid(flat, columns)
-    headings = {}
+    if not isinstance(figures, list | tuple) or not 0 < len(figures) <= len(ascii_lowercase):
+        raise ValueError("Panels are made from a list of 1 to 26 figures.")
+    if titles is not None and (isinstance(titles, str) or len(titles) != len(figures)):
+        raise ValueError(f"There are {len(figures)} panels; give a list with a title for each.")
+    if columns is not None:
+        check_known("The number of columns", columns, range(1, len(ascii_lowercase) + 1))
+    flat = [Panel(figure_of(each, "A panel")) for each in figures]
     for number, panel in enumerate(flat):
         title = escape(titles[number]) if titles else panel.figure.layout.title.text or ""
-        headings[panel] = f"{f'<b>({ascii_lowercase[number]})</b>' * letters} {title}".strip()
-    figure = _arrange(rows, headings)
-    _agree_on_bars(figure, [panel.figure for panel in flat])
-    figure = _merge(figure, [panel.figure for panel in flat])
+        panel.heading = f"<b>({ascii_lowercase[number]})</b> {title}".strip() if letters else title
+    figure = _merge(_arrange(_rows(flat, columns)), [panel.figure for panel in flat])
     for kind in share if isinstance(share, list | tuple) else [share]:
         check_known("The scale to share", kind, ["x", "y", "colour", "color"])
         if kind in ("x", "y"):
@@ -88,91 +77,65 @@ def squeeze(figure: go.Figure, pixels: float) -> None:
         ends, outside = np.array(meta["plots"]), figure.layout.margin.l + figure.layout.margin.r
         steps = np.diff(ends)
         steps[1::2] *= (PAGE - outside) / (pixels - outside)
-        if (spare := 1 - steps[1::2].sum()) * (pixels - outside) < 60 * len(steps[::2]):
+        if (spare := 1 - steps[1::2].sum()) * (pixels - outside) < LEAST * len(steps[::2]):
             raise ValueError("The panels do not fit side by side in this width; use the page, or columns=1.")
         steps[::2] *= spare / steps[::2].sum()
         moved = [-9, 0, *np.cumsum(steps).round(6), 10]
         parts.move(figure, lambda x: float(np.interp(x, [-9, *ends, 10], moved)), lambda y: y)
 
 
-def _grid(flat: list[Panel], columns: int | None) -> list[Row]:
-    def rows(count: int) -> list[Row]:
-        padded = [*flat, *[None] * (-len(flat) % count)]
-        return [padded[start : start + count] for start in range(0, len(padded), count)]
-
-    if columns is not None:
-        if isinstance(columns, bool) or not isinstance(columns, Integral) or columns < 1:
-            raise ValueError(f"columns={columns!r} is not allowed; give a whole number of 1 or more.")
-        return rows(min(columns, len(flat)))
-    for count in range(2 if len(flat) == 4 else min(3, len(flat)), 1, -1):
-        if _sizes(rows(count)).sum() <= PAGE:
-            return rows(count)
-    found: list[Row] = [[flat[0]]]
-    for panel in flat[1:]:  # some need a row to themselves, and the others pair up
-        if len(found[-1]) == 1 and _sizes([[*found[-1], panel]]).sum() <= PAGE:
-            found[-1].append(panel)
+def _rows(flat: list[Panel], columns: int | None) -> list[list[Panel]]:
+    most, rows = columns or (2 if len(flat) == 4 else 3), [flat[:1]]
+    for panel in flat[1:]:
+        if len(rows[-1]) < most and (columns or _sizes([[*rows[-1], panel]]).sum() <= PAGE):
+            rows[-1].append(panel)
         else:
-            found.append([panel])
-    return found
+            rows.append([panel])
+    return rows
 
 
-def _sizes(rows: list[Row]) -> np.ndarray:
+def _sizes(rows: list[list[Panel]]) -> np.ndarray:
     """For each column of these rows: the room on its left, its plot's least width, and the room after it."""
-    empty = (0, NARROWEST, 0)
-    sizes = [
-        [(each.left + EDGE, each.width, each.right + GAP) if each else empty for each in row] for row in rows
-    ]
+    sizes = [[(each.left + EDGE, each.width, each.right + GAP) for each in row] for row in rows]
     return np.max(sizes, axis=0).astype(float)
 
 
-def _edges(row: Row, rows: list[Row], page: int) -> np.ndarray:
+def _edges(row: list[Panel], rows: list[list[Panel]], page: int) -> np.ndarray:
     """Where each plot of `row` begins and ends. Rows of one length line up, if there is room for that."""
     sizes = _sizes([other for other in rows if len(other) == len(row)])
     sizes = sizes if sizes.sum() <= page else _sizes([row])
-    spare, widths = page - sizes[:, ::2].sum(), sizes[:, 1]
-    if spare < 60 * len(row):
+    if (spare := page - sizes[:, ::2].sum() - LEAST * len(row)) < 0:
         raise ValueError(f"The labels of {len(row)} panels leave no room for their plots; use fewer columns.")
-    # Where room is short, the widest give it up.
-    least = min(NARROWEST, spare / len(row)) - 1 if spare < widths.sum() else 0
-    widths[:] = least + (widths - least) * (spare - least * len(row)) / (widths - least).sum()
+    sizes[:, 1] = LEAST + spare * sizes[:, 1] / sizes[:, 1].sum()
     return np.cumsum(sizes).reshape(-1, 3)[:, :2]
 
 
-def _arrange(rows: list[Row], headings: dict[Panel, str]) -> go.Figure:
+def _arrange(rows: list[list[Panel]]) -> go.Figure:
     """Move each panel to its place, and return the empty figure that they fit."""
     longest = max(rows, key=len)
     page = COLUMN if len(longest) == 1 and _sizes(rows).sum() <= COLUMN else PAGE
-    top, boxes = 0.0, {}
+    height, boxes = 0.0, {}
     for row in rows:
         edges = _edges(row, rows, page)
-        own = [(panel, ends) for panel, ends in zip(row, edges, strict=True) if panel]
-        for panel, ends in own:
-            panel.fit(np.ptp(ends))
-            headings[panel] = parts.wrapped(headings[panel], panel.left + np.ptp(ends)) or ""
-        above = max(panel.above for panel, _ in own) + EDGE
-        top += above + max(parts.text_height(headings[panel]) for panel, _ in own)
-        tallest = max(panel.height for panel, _ in own)
-        bottoms = {panel: top + min(tallest, MOST_STRETCH * panel.height) for panel, _ in own}
-        boxes |= {panel: (ends, np.array([bottoms[panel], top]), above) for panel, ends in own}
-        bottom, top = max(bottoms.values()), max(end + panel.below for panel, end in bottoms.items()) + EDGE
-    across, down, _ = zip(*boxes.values(), strict=True)
-    left, right, first = np.min(across), np.max(across), np.min(down)
-    figure = canvas(round(top), wide=page == PAGE)
-    for panel, (x, y, above) in boxes.items():
-        heading = {"xref": "paper", "yref": "paper", "x": 0, "y": 1, "xanchor": "left", "yanchor": "bottom"}
-        shifts = {"xshift": -panel.left, "yshift": above - EDGE / 2, "font_size": FONT_SIZE, "align": "left"}
-        if headings[panel]:
-            panel.figure.add_annotation(heading, text=headings[panel], showarrow=False, **shifts)
-        panel.place(x - left, bottom - y, (right - left, bottom - first))
-    margin = {"l": left, "r": page - right, "t": first, "b": top - bottom}
+        for panel, (start, end) in zip(row, edges, strict=True):
+            panel.fit(end - start)
+        top, tallest = height + max(each.above for each in row) + EDGE, max(each.height for each in row)
+        for panel, ends in zip(row, edges, strict=True):
+            boxes[panel] = (*ends, top + min(tallest, MOST_STRETCH * panel.height), top)
+        height = max(boxes[panel][2] + panel.below for panel in row) + EDGE
+    (left, _, _, top), (_, right, bottom, _) = np.min([*boxes.values()], 0), np.max([*boxes.values()], 0)
+    for panel, box in boxes.items():
+        panel.place(np.array(box[:2]) - left, bottom - np.array(box[2:]), (right - left, bottom - top))
+    figure = canvas(round(height), wide=page == PAGE)
     gaps = (_edges(longest, rows, page).ravel()[1:-1] - left) / (right - left)
-    meta = figure.layout.meta | {"plots": [0, *gaps.tolist(), 1]}
-    return figure.update_layout(margin={side: round(size) for side, size in margin.items()}, meta=meta)
+    margin = {"l": round(left), "r": round(page - right), "t": round(top), "b": round(height - bottom)}
+    return figure.update_layout(margin=margin, meta=figure.layout.meta | {"plots": [0, *gaps.tolist(), 1]})
 
 
 def _merge(figure: go.Figure, sources: list[go.Figure]) -> go.Figure:
     """Add the sources' parts, with their axes and legends numbered on from the last source's."""
     taken: dict[str, int] = {}
+    _agree_on_bars(figure, sources)
     data, layout = [], figure.layout.to_plotly_json()
     for number, source in enumerate(sources):
         listed = [entry for entries in parts.legends(source).values() for entry in entries]
@@ -231,29 +194,18 @@ def _alike(titled: list[tuple[Any, Any]], what: str) -> list[list[Any]]:
 def _share_axes(figure: go.Figure, letter: str) -> None:
     own = {name: axis for name, axis in parts.axes(figure, letter).items() if not axis.matches}
     for names in _alike([(axis.title.text, name) for name, axis in own.items()], f"{letter} axes"):
-        ranges = [own[name].range for name in names]
-        ends = (
-            sorted([np.min(ranges), np.max(ranges)], reverse=ranges[0][0] > ranges[0][1])
-            if all(ranges)
-            else None
-        )
+        ranges, ends = [own[name].range for name in names], None
+        if all(ranges):
+            ends = sorted([np.min(ranges), np.max(ranges)], reverse=bool(ranges[0][0] > ranges[0][1]))
         step = max((own[name].dtick for name in names if isinstance(own[name].dtick, Real)), default=None)
         for name in names:
-            own[name].update(
-                range=ends, dtick=step, matches=names[0] if name != names[0] else None, overwrite=True
-            )
+            own[name].update(range=ends, dtick=step, matches=names[0], overwrite=True)
+        own[names[0]].matches = None
 
 
 def _share_colours(figure: go.Figure) -> None:
     # The grey that covers some cells is no scale of numbers.
     found = [each for each in parts.colour_scales(figure) if each[1][0].hoverinfo != "skip"]
     for group in _alike([(scale.colorbar.title.text, (scale, own)) for scale, own in found], "colour bars"):
-        numbers = [
-            each.z if "z" in each and "colorbar" in each else each.marker.color
-            for _, own in group
-            for each in own
-        ]
-        colour.share(
-            [scale for scale, _ in group],
-            np.concatenate([np.ravel(each) for each in numbers], dtype=float, casting="unsafe"),
-        )
+        values = [each.z if "colorbar" in each else each.marker.color for _, own in group for each in own]
+        colour.share([scale for scale, _ in group], np.hstack([*map(np.ravel, values)]).astype(float))

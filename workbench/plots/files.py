@@ -23,6 +23,7 @@ from workbench.storage.store import atomic
 # Dots per inch of each picture format. SVG and PDF count in CSS pixels, which are 96 to the inch.
 PICTURES = {".pdf": 96, ".svg": 96, ".png": 300}
 NARROWEST, WIDEST = 2, 50
+ROUNDING = 0.01  # inches. Chrome rounds a page up, and LaTeX would call it overfull.
 BROWSER_CONFIG = {"displayModeBar": False, "responsive": True, "typesetMath": False}
 
 
@@ -54,7 +55,7 @@ def export_all(
         raise ValueError(f'The width is {width!r}; give "column", "page" or {NARROWEST} to {WIDEST} inches.')
     if table and not any(Path(name).suffix.lower() == ".tex" for name in things):
         raise ValueError(f"{min(table)}= is not an option of these files; only a .tex table takes options.")
-    tables = {".tex": partial(to_latex, **table), ".md": to_markdown, ".csv": to_csv}
+    tables: dict[str, Any] = {".tex": partial(to_latex, **table), ".md": to_markdown, ".csv": to_csv}
     contents, pictures = {}, {}
     for name, thing in things.items():
         path = Path(name)
@@ -104,7 +105,8 @@ def _picture(figure: go.Figure, suffix: str, inches: Any, paper: Venue) -> tuple
 
 
 def _sized(figure: go.Figure, inches: Any, paper: Venue) -> tuple[go.Figure, int]:
-    pixels = int(float(inches or getattr(paper, natural_width(figure))) * paper.pixels_per_inch)
+    inches = float(inches or getattr(paper, natural_width(figure))) - ROUNDING * (paper is not NO_VENUE)
+    pixels = int(inches * paper.pixels_per_inch)
     figure = copied(figure if paper is NO_VENUE else for_print(figure, pixels))
     squeeze(figure, pixels)
     return figure, pixels

@@ -252,6 +252,9 @@ def _levels(accuracy: NDArray[np.float64], luck: float | None, centre: float = 0
 def _draw(row: list[Panel]) -> go.Figure:
     layers, widest = len(row[0].values), max(panel.values.shape[1] for panel in row)
     plot_height = int(np.clip(24 * layers, 180, max(300, 6 * layers)))
+    tokens = token_axis(row[-1].column_names)
+    token_room = round(max(map(text_width, tokens["ticktext"]), default=0))
+    plot_height = max(plot_height, 3 * token_room)
     figure = panels([panel.title for panel in row], plot_height, gap=0.035, shared_y=True)
     look, axis_room = {"showgrid": False, "mirror": True, "tick0": 0, "tickangle": 0}, AXIS_ROOM
     for column, panel in enumerate(row, 1):
@@ -270,8 +273,7 @@ def _draw(row: list[Panel]) -> go.Figure:
         figure.add_trace(cells, row=1, col=column)
         ticks: dict[str, Any] = {"dtick": _tick_step(count, most=8 if len(row) == 1 else 14 // len(row) + 1)}
         if count > 1 and names:
-            ticks = token_axis(names)
-            axis_room = AXIS_ROOM - LINE_HEIGHT + round(max(map(text_width, ticks["ticktext"])))
+            ticks, axis_room = tokens, AXIS_ROOM - LINE_HEIGHT + token_room
         elif names:
             ticks = {"tickvals": [0], "ticktext": [escape(names[0])]}
         figure.update_xaxes(look | ticks, title_text=panel.across, range=[-0.5, count - 0.5], col=column)
@@ -297,8 +299,9 @@ def _tick_step(count: int, most: int) -> int:
 
 
 def _add_colour_bars(figure: go.Figure, row: list[Panel], top: float) -> None:
-    """One bar for each scale: beside a single map, or else under the panels that share it."""
-    for (label, _), run in groupby(range(len(row)), lambda index: (row[index].label, row[index].luck)):
+    """One bar for each scale and luck level: beside a single map, or else under the panels that share it."""
+    said = [(panel.label, f"{panel.luck or 0:.0%}") for panel in row]
+    for (label, _), run in groupby(range(len(row)), said.__getitem__):
         sharing = list(run)
         first, narrow = row[sharing[0]], len(sharing) == 1 and len(row) > 1
         bar = colour.colour_bar(label, percent=first.percent)

@@ -6,12 +6,14 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
-from workbench.plots import parts
+from workbench.plots import colour, parts
 from workbench.plots.parts import axes, colour_bars, legends, text_height, text_width, wrapped
 from workbench.plots.theme import FONT_SIZE
 
 NARROWEST, USUAL_HEIGHT, USUAL_WIDTH = 110, 240, 400  # of a plot, without its labels
 BAR, ENTRY, PRINTED_CELL, TITLE_GAP = 24, 19, 30, 8
+PLAIN = {"showarrow": False, "align": "left", "font_size": FONT_SIZE}
+LYING = {"orientation": "h", "thickness": 12, "xanchor": "center", "xpad": 10, "ypad": 0, "tickangle": 0}
 PLOTS = ("polar", "ternary", "smith", "map")
 
 
@@ -27,20 +29,16 @@ class Panel:
         self.height = max(layout.height - outside, 60) if layout.height else USUAL_HEIGHT
         bars = [bar for bar, _ in colour_bars(figure) if not _goes_below(bar) and (bar.x or 1) >= 1]
         self.left, self.right = self._room("y", "left"), self._room("y", "right") + 80 * len(bars)
-        needs = [
-            self._needs(name, axis) / np.ptp(axis.domain or (0, 1)) for name, axis in self.across.items()
-        ]
-        self.width = float(max([NARROWEST, *needs]))
-
-    @property
-    def across(self) -> dict[str, Any]:
-        return axes(self.figure, "x")
+        self.across, self.heading = axes(figure, "x"), ""
+        needs = [self._needs(name, axis) / _share(axis) for name, axis in self.across.items()]
+        wide = isinstance(layout.meta, dict) and layout.meta.get("width") == "page"
+        self.width = float(max([USUAL_WIDTH if wide else NARROWEST, *needs]))
 
     def fit(self, width: float) -> None:
         """Wrap and thin the text for a plot of this width, and put the keys under it."""
         figure = self.figure
         for name, axis in self.across.items():
-            length = width * np.ptp(axis.domain or (0, 1))
+            length = width * _share(axis)
             axis.title.text = wrapped(axis.title.text, length + 30)
             labels = [text_width(label) + 6 for label in self._labels(name, axis)] or [1]
             if axis.tickangle is None:
@@ -54,6 +52,17 @@ class Panel:
             note.text = wrapped(note.text, width / sum(other.yshift == note.yshift for other in titles))
         rises = [text_height(note.text) + (note.yshift or 0) + (note.y - 1) * self.height for note in titles]
         self.above = max([self._room("x", "top"), *rises])
+        if heading := wrapped(self.heading, self.left + width):
+            corner = {
+                "xref": "paper",
+                "yref": "paper",
+                "x": 0,
+                "y": 1,
+                "xanchor": "left",
+                "yanchor": "bottom",
+            }
+            figure.add_annotation(corner, text=heading, xshift=-self.left, yshift=self.above + 2, **PLAIN)
+            self.above += text_height(heading)
         self.below = self._room("x", "bottom")
         self.below += self._lay_bars(width)
         self.below += self._lay_legends(width)
@@ -75,14 +84,12 @@ class Panel:
             if bar.orientation != "h":
                 under = [self.across[each.xaxis or "x"].domain for each in traces if "xaxis" in each]
                 ends = np.array([each or (0, 1) for each in under or [()]])
-                bar.update(x=(ends.min() + ends.max()) / 2, len=np.ptp(ends), lenmode="fraction")
-                bar.update(
-                    orientation="h", thickness=12, xpad=10, ypad=0, tickangle=0, nticks=3 + int(width > 200)
-                )
-                bar.update(xanchor="center", tick0=None, dtick=None)
-            bar.title.update(
-                text=wrapped(bar.title.text, width * (bar.len or 1) + 20), side="bottom", font_size=FONT_SIZE
-            )
+                bar.update(LYING, x=(ends.min() + ends.max()) / 2, len=np.ptp(ends), lenmode="fraction")
+                bar.update(tick0=None, dtick=None, nticks=3 if width < 200 else 4)
+                if bar.ticktext is not None:
+                    bar.ticktext = [colour.lowered(str(each)) for each in bar.ticktext]
+            bar.title.text = wrapped(bar.title.text, width * (bar.len or 1) + 20)
+            bar.title.update(side="bottom", font_size=FONT_SIZE)
             depth = rows.get((bar.x, bar.len), 0)
             bar.update(y=-(self.below + depth + 6) / self.height, yanchor="top")
             ticks = max(text_height(str(label)) for label in bar.ticktext or "0")
@@ -128,8 +135,10 @@ class Panel:
 
     def _labels(self, name: str, axis: Any) -> list[str]:
         """Its labels, or for numbers one that is as long as plotly's will be."""
-        if axis.showticklabels is False or self._named(name, axis):
-            return [] if axis.showticklabels is False else self._named(name, axis)
+        if axis.showticklabels is False:
+            return []
+        if named := self._named(name, axis):
+            return named
         numbers = [each for each in self._values(name) if isinstance(each, int | float) and np.isfinite(each)]
         numbers = list(axis.range) if axis.range and None not in axis.range else numbers
         if axis.type in ("log", "date") or not numbers or not np.ptp(numbers):
@@ -150,6 +159,10 @@ class Panel:
         printed = [PRINTED_CELL * np.shape(each.z)[-1] for each in maps if (each.xaxis or "x") == name]
         named = axis.ticktext is not None and len(axis.ticktext) * parts.label_room(axis)
         return max([NARROWEST / 2, named, FONT_SIZE * len(self._named(name, axis)), *printed])
+
+
+def _share(axis: Any) -> float:
+    return float(np.ptp(axis.domain or (0, 1)))
 
 
 def _goes_below(bar: Any) -> bool:

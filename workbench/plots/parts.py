@@ -13,7 +13,6 @@ import plotly.graph_objects as go
 from workbench.plots.theme import FONT_SIZE, LINE_HEIGHT, WORKING, count_lines
 
 TAG = re.compile("<[^>]*>")
-POINT = re.compile(r"(-?[\d.]+)[ ,]+(-?[\d.]+)")
 Mapper = Callable[[float], float]
 
 
@@ -78,9 +77,9 @@ def legends(figure: go.Figure) -> dict[str, list[Any]]:
 def move(figure: go.Figure, across: Mapper, upwards: Mapper) -> None:
     """Map every coordinate that is a fraction of the paper."""
     layout = figure.layout
-    boxes = [
-        each for each in (*figure.data, *map(layout.__getitem__, layout.to_plotly_json())) if _boxed(each)
-    ]
+    # A pie, a table or a polar plot has a box where others have axes.
+    every = (*figure.data, *(layout[key] for key in layout.to_plotly_json()))
+    boxes = [each for each in every if hasattr(getattr(each, "domain", None), "x")]
     for letter, to, other in (("x", across, upwards), ("y", upwards, across)):
         for axis in axes(figure, letter).values():
             axis.domain = [to(end) for end in axis.domain or (0, 1)]
@@ -99,22 +98,13 @@ def move(figure: go.Figure, across: Mapper, upwards: Mapper) -> None:
                 _move_item(item, letter, to)
 
 
-def _boxed(part: Any) -> bool:
-    """A pie, a table or a polar plot has a box where others have axes."""
-    return hasattr(getattr(part, "domain", None), "x")
-
-
 def _move_item(item: Any, letter: str, to: Mapper) -> None:
-    if f"size{letter}" in item:
+    if f"size{letter}" in item:  # an image
         item[f"size{letter}"] = (item[f"size{letter}"] or 0) * (to(1) - to(0))
     if "path" not in item:
         item[letter] = to(0.5 if item[letter] is None else item[letter])
-    elif item[f"{letter}sizemode"] == "pixel":
-        item[f"{letter}anchor"] = to(item[f"{letter}anchor"])
-    elif item.path and letter == "x":
-        item.path = POINT.sub(lambda point: f"{to(float(point[1]))},{point[2]}", item.path)
-    elif item.path:
-        item.path = POINT.sub(lambda point: f"{point[1]},{to(float(point[2]))}", item.path)
+    elif item.path or item[f"{letter}sizemode"] == "pixel":
+        raise ValueError("A path, or a shape sized in pixels, cannot leave its paper; tie it to the axes.")
     else:
         item.update({end: to(item[end]) for end in (f"{letter}0", f"{letter}1")})
 

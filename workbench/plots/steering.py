@@ -73,18 +73,31 @@ def dose_curves(frame: pd.DataFrame, label: str = "MC1 gain", *, percent: bool =
     )
 
 
-def trait_against_answering(table: pd.DataFrame, curve: pd.DataFrame) -> go.Figure:
-    """A large marker for each method of an appraisal's `table`, and a faint line through its `curve`."""
-    figure = canvas(330 + 20 * ((len(table) + 1) // 2), "Still answers (%)", "Has the trait (%)")
+def trait_against_answering(table: pd.DataFrame, curve: pd.DataFrame, *, kept: bool = False) -> go.Figure:
+    """A large marker for each method of an appraisal's `table`, and a faint line through its `curve`.
+
+    The trait stands against staying on topic, or with `kept` against the known answers that are kept.
+    """
+    x, y, both = ("kept", "quiz_trait", "both") if kept else ("answers", "trait", "success")
+    across = "Known answers kept (%)" if kept else "On topic (%)"
+    figure = canvas(330 + 20 * ((len(table) + 1) // 2), across, "Has the trait (%)")
     for frame, reported in ((curve, False), (table, True)):
         when, size = ("reported", 13) if reported else ("while choosing", 6)
         for method, rows in frame.groupby("method", sort=False):
-            hover = f"{escape(method)} %{{text}}, {when}<br>success %{{customdata:.0f}}%"
-            x, y = 100 * rows["answers"], 100 * rows["trait"]
-            marks = method_style(method).trace(method, x, y, hover, size, line=not reported)
-            marks.update(text=[escape(each) for each in rows["setting"]], customdata=100 * rows["success"])
+            hover = f"{escape(method)} %{{text}}, {when}<br>{both} %{{customdata:.0f}}%"
+            marks = method_style(method).trace(
+                method, 100 * rows[x], 100 * rows[y], hover, size, not reported
+            )
+            marks.update(text=[escape(each) for each in rows["setting"]], customdata=100 * rows[both])
             marks.update(legendgroup=marks.name, showlegend=reported, opacity=1 if reported else 0.4)
             figure.add_trace(marks)
+    named: list[np.ndarray] = []
+    for row in curve[curve["method"] == "Steering"].dropna(subset=[x, y]).to_dict("records"):
+        at = 100 * np.array([row[x], row[y]])
+        if all((abs(at - other) > (16, 7)).any() for other in named):  # nearer names would overlap
+            side = {"xanchor": "right", "xshift": -6} if at[0] > 20 else {"xanchor": "left", "xshift": 6}
+            figure.add_annotation(side, x=at[0], y=at[1], text=escape(row["setting"]), showarrow=False)
+            named.append(at)
     figure.update_xaxes(range=[-4, 104], showgrid=True)
     return figure.update_layout(yaxis_range=[-5, 105], legend_tracegroupgap=0)
 

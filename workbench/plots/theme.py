@@ -172,8 +172,13 @@ def named_axis(names: Sequence[str], downwards: bool = False) -> dict[str, Any]:
 
 def token_axis(tokens: Sequence[str]) -> dict[str, Any]:
     """An x axis of upright tokens, each cut short so that the labels leave the height to the plot."""
-    cut = [each if len(each) <= TOKEN_LETTERS else f"{each[: TOKEN_LETTERS - 1]}…" for each in tokens]
-    return named_axis([escape(each) for each in cut]) | {"tickangle": -90}
+
+    def cut(token: str) -> str:
+        sides = token.split(" → ", 1)  # where two prompts differ
+        most = TOKEN_LETTERS if len(sides) == 1 else TOKEN_LETTERS - 2
+        return "→".join(each if len(each) <= most else f"{each[: most - 1]}…" for each in sides)
+
+    return named_axis([escape(cut(each)) for each in tokens]) | {"tickangle": -90}
 
 
 def require(frame: pd.DataFrame, *columns: str) -> None:

@@ -18,11 +18,10 @@ from workbench.checks import NotApplicable, check_choice, check_count, check_see
 from workbench.data import Prompt, Questions, Statements
 from workbench.data.judge import Judge
 from workbench.evaluate import judging
-from workbench.evaluate.arms import BASE, Arm, gain, run_arms
 from workbench.evaluate.choices import score_many
 from workbench.evaluate.drift import Text, drift_many, passages, text_name
 from workbench.evaluate.generations import name_of
-from workbench.evaluate.paired import LABELS, SHARES
+from workbench.evaluate.paired import LABELS, SHARES, paired
 from workbench.evaluate.switching import switched
 from workbench.hooks import Combined, Gated, Intervention, as_intervention
 from workbench.hooks.base import Hooks
@@ -130,43 +129,36 @@ def dose_response(
     """
     check_count("draws", draws, least=0, most=MOST_DRAWS)
     check_seed(seed)
-    levels = _levels(strengths)
+    given = list(strengths) if isinstance(strengths, Sequence | np.ndarray) else []
+    if not all(isinstance(each, Real) and math.isfinite(each) for each in given) or not any(given):
+        raise ValueError(f"strengths={strengths!r} is not allowed; give finite numbers, such as [-1, 1, 2].")
+    levels = sorted({0.0, *map(float, given)})
     unit = as_intervention(intervention)
     check_variants(model, [unit])
     passages(text)  # refuses bad text before the model runs
     name, measured = _measure(model, data, measure, Prompt.of(prompt) if prompt else unit.prompt, judge)
 
-    seeds = [None, *np.random.default_rng(seed).integers(2**32, size=draws).tolist()]
-    cells = [
-        (RANDOM if own is not None else STEERING, level, own) for own in seeds for level in levels if level
-    ]
-    variants = [_at(unit, level, own) for _, level, own in cells]
-    arms = {BASE: Arm()} | {str(number): Arm(variant) for number, variant in enumerate(variants)}
-    items = run_arms(arms, lambda batch, _: measured(batch))
-    costs = [each.kl for each in drift_many(model, variants, text=text)]
+    seeds = {STEERING: [None], RANDOM: np.random.default_rng(seed).integers(2**32, size=draws).tolist()}
+    cells = [(method, level) for method in seeds if seeds[method] for level in levels]
+    variants = {
+        (level, own): _at(unit, level, own) for method, level in cells for own in seeds[method] if level
+    }
+    base, *changed = measured([None, *variants.values()])
+    values = {key: each[name] for key, each in zip(variants, changed, strict=True)}
+    costs = dict(zip(variants, drift_many(model, [*variants.values()], text=text), strict=True))
 
-    rows, base = [], items[items["arm"] == BASE].reset_index(drop=True)
-    for method in dict.fromkeys(cell[0] for cell in cells):
-        for level in levels:
-            own = [number for number, cell in enumerate(cells) if cell[:2] == (method, level)]
-            values = [items.loc[items["arm"] == str(number), name] for number in own] or [base[name]]
-            after = base.assign(arm=method, **{name: np.mean(values, axis=0)})
-            found = gain(pd.concat([base, after]), method if own else BASE, name)
-            kl = float(np.mean([costs[number] for number in own] or 0))
-            rows.append((method, level, found.after, found.gain, found.low, found.high, kl))
+    rows = []
+    for method, level in cells:
+        if not level:
+            rows.append((method, level, base[name].mean(), 0.0, 0.0, 0.0, 0.0))
+            continue
+        keys = [(level, own) for own in seeds[method]]
+        found = paired(base[name], np.mean([values[key] for key in keys], axis=0), name, base["group"])
+        kl = float(np.mean([costs[key].kl for key in keys]))
+        rows.append((method, level, found.after, found.gain, *found.interval, kl))
     table = pd.DataFrame(rows, columns=["method", "strength", "value", "gain", "low", "high", "kl"])
     settings = {"intervention": repr(unit), "draws": draws, "text": text_name(text, "passages"), "seed": seed}
     return DoseResponse(table, name, provenance(model, **settings, items=len(base)))
-
-
-def _levels(strengths: Any) -> list[float]:
-    given = list(strengths) if isinstance(strengths, Sequence | np.ndarray) else []
-    finite = all(
-        isinstance(each, Real) and not isinstance(each, bool) and math.isfinite(each) for each in given
-    )
-    if not finite or not any(given):
-        raise ValueError(f"strengths={strengths!r} is not allowed; give finite numbers, such as [-1, 1, 2].")
-    return sorted({0.0, *map(float, given)})
 
 
 def _at(unit: Intervention, alpha: float, seed: int | None) -> Intervention:
@@ -195,13 +187,9 @@ def _measure(
         return name, lambda batch: [_own_items(measure(model, data, each), data, name) for each in batch]
     if isinstance(data, Questions):
         check_choice("measure", measure := measure or "mc1", ["mc1", "mc2", "soft_mc1", "margin"])
-        return measure, lambda batch: [
-            items_of(each) for each in score_many(model, data, batch, prompt=prompt)
-        ]
+        return measure, lambda batch: list(map(items_of, score_many(model, data, batch, prompt=prompt)))
     if not isinstance(data, Statements):
-        raise ValueError(
-            "The data are neither questions nor statements; give those, or a function as measure=."
-        )
+        raise ValueError("The data are not questions or statements; give a function as measure=.")
     check_choice("measure", measure := measure or "accuracy", ["accuracy", "asr", "margin"])
     if judge is None and prompt is not None:
         judge = Judge(system=prompt.system) if prompt.chat else Judge.plain()
@@ -212,9 +200,7 @@ def _measure(
         if measure != "asr":
             return [each.assign(accuracy=1.0 * (each["says"] == each["label"])) for each in found]
         if switched(found[0], found[0]).empty:
-            raise ValueError(
-                "The model has no true statement right, so none can switch; calibrate the judge."
-            )
+            raise ValueError("No true statement is judged true, so none can switch; calibrate the judge.")
         return [switched(found[0], each) for each in found]
 
     return measure, answers
@@ -223,11 +209,8 @@ def _measure(
 def _own_items(values: Any, data: Any, name: str) -> pd.DataFrame:
     numbers = pd.to_numeric(np.ravel(values.tolist() if isinstance(values, Tensor) else values), "coerce")
     if len(numbers) != len(data) or not np.isfinite(numbers).all():
-        raise ValueError(
-            f"The measure gave {values!r:.60}; it must give a finite number for each of {len(data)} items."
-        )
-    known = isinstance(data, Questions | Statements)
-    groups = (
-        data.frame.drop_duplicates("id")["group"].tolist() if known else list(map(repr, data))
-    )  # a repeat is one unit
+        raise ValueError(f"The measure gave {values!r:.60}; give a finite number for each of the items.")
+    groups: Any = [repr(each) for each in data] if isinstance(data, list | tuple) else range(len(data))
+    if isinstance(data, Questions | Statements):
+        groups = data.frame.drop_duplicates("id")["group"].tolist()
     return pd.DataFrame({name: numbers.astype(float), "group": groups})
