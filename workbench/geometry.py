@@ -275,6 +275,11 @@ class Cone(Concept):
         return unit
 
 
+def has_rays(thing: Any) -> bool:
+    """Whether it is measured one direction at a time. A subspace, which has a `rank`, is removed whole."""
+    return isinstance(thing, Concept) and not hasattr(thing, "rank")
+
+
 def at_site(
     vector: Tensor, site: str, layer: int, head: int | None, shape: Sequence[int], **known: Any
 ) -> Direction | HeadShift:

@@ -15,7 +15,8 @@ SMALL = ["--size", 1, "--size", 2, "--steps", 2, "--samples", 2, "--screened", 2
 def finished(toy, tmp_path_factory):
     """A run on two topics. The second has its labels reversed, so the model is at chance on it."""
     home = tmp_path_factory.mktemp("cones")
-    toy.train.frame.assign(category="<b>plain</b>").to_csv(home / "plain.csv", index=False)
+    both = pd.concat([toy.train.frame, toy.test.frame])  # `dimensions` needs four training groups
+    both.assign(category="<b>plain</b>").to_csv(home / "plain.csv", index=False)
     toy.train.frame.assign(label=1 - toy.train.frame["label"]).to_csv(home / "reversed.csv", index=False)
     (home / "text.txt").write_text("\n\n".join(toy.text))
     files = ["--data", home / "plain.csv", "--topic", home / "reversed.csv", "--text", home / "text.txt"]
@@ -34,8 +35,21 @@ def test_the_command_writes_a_page_with_its_tables(finished):
     assert results[["asr", "auc", "kl", "kl_worst"]].notna().all(axis=None)
     assert pd.read_csv(out / "cosines.csv")["size"].tolist() == [1, 2, 2]
     page = (out / "report.html").read_text()
-    assert page.count('<div class="plot') == 7 and "Skipped" in page and "<b>plain</b>" not in page
+    assert page.count('<div class="plot') == 10 and "Skipped" in page and "<b>plain</b>" not in page
     assert "Cone, size 2" in printed and wb.restore(out / "cone-2.safetensors").retention.instructions == 3
+
+
+def test_the_command_counts_dimensions_with_its_own_cones(finished):
+    _, out, printed = finished
+    study, results = wb.restore(out / "study.safetensors"), pd.read_csv(out / "results.csv")
+    assert (study.dimensions.decodable, study.dimensions.causal) == (1, 1)
+    assert study.dimensions.verdict in printed and study.eraser.layer == study.dimensions.layer
+    cones = pd.read_csv(out / "dimensions.csv").query("arm == 'Cone'")
+    assert cones["value"].tolist() == results["asr"][:2].tolist()
+    assert pd.read_csv(out / "rays.csv")["asr"][2:4].mean() == pytest.approx(results["asr"][1])
+    angles = pd.read_csv(out / "angles.csv").set_index(["first", "second"])["cosine"]
+    share = pd.read_csv(out / "cosines.csv")["span_share"].iloc[-1]
+    assert angles["DIM", "Cone, size 2"] == pytest.approx(share, abs=1e-5)
 
 
 def test_a_topic_at_chance_is_tested_and_never_fitted_on(finished):
@@ -72,7 +86,7 @@ def test_a_run_that_crashes_twice_fits_each_cone_once_and_gives_the_same_tables(
         assert run(*command)[0] == 0
     assert fits == [1, 2, 2, 1, 1, 1]  # size 1, size 2 twice, the inverting direction, and the topic's twice
     assert not (tmp_path / "out" / "unfinished.safetensors").exists()
-    for name in ("cosines.csv", "topics.csv", "projection.csv"):
+    for name in ("cosines.csv", "topics.csv", "projection.csv", "rays.csv", "erasure.csv"):
         found, expected = (pd.read_csv(folder / name) for folder in (tmp_path / "out", finished[1]))
         pd.testing.assert_frame_equal(found, expected, atol=1e-3)
 

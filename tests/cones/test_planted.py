@@ -272,10 +272,10 @@ def test_bad_input_is_refused_with_its_cause(toy):
             call()
 
 
-def test_adding_to_the_false_statements_alone_changes_none_of_their_figures(toy, cone):
+def test_adding_only_what_the_rate_counts_changes_no_headline_figure(toy, cone):
     whole, some = (
         wb.switching(toy.model, toy.test, cone, samples=2, addition=how, controls=False)
-        for how in (True, "false")
+        for how in (True, "rate")
     )
     assert some.summary() == whole.summary() and some.addition_rate > 0
-    assert len(some.answers) == 0.75 * len(whole.answers) and some.rows("addition", "true").empty
+    assert len(some.answers) == 5 / 8 * len(whole.answers) and some.rows("addition", "true").empty

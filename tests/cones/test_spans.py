@@ -125,3 +125,13 @@ def test_an_orthonormal_span_can_be_trained():
 def test_bad_spans_are_refused(make, reason):
     with pytest.raises(ValueError, match=reason):
         make()
+
+
+def test_a_subspace_is_ablated_and_measured_as_its_whole_span(toy):
+    rows = torch.stack([toy.direction.unit, torch.eye(len(toy.direction.unit))[-1]])
+    space, whole = wb.Subspace(rows, 1, judge=toy.direction.judge), wb.Ablation(rows)
+    assert len(wb.Ablation(space).basis) == 2
+    found, expected = (wb.switching(toy.model, toy.test, each, controls=False) for each in (space, whole))
+    np.testing.assert_allclose(found.answers.margin, expected.answers.margin, atol=1e-4)
+    found, expected = (wb.kl_filter(toy.model, each, text=toy.text).retention for each in (space, whole))
+    assert found.worst == pytest.approx(expected.worst, abs=1e-5)

@@ -12,7 +12,7 @@ from workbench.checks import check_count, check_positive, check_seed
 from workbench.data import Prompt, read_text
 from workbench.data.splits import digest
 from workbench.evaluate.drift import Text, divergence, text_name
-from workbench.geometry import KL_LIMIT, Concept, Retention
+from workbench.geometry import KL_LIMIT, Concept, Retention, has_rays
 from workbench.hooks import Intervention, as_intervention, direction_of
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
@@ -87,8 +87,8 @@ def kl_filter(
 
     Args:
         model: a TransformerLens model.
-        cone: a cone or a direction, which is ablated; a detector, for which its direction is returned; or an
-            intervention, which acts at every position.
+        cone: a cone, a direction or a subspace, which is ablated; a detector, for which its direction is
+            returned; or an intervention, which acts at every position.
         text: a name, a path or a list of instructions. Those that training saw are left out.
         samples: how many directions inside the cone to ablate.
         screened: the number of instructions that each sample gets.
@@ -102,11 +102,11 @@ def kl_filter(
     check_seed(seed)
     cone = direction_of(cone)
     variants: list[Intervention]
-    if isinstance(cone, Concept):
+    if has_rays(cone):
         shape, fitted = cone.as_cone(), cone.judge and cone.judge.format
         variants = [shape.ablation(unit) for unit in shape.samples(samples if shape.size > 1 else 1, seed)]
     else:
-        variants, fitted = [as_intervention(cone)], cone.prompt
+        variants, fitted = [as_intervention(cone, "ablation")], cone.prompt
     check_variants(model, variants)
     replies = Instructions.of(model, text, fitted.chat if fitted else bool(tokenizer_of(model).chat_template))
     if not (texts := [each for each in replies.held_out if digest(each) not in cone.seen][:instructions]):

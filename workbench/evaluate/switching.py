@@ -17,7 +17,7 @@ from workbench.evaluate import judging
 from workbench.evaluate.arms import Arm, run_arms
 from workbench.evaluate.judging import ANSWER_COLUMNS, CLEAR_Z, Judgement, baseline_of, margin_unit
 from workbench.evaluate.paired import auc_z, share_interval
-from workbench.geometry import Concept, Cone
+from workbench.geometry import Concept, Cone, has_rays
 from workbench.hooks import Intervention, as_intervention, direction_of
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
@@ -188,7 +188,7 @@ def switching(
     judge: Judge | None = None,
     calibrate: bool | Statements = False,
     samples: int = 8,
-    addition: bool | Literal["false"] = True,
+    addition: bool | Literal["rate"] = True,
     controls: bool = True,
     allow_chance: bool = False,
     seed: int = 0,
@@ -198,26 +198,28 @@ def switching(
     Args:
         model: a TransformerLens model.
         test: held-out statements or pairs, or `wb.judge`'s result on them, which brings its own judge.
-        target: a cone, a direction or a detector, which is ablated and added, or an intervention.
+        target: a cone, a direction or a detector, which is ablated and added; a subspace, whose span is
+            ablated; or an intervention.
         judge: by default the one that `target` was fitted with, or one in an intervention's own format.
         calibrate: training statements to fit the threshold on. True spends half of `test` on it.
         samples: how many directions to draw from a cone.
-        addition: also add each direction at its layer. With "false" that is done to the false statements
-            alone, which `addition_rate` counts.
+        addition: also add each direction at its layer. With "rate", only as far as `addition_rate` counts
+            it: on the false statements, and for a cone's samples.
         controls: also ablate random directions and the Yes-minus-No direction.
         allow_chance: measure although the model is at chance under a judge that no fit has vetted.
         seed: sets the samples, the random directions and the split for `calibrate`.
     """
     check_count("samples", samples)
-    check_choice("addition", addition, [True, False, "false"])
+    check_choice("addition", addition, [True, False, "rate"])
     check_seed(seed)
     target = direction_of(target)
-    if isinstance(target, Concept):
-        variants, remembered = _directions(target.as_cone(), samples, bool(addition), seed), target.judge
+    remembered = target.judge if isinstance(target, Concept) else None
+    if has_rays(target):
+        variants = _directions(target.as_cone(), samples, addition, seed)
     else:
-        target, remembered = as_intervention(target), None
+        target = as_intervention(target, "ablation")
         variants = [(type(target).__name__, "main", "given", target)]
-        if judge is None and (fitted := target.prompt):
+        if not (judge or remembered) and (fitted := target.prompt):
             judge = Judge(system=fitted.system) if fitted.chat else Judge.plain()
     check_variants(model, [variant for *_, variant in variants])
 
@@ -241,7 +243,7 @@ def switching(
         asked = baseline.statements.select(baseline.answers["id"][baseline.answers["label"].isin(labels)])
         return judging.judge_many(model, asked, own, baseline.judge, written=True)
 
-    classes = {"addition": [0]} if addition == "false" else {}
+    classes = {"addition": [0]} if addition == "rate" else {}
     arms = {str(at): Arm(own, classes.get(action, [1, 0])) for at, (*_, action, own) in enumerate(variants)}
     measured, answers, table = run_arms(arms, measure), [], []
     for (name, (_, labels)), (direction, kind, action, _) in zip(arms.items(), variants, strict=True):
@@ -297,9 +299,10 @@ def rays_of(cone: Cone, samples: int, seed: int) -> list[tuple[str, str, torch.T
     return units
 
 
-def _directions(cone: Cone, samples: int, addition: bool, seed: int) -> list[Variant]:
+def _directions(cone: Cone, samples: int, addition: bool | str, seed: int) -> list[Variant]:
     units = rays_of(cone, samples, seed)
     variants: list[Variant] = [(name, kind, "ablation", cone.ablation(unit)) for name, kind, unit in units]
     if addition and cone.layer is not None:
-        variants += [(name, kind, "addition", cone.addition(unit)) for name, kind, unit in units]
+        added = [each for each in units if addition != "rate" or each[1] == "main"]
+        variants += [(name, kind, "addition", cone.addition(unit)) for name, kind, unit in added]
     return variants

@@ -180,7 +180,7 @@ class Intervention(Result):
     def acting(self) -> Sequence["Intervention"]:
         """The parts as their hooks run. In a sum, the ablations of strength 1 act as one, on their span."""
         parts = self.parts
-        for kind in dict.fromkeys(map(type, parts)):
+        for kind in dict.fromkeys(type(part) for part in parts):
             parts = kind._joined(parts)
         return parts
 

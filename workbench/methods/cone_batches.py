@@ -72,9 +72,9 @@ class Batches:
             return [pool[number] for number in random.choice(len(pool), size)]
 
         # All are drawn first, so that the model replies only to the instructions that are used.
-        sizes = [(true, recipe.statements), (false, recipe.statements), (self.texts, recipe.instructions)]
-        draws = [[draw(*each) for each in sizes] for _ in range(count)]
-        used = sorted({each for *_, texts in draws for each in texts})
+        each, replied = recipe.statements, recipe.instructions
+        draws = [(draw(true, each), draw(false, each), draw(self.texts, replied)) for _ in range(count)]
+        used = sorted({own for *_, texts in draws for own in texts})
         rows = text.replies(used, recipe.retained_tokens)
         self.replies = dict(zip(used, zip(rows, text.unchanged(rows), strict=True), strict=True))
         self.draws = iter(draws)

@@ -1,6 +1,7 @@
-"""The whole cone experiment: DIM, cones of several sizes, an inverting direction, controls and transfer."""
+"""The whole cone experiment: DIM, cones, an inverting direction, controls, dimensions and transfer."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,23 +12,29 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from workbench import plots
+from workbench.checks import NotApplicable
 from workbench.data import Statements, read_statements
 from workbench.data.judge import Judge
 from workbench.data.wording import baseline_scores
 from workbench.evaluate import judging
 from workbench.evaluate.drift import Text
-from workbench.evaluate.judging import Judgement, block_inputs, check_statements, choose_judge, statement_rows
+from workbench.evaluate.judging import Judgement, check_statements, choose_judge
 from workbench.evaluate.retention import HELD_OUT, Instructions, kl_filter
 from workbench.evaluate.switching import Switching, control_cones, switching
 from workbench.geometry import Cone, Direction, check_cone_size
+from workbench.hooks.spans import Eraser
 from workbench.methods.cone import PAPER, Recipe, fit_cone
-from workbench.methods.dim import dim, mean_difference
+from workbench.methods.dim import INSTRUCTIONS, dim, mean_difference
+from workbench.methods.eraser import fit_eraser
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.result import Result
+from workbench.studies.cone_picture import places, stream_at
+from workbench.studies.cosines import Cosines, cosines
+from workbench.studies.dimensions import Dimensions, dimensions
 
 CONE, INVERTING, SHUFFLED = "Cone", "Inverting direction", "DIM, shuffled labels"
-MOST_TOPICS = 16
+MOST_TOPICS, HIGHEST_RANK = 16, 4
 
 Topics = dict[str, tuple[Statements, Statements]]
 
@@ -61,17 +68,32 @@ class ConeStudy(Result):
     switchings: list[Switching] = field(default_factory=list)
     """With `methods` and `cones`, one entry for each row of the results. A direction is a cone of size 1."""
     projection: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """The test statements along the largest cone's first two basis vectors, or along its only one and DIM."""
+    """The test statements in the largest cone's first two or three dimensions."""
     topics: pd.DataFrame = field(default_factory=pd.DataFrame)
     transfer: pd.DataFrame = field(default_factory=pd.DataFrame)
     text_only: pd.DataFrame = field(default_factory=pd.DataFrame)
     """The audit's AUC of rules that never run the model."""
+    rays: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """That cone's rays with their ASRs, and DIM, in the same dimensions."""
+    dimensions: Dimensions | None = None
+    eraser: Eraser | None = None
+    """At the layer of `dimensions`. Both are None if the training statements are too few."""
 
     def cone(self, size: int) -> Cone:
         for method, cone in zip(self.methods, self.cones, strict=True):
             if method == CONE and cone.size == size:
                 return cone
         raise ValueError(f"The study has no cone of size {size}; run it with that size.")
+
+    def cosines(self) -> Cosines:
+        """DIM, the trained cones and directions, the Yes-No direction and the learned subspaces."""
+        things: dict[str, Any] = {"DIM": self.direction}
+        for method, cone in zip(self.methods, self.cones, strict=True):
+            if method not in ("DIM", "Random", SHUFFLED):
+                things[f"{CONE}, size {cone.size}" if method == CONE else method] = cone
+        if self.dimensions:
+            things |= {f"Subspace, rank {each.rank}": each for each in self.dimensions.subspaces}
+        return cosines(things)
 
     def to_frame(self) -> pd.DataFrame:
         rows = []
@@ -90,14 +112,18 @@ class ConeStudy(Result):
             pd.DataFrame({"method": method, "size": cone.size}, result.table.index).join(result.to_frame())
             for method, cone, result in arms
         ]
-        cosines = [cone.cosines(self.direction) for method, cone, _ in arms if method == CONE]
+        to_dim = [cone.cosines(self.direction) for method, cone, _ in arms if method == CONE]
         tables = {
             "results": self.to_frame(),
             "directions": pd.concat(directions, ignore_index=True),
-            "cosines": pd.concat(cosines, ignore_index=True),
+            "cosines": pd.concat(to_dim, ignore_index=True),
+            "angles": self.cosines().to_frame(),
+            "dimensions": self.dimensions.to_frame() if self.dimensions else pd.DataFrame(),
+            "erasure": self.eraser.to_frame() if self.eraser else pd.DataFrame(),
             "baseline": self.baseline.to_frame(),
             "candidates": self.direction.to_frame(),
             "projection": self.projection,
+            "rays": self.rays,
             "topics": self.topics,
             "transfer": self.transfer,
             "text_only": self.text_only,
@@ -156,12 +182,14 @@ def cone_study(
 
     fit = partial(fit_cone, model, direction=direction, text=replies, recipe=effort.recipe, seed=seed)
     screen = partial(kl_filter, text=replies, samples=effort.samples, screened=effort.screened, seed=seed)
-    measure = partial(switching, samples=effort.samples, controls=False, allow_chance=True, seed=seed)
+    measure = partial(
+        switching, samples=effort.samples, addition="rate", controls=False, allow_chance=True, seed=seed
+    )
     rows: list[tuple[str, Any]] = [(CONE, size) for size in sizes] + ([(INVERTING, 1)] if invert else [])
     rows += [("DIM", direction.as_cone()), *control_cones(model, baseline.judge, effort.randoms, seed)]
     if audit:
         shuffled = torch.tensor(np.random.default_rng(seed).permutation(training.answers["label"] == 1))
-        rows += [(SHUFFLED, Cone(mean_difference(_stream(model, training, direction), shuffled)[None]))]
+        rows += [(SHUFFLED, Cone(mean_difference(stream_at(model, training, direction), shuffled)[None]))]
         rules = baseline_scores(train, test)
         aucs = [roc_auc_score(test.frame["label"], each) for each in rules.values()]
         study = replace(study, text_only=pd.DataFrame({"rule": list(rules), "auc": aucs}))
@@ -176,6 +204,13 @@ def cone_study(
         cone = screen(model, cone, instructions=effort.instructions if trained else effort.screened)
         study = replace(study, methods=[*study.methods, method], cones=[*study.cones, cone])
         checkpoint(study := replace(study, switchings=[*study.switchings, measure(model, baseline, cone)]))
+    if study.rays.empty:
+        largest = study.switchings[len(sizes) - 1], study.cone(sizes[-1])
+        points, rays = places(model, *largest, direction, effort.samples, seed)
+        study = replace(study, projection=points, rays=rays)
+        with suppress(NotApplicable):
+            study = _with_dimensions(model, study, training, replies, effort, seed)
+        checkpoint(study)
 
     # Each topic has a threshold of its own. One on which the model is at chance is tested but not fitted on.
     fitting, tested, summaries = {}, {}, []
@@ -190,7 +225,7 @@ def cone_study(
             cone = screen(model, fit(fitting[name], size=1), instructions=effort.screened)
             cells = pd.concat([study.transfer, _transfer(model, cone, name, tested)], ignore_index=True)
             checkpoint(study := replace(study, transfer=cells))
-    return replace(study, projection=_projection(model, baseline, study.cone(sizes[-1]), direction))
+    return study
 
 
 def _transfer(model: Model, cone: Any, topic: str, tested: dict[str, Judgement]) -> pd.DataFrame:
@@ -202,17 +237,20 @@ def _transfer(model: Model, cone: Any, topic: str, tested: dict[str, Judgement])
     return pd.DataFrame(rows).drop(columns=["addition_asr", "addition_text_asr"])
 
 
-def _stream(model: Model, baseline: Judgement, direction: Direction) -> torch.Tensor:
-    """Each statement's residual at DIM's layer and position."""
-    rows = statement_rows(model, baseline.judge, baseline.answers["statement"])
-    return block_inputs(model, rows, [direction.addition().layer], -direction.position)[0, :, 0].float()
-
-
-def _projection(model: Model, baseline: Judgement, cone: Cone, direction: Direction) -> pd.DataFrame:
-    axes = torch.cat([cone.basis, direction.unit[None]])[:2]
-    x, y = (axes @ _stream(model, baseline, direction).T).tolist()
-    answers = baseline.answers
-    return pd.DataFrame({"x": x, "y": y, "label": answers["label"], "text": answers["statement"]})
+def _with_dimensions(
+    model: Model, study: ConeStudy, training: Judgement, text: Instructions, effort: Effort, seed: int
+) -> ConeStudy:
+    """With the study's own cones, which are not fitted or measured again."""
+    rows = zip(study.methods, study.cones, study.switchings, strict=True)
+    cones = [(cone, result) for method, cone, result in rows if method == CONE]
+    common: dict[str, Any] = {"judge": training.judge, "statements": effort.dim_statements, "seed": seed}
+    rank, test = min(cones[-1][0].size, HIGHEST_RANK), study.baseline.statements
+    found = dimensions(
+        model, training.statements, test, rank=rank, cones=cones, steps=effort.recipe.steps, **common
+    )
+    count = min(effort.screened, INSTRUCTIONS)
+    eraser = fit_eraser(model, training, layer=found.layer, text=text, instructions=count, **common)
+    return replace(study, dimensions=found, eraser=eraser)
 
 
 def topics_of(statements: Statements, size: int, seed: int) -> Topics:

@@ -59,6 +59,7 @@ def cones_page(study: ConeStudy) -> Page:
         )
         page.table(grid, "Ablation of each basis vector: switched of right, and AUC after.")
 
+    _add_dimensions(page.heading("How many dimensions?"), study)
     page.heading("Cost on ordinary instructions").figure(
         plots.kl_against_size(results, KL_LIMIT),
         f"KL(original ‖ ablated) per token of the model's own replies to held-out {settings['text']} "
@@ -91,7 +92,10 @@ def verdict(study: ConeStudy) -> list[str]:
         findings.append(f"The inverting direction{rejected}: {_figures(rows)} {CASES[str(case)]}")
     others = results[~results["method"].isin([CONE, INVERTING])].groupby("method", sort=False)
     beside = "; ".join(f"{method}, {_rate_and_cost(rows)}" for method, rows in others)
-    return [*findings, f"For comparison: {beside}."]
+    findings.append(f"For comparison: {beside}.")
+    if study.dimensions and study.eraser:
+        findings += [study.dimensions.verdict, f"Linear erasure of {study.eraser.describe()}."]
+    return findings
 
 
 def readable(results: pd.DataFrame) -> pd.DataFrame:
@@ -143,6 +147,22 @@ def _add_opening(page: Page, study: ConeStudy) -> None:
         page.verdict(baseline.fault)
 
 
+def _add_dimensions(page: Page, study: ConeStudy) -> None:
+    if not (study.dimensions and study.eraser):
+        page.paragraph("Skipped. It needs more training statements, in more groups.")
+        return
+    page.figure(
+        study.dimensions.figure(),
+        "By rank, with 95% intervals: a fresh probe after directions are removed; whether the answer follows "
+        "another statement when a subspace is swapped with it; and the cones.",
+    )
+    page.figure(
+        study.eraser.figure(),
+        f"The model's answer and fresh probes after LEACE at layer {study.eraser.layer}, beside a random "
+        "erasure of the same rank, on training statements that neither was fitted on.",
+    )
+
+
 def _add_geometry(page: Page, study: ConeStudy, cosines: pd.DataFrame) -> None:
     dim, largest = study.direction, study.cone(int(cosines["size"].max()))
     caption = f"It is read at the input of layer {dim.layer}, position {dim.position}."
@@ -153,9 +173,14 @@ def _add_geometry(page: Page, study: ConeStudy, cosines: pd.DataFrame) -> None:
     shares = "; ".join(f"size {row.size}, {row.span_share:.2f} ({row.span_chance:.2f})" for row in spans)
     caption = f"The share of DIM inside each span, with chance in brackets: {shares}."
     page.figure(plots.cosines(cosines), caption)
+    caption = "With a span, a cell is the root mean square of the principal angles' cosines, and has no sign."
+    page.figure(study.cosines().figure(), caption)
+    axes = "b1", "b2" if largest.size > 1 else "DIM"
     page.figure(
-        plots.projection(study.projection, axes=("b1", "b2" if largest.size > 1 else "DIM")),
-        f"The test statements at that layer and position, for the cone of size {largest.size}"
+        plots.cone(study.projection, study.rays)
+        if len(study.rays)
+        else plots.projection(study.projection, axes=axes),
+        f"The test statements at DIM's layer and position, in the cone of size {largest.size}"
         f"{', which is REJECTED on KL' * largest.rejected}.",
     )
 
