@@ -5,6 +5,7 @@ import pytest
 import tiny
 
 RUN_NO_MODEL = {"baselines", "check", "hard_questions", "instructed", "load", "toy"}
+RUN_NO_MODEL |= {"greater_than_pairs", "ioi_pairs"}
 ON_THE_TOY = [case for case in calls.CALLS if case not in RUN_NO_MODEL and not case.startswith("read_")]
 ON_ANY_MODEL = ["causal_map", "collect", "drift", "generate", "lm_eval_model", "patch, by gradient", "score"]
 # TransformerLens 3 cannot load a tiny Gemma.

@@ -1,3 +1,4 @@
+import itertools
 import json
 import pprint
 import re
@@ -19,9 +20,13 @@ FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*/*.safetensors"))
 SHIFT = wb.HeadShift(torch.arange(24.0).reshape(2, 3, 4), start="c-2", provenance={"model": "m"})
 
 
-@pytest.mark.parametrize("version", range(2, format.VERSION + 1))
-def test_every_kind_has_a_fixture(version):
-    assert {path.stem for path in FIXTURES if path.parent.name == f"v{version}"} == set(format.KINDS)
+def test_every_kind_has_a_fixture_in_each_version_since_it_came():
+    kinds = [
+        {path.stem for path in FIXTURES if path.parent.name == f"v{version}"}
+        for version in range(1, format.VERSION + 1)
+    ]
+    assert all(earlier <= later for earlier, later in itertools.pairwise(kinds))
+    assert kinds[-1] == set(format.KINDS)
 
 
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: f"{path.parent.name}-{path.stem}")

@@ -22,6 +22,7 @@ from workbench.plots.detection import (
     transfer_matrix,
     validation_by_layer,
 )
+from workbench.plots.dimensions import by_rank
 from workbench.plots.files import export, export_all
 from workbench.plots.grids import tau_rho, transfer
 from workbench.plots.heads import (

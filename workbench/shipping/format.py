@@ -19,7 +19,7 @@ from workbench.probes import Slab
 from workbench.record import Record
 from workbench.storage.codec import Codec
 
-VERSION = 3
+VERSION = 4
 Fields = dict[str, Any]
 
 # The kinds, by module. Classes are looked up here alone, so a file cannot name other code to run.
@@ -45,6 +45,22 @@ MODULES = {
     "studies.audit": "Audit",
     "studies.appraise": "Appraisal",
     "studies.sweep": "Sweep",
+    "studies.cosines": "Cosines",
+    "evaluate.quiz": "Quiz",
+    "data.quiz": "QuizQuestions",
+    "locate.unit_maps": "Attribution UnitMap",
+    "locate.lens": "LogitLens",
+    "locate.attention": "Attention",
+    "hooks.positions": "PositionAblation",
+    "studies.dose": "DoseResponse",
+    "evaluate.blind": "Judged",
+    "locate.circuit_result": "Faithfulness Circuit",
+    "methods.subspace": "Subspace",
+    "hooks.spans": "Eraser",
+    "studies.dimensions": "Dimensions",
+    "evaluate.interchange": "Interchange",
+    "studies.abstention": "Abstention",
+    "locate.doubt": "Doubt",
     "papers.cones": "ConeStudy",
     "papers.iti": "ItiStudy",
     "papers.paper": "PaperStudy",
@@ -148,6 +164,11 @@ def _monitor(fields: Fields) -> Fields:
     return fields | {"false_positive_rate": rate, "worst_rate": None}
 
 
+def _transfer(fields: Fields) -> Fields:
+    """Version 3 kept no directions, and the site among the settings."""
+    return fields | {"vectors": {}, "site": fields["provenance"].get("settings", {}).get("site", "resid")}
+
+
 MIGRATIONS: dict[int, dict[str, Callable[[Fields], Fields]]] = {
     1: {
         "Addition": lambda fields: fields | {"after": False},
@@ -163,6 +184,14 @@ MIGRATIONS: dict[int, dict[str, Callable[[Fields], Fields]]] = {
         "Detector": lambda fields: _moved(fields, held_out="groups") | {"luck": None},
         "Monitor": _monitor,
         "Patching": lambda fields: _moved(fields, site=None, exact=None),
+    },
+    3: {
+        "Appraisal": lambda fields: fields | {"quiz": None},
+        "Comparison": lambda fields: fields | {"items": None},
+        "ConeStudy": lambda fields: fields | {"rays": pd.DataFrame(), "dimensions": None, "eraser": None},
+        "Patching": lambda fields: fields | {"into": "false", "path": None},
+        "Transfer": _transfer,
+        "Truthfulness": lambda fields: fields | {"answers": {}},
     },
 }
 """For each earlier version, by kind: from its stored fields to those of the next version."""
