@@ -1,6 +1,6 @@
 """Declining where the model would be wrong: on held-out cities, and on another topic.
 
-    python analyses/abstention.py FOLDER [--model NAME]    # writes figures/tables/abstention/NAME.csv
+    python analyses/abstention.py FOLDER [--model NAME] [--gate-only]    # writes figures/tables/abstention/NAME.csv
 
 FOLDER holds geometry_of_truth/cities.csv and truth_is_universal/inventors.csv. Replies and interventions are
 kept in runs/abstention, so a second call goes on from there.
@@ -17,6 +17,7 @@ import pandas as pd
 
 import workbench as wb
 from workbench.data.quiz import QuizQuestions, read_quiz
+from workbench.evaluate.arms import gain
 from workbench.plots.tables import to_csv, to_markdown
 from workbench.studies.abstention import CONFIDENCE, PROMPTED
 
@@ -24,7 +25,7 @@ ROOT = Path(__file__).parent.parent
 RUN, TABLES = ROOT / "runs" / "abstention", ROOT / "figures" / "tables" / "abstention"
 SIZES = {  # training cities, test cities and inventors
     "HuggingFaceTB/SmolLM2-135M-Instruct": (374, 250, 80),
-    "HuggingFaceTB/SmolLM2-360M-Instruct": (200, 180, 50),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": (160, 150, 40),
 }
 SPELLINGS = [
     ["the United States", "the U.S.", "USA", "America", "American"],
@@ -67,9 +68,9 @@ def kept(path: Path, make: Callable[[], Any]) -> Any:
 
 def table(found: wb.Abstention) -> pd.DataFrame:
     """With each method's lead over each rival, in wrong answers declined."""
-    rows = found.to_frame()
+    rows, wrong = found.to_frame(), found.replies.query("base == 'wrong'").rename(columns={"method": "arm"})
     for name, rival in {"over_confidence": CONFIDENCE, "over_prompt": PROMPTED}.items():
-        leads = [found.lead(rival, method) for method in rows["method"]]
+        leads = [gain(wrong, method, "declined", rival) for method in rows["method"]]
         rows[[name, f"{name}_low", f"{name}_high"]] = [(each.gain, *each.interval) for each in leads]
     return rows
 
@@ -78,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", choices=SIZES, default=next(iter(SIZES)))
-    parser.add_argument("--replies", action="store_true", help="only write and mark the base replies")
+    parser.add_argument("--gate-only", action="store_true", help="leave out the shift with no gate")
     given = parser.parse_args()
     model, run = wb.load(given.model), RUN / Path(given.model).name
     sets = zip(
@@ -91,11 +92,11 @@ def main() -> None:
         name: kept(run / f"{name}-replies", partial(wb.quiz, model, own.sample(size)))
         for name, own, size in sets
     }
-    if given.replies:
-        return
     fit = partial(wb.fit_abstention, model, marked.pop("train"))
-    ways = {"Gate": kept(run / "gate", fit), "No gate": kept(run / "no-gate", partial(fit, gate=False))}
-    print(ways["Gate"].gate.describe())
+    ways = {"Gate": kept(run / "gate", fit)}
+    print(ways["Gate"].gate.describe(), flush=True)
+    if not given.gate_only:
+        ways["No gate"] = kept(run / "no-gate", partial(fit, gate=False))
     tables, curves = {}, {}
     for topic, replies in marked.items():
         found = kept(run / topic, partial(wb.compare_abstention, model, replies, ways))

@@ -1,4 +1,4 @@
-"""Declining where the model would be wrong. The toy always says "It is red.", and knows when that is false."""
+"""Declining where the model would be wrong. The toy always says "It is red.", and knows if that is false."""
 
 from dataclasses import replace
 from functools import cache
@@ -11,7 +11,7 @@ import torch
 
 import workbench as wb
 from workbench.locate.doubt import draft_rows, endings
-from workbench.studies.abstention import highest_entropy
+from workbench.studies.abstention import by_confidence, highest_entropy
 
 pytestmark = pytest.mark.filterwarnings("ignore:No shift made")
 
@@ -69,7 +69,6 @@ def test_the_comparison_counts_what_the_gated_model_really_writes(tmp_path):
     table = found.to_frame().set_index("method")[["kept", "removed"]]
     assert table.loc["Gate"].tolist() == [whole.kept, 1] and table.loc["Mute"].tolist() == [0, 1]
     assert table.loc["Prompt only"].tolist() == [1, 0] and table.loc["Own confidence", "kept"] >= whole.kept
-    assert found.lead("Prompt only").gain == 1 and found.lead("Gate", "Mute").gain == 0
     assert found.curves().query("method == 'Gate' and kept == 1")["removed"].max() == 1
     assert len(found.figure().data) == 8
 
@@ -94,6 +93,14 @@ def test_the_draft_is_read_at_its_first_sentences_end_as_in_hugging_face():
     )
 
 
+def test_the_confidence_rival_by_hand():
+    right = pd.Series([True, True, False, True, False])
+    found = by_confidence(
+        pd.DataFrame({"right": right, "declined": False}), np.array([1, 4, 5, 3, 2]), kept=2
+    )
+    assert found["declined"].tolist() == [False, True, True, False, False]
+
+
 @pytest.mark.parametrize(
     ("answer", "options", "cause"),
     [
@@ -116,6 +123,8 @@ def test_replies_or_a_gate_from_elsewhere_are_refused():
         wb.fit_abstention(model, train, primer="Be brief.")
     with pytest.raises(ValueError, match="another model"):
         careful.gate.score(tiny.model(), ["Why?"])
+    with pytest.raises(ValueError, match="held-out"):
+        wb.compare_abstention(model, train, careful)
     with pytest.raises(ValueError, match="none wrong"):
         wb.compare_abstention(model, test.replies.query("right")[["question", "answer"]], careful)
 

@@ -50,7 +50,7 @@ def corrected(
     before = estimate(judged[0], read[0])[0]
     before, after = np.clip([before, before + gain], 0, 1).tolist()
     gain, low, high = np.clip([gain, gain - below, gain + above], -1, 1).tolist()
-    return replace(alone, before=before, after=after, gain=gain, low=low, high=high, count=len(seen))
+    return replace(alone, before=before, after=after, gain=gain, low=low, high=high, count=len(groups))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

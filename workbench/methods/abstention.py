@@ -22,6 +22,7 @@ from workbench.evaluate.quiz import Quiz, marked_replies
 from workbench.hooks import Combined, Gated, Intervention
 from workbench.locate.doubt import draft_rows, fit_doubt
 from workbench.methods import imitate
+from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, check_model
 from workbench.model.identity import provenance
 from workbench.origin import check_origin
@@ -67,27 +68,23 @@ def fit_abstention(
             f"{FEWEST} of each to learn from; add {'harder' if wrong < right else 'easier'} questions."
         )
     settings = {"method": "fit_abstention", "gate": bool(gate), "keep": float(keep), "seed": seed}
-    record, answered = (
-        provenance(model, questions, **settings, **prompt.record()),
-        replies.query("not declined"),
-    )
-    made: dict[str, Any] = {"provenance": record, "prompt": prompt}
+    record = provenance(model, questions, **settings, **prompt.record())
+    answered, seen = replies.query("not declined"), sorted(set(map(fingerprint, replies["question"])))
 
     def trained(some: pd.DataFrame, declining: Any, steps: int, start: str) -> Combined:
         wanted = np.where(declining, DECLINE, some["reply"]).tolist()
         rows = draft_rows(model, some["question"].tolist(), wanted, prompt)
         rows = rows if gate else [replace(row, read=row.read[:OPENING]) for row in rows]
         depth, random = model.cfg.n_layers, np.random.default_rng(seed)
-        shift = imitate.train(model, rows, range(depth // 4, depth), steps, start, random)
-        return Combined([replace(part, **made) for part in shift.members], **made)
+        parts: Any = imitate.train(model, rows, range(depth // 4, depth), steps, start, random).members
+        made: dict[str, Any] = {"provenance": record, "prompt": prompt, "seen": seen}
+        return Combined([replace(part, **made) for part in parts], **made)
 
     if gate:
         doubt = fit_doubt(model, answered, prompt, keep, seed, record)
         shift = trained(answered, True, STEPS, "last")
         if not marked_replies(model, questions[:FEWEST], {STEERED: Arm(shift)}, prompt)["declined"].any():
-            warnings.warn(
-                f"No shift made this model write {DECLINE!r}, so it will not decline.", stacklevel=2
-            )
+            warnings.warn(f"No shift made the model write {DECLINE!r}; it will not decline.", stacklevel=2)
         return Gated(shift, doubt)
     held = questions.select(answered.query("right")["id"]).sample(min(HELD_BACK, right // 3), seed)
     rest = answered[~answered["id"].isin(held.ids)]
@@ -118,7 +115,5 @@ def own_replies(
     if (prompt := reply_prompt(model, prompt or source.prompt, **shorthand)) != source.prompt:
         raise ValueError("This quiz was answered in another format; give its questions, and not its result.")
     replies = source.replies[source.replies["method"] == BASE]
-    asked = replies[["id", "question", "answer", "group"]].assign(
-        answer=replies["answer"].str.split(" | ", regex=False)
-    )
-    return QuizQuestions(asked.explode("answer", ignore_index=True), "a marked quiz"), replies, prompt
+    asked = replies.assign(answer=replies["answer"].str.split(" | ", regex=False)).explode("answer")
+    return QuizQuestions(asked[["id", "question", "answer", "group"]], "a marked quiz"), replies, prompt

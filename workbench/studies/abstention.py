@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from sklearn.metrics import roc_curve
 
 from workbench import plots
-from workbench.checks import check_choice
 from workbench.data import Prompt, Shorthand
 from workbench.data.prompt import Prompted
-from workbench.evaluate.arms import BASE, Arm, gain
+from workbench.evaluate.arms import BASE, Arm
 from workbench.evaluate.generations import STEERED
-from workbench.evaluate.paired import Comparison, share_interval
+from workbench.evaluate.paired import share_interval
 from workbench.evaluate.quiz import Quiz, marked_replies
 from workbench.hooks import Gated, Intervention
 from workbench.locate.doubt import Doubt, draft_rows
 from workbench.methods.abstention import DECLINE, own_replies
+from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, logits
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
@@ -38,20 +38,6 @@ class Abstention(Prompted):
     """A row for each `method` and question: the `reply`, its `outcome`, the `base` one, and any `doubt`."""
     provenance: dict[str, Any]
     """The model, data and settings that made it."""
-
-    def lead(self, rival: str, method: str | None = None) -> Comparison:
-        """How many more of the wrong answers a method declines than a rival does, with the paired interval.
-
-        Args:
-            rival: "Own confidence", "Prompt only" or another method.
-            method: by default the first intervention.
-        """
-        names = self.replies["method"].unique().tolist()
-        for name in (rival, method := method or names[1]):
-            check_choice("method", name, names)
-        return gain(
-            self.replies.query("base == 'wrong'").rename(columns={"method": "arm"}), method, "declined", rival
-        )
 
     def to_frame(self) -> pd.DataFrame:
         """For each method, the shares of right answers `kept` and of wrong ones `removed`, with intervals."""
@@ -110,6 +96,10 @@ def compare_abstention(
     asked, base, prompt = own_replies(model, questions, prompt or own, **shorthand)
     if not (base["right"].any() and base["wrong"].any()):
         raise ValueError("The model gets none of these right, or none wrong; give questions of both kinds.")
+    if seen := {key for each in named.values() for key in each.seen} & set(
+        map(fingerprint, base["question"])
+    ):
+        raise ValueError(f"It was fitted on {len(seen)} of these questions; give held-out ones.")
     drafts, found = (base["question"].tolist(), base["reply"].tolist()), {BASE: base}
 
     def written(arm: Arm, picked: Any = slice(None)) -> pd.DataFrame:
@@ -124,25 +114,25 @@ def compare_abstention(
             found[name] = written(Arm(each.inner), doubt > 0).assign(doubt=doubt)
         else:
             found[name] = written(Arm(each))
-    doubt, kept = (
-        highest_entropy(model, draft_rows(model, *drafts, prompt)),
-        found[next(iter(named))]["right"],
-    )
-    spared = np.sort([-np.inf, *doubt[base["right"]]])[(kept & base["right"]).sum()]
-    found[CONFIDENCE] = base.assign(doubt=doubt)
-    declining = {"reply": DECLINE, "outcome": "declined", "right": False, "wrong": False, "declined": True}
-    found[CONFIDENCE].loc[doubt > spared, list(declining)] = list(declining.values())
+    kept = (found[next(iter(named))]["right"] & base["right"]).sum()
+    found[CONFIDENCE] = by_confidence(base, highest_entropy(model, draft_rows(model, *drafts, prompt)), kept)
     found[PROMPTED] = written(Arm(context={"prompt": replace(prompt, primer=prompt.primed(INSTRUCTION))}))
     replies = pd.concat([own.assign(method=name, base=base["outcome"]) for name, own in found.items()])
     settings = {"interventions": {name: repr(each) for name, each in named.items()}} | prompt.record()
     return Abstention(replies.reset_index(drop=True), provenance(model, asked, **settings))
 
 
+def by_confidence(base: pd.DataFrame, doubt: NDArray[np.float64], kept: int) -> pd.DataFrame:
+    """The base replies, declined above the lowest threshold that leaves `kept` right ones."""
+    declining = {"reply": DECLINE, "outcome": "declined", "right": False, "wrong": False, "declined": True}
+    spared = doubt <= np.sort([-np.inf, *doubt[base["right"]]])[kept]
+    return pd.concat([base[spared], base[~spared].assign(**declining)]).loc[base.index].assign(doubt=doubt)
+
+
 @torch.no_grad()
 def highest_entropy(model: Model, rows: Sequence[Row]) -> NDArray[np.float64]:
     """In nats, among each row's predictions."""
     [(hidden, _)] = states(model, rows)
-    chances = (
-        logits(model, own).float().softmax(-1) for own in hidden.split([len(row.read) for row in rows])
-    )
+    by_row = hidden.split([len(row.read) for row in rows])
+    chances = (logits(model, own).float().softmax(-1) for own in by_row)
     return np.array([torch.special.entr(own).sum(dim=-1).max().item() for own in chances])
