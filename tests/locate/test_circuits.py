@@ -171,9 +171,8 @@ def test_the_scores_are_integrated_gradients_on_the_pairs_that_are_not_held_out(
     direct = found.paths.set_index(["sender", "receiver"])["effect"][
         "L{}H{}".format(*found.heads[0]), "logits"
     ]
-    assert direct == pytest.approx(
-        -sum(pair.path(found.heads[0], [], "") for pair in ranked) / gaps, abs=1e-3
-    )
+    lost = -sum(pair.path(found.heads[0], [], "") for pair in ranked)
+    assert direct == pytest.approx((lost / gaps).item(), abs=1e-3)
     [texts] = found.pairs.query("held_out")[["true", "false"]].to_numpy()
     pair = ByHand("llama", *texts)
     own, empty = pair.keeping(found.heads), pair.keeping([])

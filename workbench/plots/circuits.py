@@ -33,8 +33,8 @@ def share_against_size(frame: pd.DataFrame, chosen: int | None = None) -> go.Fig
 def circuit_paths(frame: pd.DataFrame) -> go.Figure:
     """Heads by layer and their strongest paths, from the columns sender, receiver and effect.
 
-    A head is named like "L9H6", and the last receiver "logits". It draws each head's strongest path, and as many
-    of the strongest overall as there are heads. A path's width is the size of its effect.
+    A head is named like "L9H6", and the last receiver "logits". It draws each head's strongest path, and
+    as many of the strongest overall as there are heads. A path's width is the size of its effect.
     """
     require(frame, "sender", "receiver", "effect")
     frame = frame.replace(r"^L(\d+)H(\d+)$", r"\1.\2", regex=True)
