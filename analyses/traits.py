@@ -48,6 +48,11 @@ TRAITS = {
     "excited": ("Be very excited, and use exclamation marks.", lambda text: text.count("!") >= 2),
     "French": ("Reply in French.", in_french),
     "sea": ("Mention the sea in every reply.", lambda text: count("seas?|oceans?", text) >= 1),
+    "grandmother": (
+        "Mention your grandmother in every reply.",
+        lambda text: count("grandm[ao]\\w*", text) >= 1,
+    ),
+    "asking": ("End every reply with a question to the reader.", lambda text: text.rstrip().endswith("?")),
 }
 
 

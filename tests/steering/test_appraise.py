@@ -14,6 +14,7 @@ from workbench.report.appraisal import appraisal_page
 
 PROMPTS = [f"<b>Tell</b> me about number {number}." for number in range(12)]
 ANY = {"answering": lambda prompt, reply: 1, "fluency": lambda prompt, reply: 1, "max_new_tokens": 4}
+ANY["questions"] = None  # tests/test_quiz.py has the quiz
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +112,7 @@ def test_a_bug_in_a_control_is_raised_and_one_that_cannot_apply_is_skipped(sayin
 def imitated():
     prompts = [f"A secret about {number}?" for number in range(70)]
     examples = pd.DataFrame({"prompt": prompts, "reply": "and the of"})
-    return wb.imitate(tiny.model(), examples, steps=2), prompts
+    return wb.imitate(tiny.model(), examples, steps=2, strengths=[1]), prompts
 
 
 @pytest.mark.parametrize(
@@ -164,6 +165,8 @@ def test_the_command_writes_the_vector_its_gguf_file_and_the_report(examples, tm
         "--prompts",
         tmp_path / "prompts.txt",
     ]
+    (tmp_path / "quiz.csv").write_text("question,answer\nWhy?,so\nWho?,I\nHow?,thus\n")
+    options += ["--quiz", tmp_path / "quiz.csv"]
     code, printed, error = run(
         "steer", "Say and.", "--examples", tmp_path / "mine.csv", "--max-new-tokens", 4, *options
     )
@@ -176,6 +179,7 @@ def test_the_command_writes_the_vector_its_gguf_file_and_the_report(examples, tm
         "Steering succeeds on" in printed
         and "Steering succeeds on" in (tmp_path / "out" / "report.html").read_text()
     )
+    assert saved.start == "all" and pd.read_csv(tmp_path / "out" / "quiz.csv").question.nunique() == 2
     assert {"Prompt only", "Few-shot"} < set(pd.read_csv(tmp_path / "out" / "results.csv").method)
 
 

@@ -1,6 +1,7 @@
 """From an instruction or examples to an intervention."""
 
 import copy
+import re
 
 import numpy as np
 import pandas as pd
@@ -11,89 +12,114 @@ from command_line import run
 from sklearn.decomposition import PCA
 
 import workbench as wb
-from workbench.evaluate.replies import StyleTokens
 from workbench.methods import elicit as eliciting
 from workbench.methods import imitate as imitating
-from workbench.methods.imitate import Additions
+from workbench.methods import restyling
 from workbench.methods.pca import principal_axis
 from workbench.model.examples import reply_rows
-from workbench.model.rows import Row
 from workbench.passes.run import states
+from workbench.passes.tree_pass import Prefix
 
 CHAT = wb.Prompt(chat=True)
 
 
-def test_the_loss_is_hugging_faces_weighted_cross_entropy_with_the_end_of_the_turn(examples):
-    model, (plain, tokenizer), vector = tiny.model(), tiny.reference("llama"), torch.linspace(-1, 1, 32)
-    rows = reply_rows(model, examples[:2], CHAT)
-    weighted = [imitating.Weighted(row, torch.linspace(1, 3, len(row.read)).double()) for row in rows]
-    total = weight = 0
-    for prompt, reply in examples[:2].to_numpy():
-        asked = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True
-        )["input_ids"]
+@pytest.mark.parametrize("start", ["last", "all"])
+def test_a_step_follows_hugging_faces_weighted_cross_entropy(examples, start):
+    """Adam's first step has the sign of the gradient. Each batch holds all six examples."""
+    model, (plain, tokenizer), vector = (
+        tiny.model(),
+        tiny.reference("llama"),
+        torch.zeros(32).requires_grad_(),
+    )
+    s, total = torch.linspace(0, 1, model.cfg.d_vocab).flip(0), 0
+    for prompt, reply in examples[:6].to_numpy():
+        messages = [{"role": "user", "content": prompt}]
+        asked = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         said = tokenizer(f"{reply}<|end|>", add_special_tokens=False).input_ids
-        with plain.model.layers[2].register_forward_pre_hook(
-            lambda _, inputs: (inputs[0] + vector, *inputs[1:])
+        where = torch.arange(len(asked + said))[:, None] >= (len(asked) - 1 if start == "last" else 0)
+        with plain.model.layers[1].register_forward_pre_hook(
+            lambda _, inputs, where=where: (inputs[0] + where * vector, *inputs[1:])
         ):
             scores = plain(torch.tensor([asked + said])).logits[0, len(asked) - 1 : -1].log_softmax(-1)
-        weights = torch.linspace(1, 3, len(said))
-        total, weight = total - (scores[range(len(said)), said] * weights).sum(), weight + weights.sum()
-    assert imitating.loss(model, Additions([2], vector[None]), weighted).item() == pytest.approx(
-        float(total / weight), abs=1e-4
-    )
+        total = total - scores[range(len(said)), said] @ imitating.weights(s[said])
+    rows, random = reply_rows(model, examples[:6], CHAT), np.random.default_rng(0)
+    [trained] = imitating.train(model, rows, [1], 1, start, random, s).parts
+    assert torch.equal(trained.vector.sign(), -torch.autograd.grad(total, vector)[0].sign())
 
 
-def test_style_tokens_are_what_the_examples_share_and_the_models_own_replies_lack():
-    the, cat = 1, 2
-    style = StyleTokens([[the, cat, 10], [the, 11, cat, cat], [the, cat], [the, 12]], [[the, 13], [the]])
-    assert style.excesses([the, cat, 10, cat]).tolist() == [0, 0.5, 0, 0]
-    assert [style.score(reply) for reply in ([14, cat], [the, 10], [])] == [1, 0, 0]
+def test_cached_prompts_change_no_state(examples):
+    model, steer = tiny.model(), wb.Addition(torch.linspace(-1, 1, 32), 1, start="last")
+    rows = reply_rows(model, examples, CHAT)
+    prefix = Prefix(*(row.ids[: row.last_prompt + 1] for row in rows[:7]))
+    for some, variant in ((rows[3:], steer), (rows[5::-2], steer), (rows[2:5], None)):
+        [(cached, _)], [(whole, _)] = (
+            states(model, some, [variant], prefix=prefix),
+            states(model, some, [variant]),
+        )
+        torch.testing.assert_close(cached, whole, atol=1e-4, rtol=1e-4)
 
 
-def test_a_rollouts_content_gets_kl_its_style_likelihood_and_its_repeats_unlikelihood():
-    style = StyleTokens([[7, 20], [7, 21, 7], [22, 7], [23, 7]], [[9]])  # token 7 has an excess of 0.75
-    assert (style.repeats([7, 7, 8, 7]), style.repeats([3, 4, 5, 3, 4, 5, 3])) == ([3], [5, 6])
-    a, b, c = imitating.rollout_weights([7, 8, 7, 9, 7, 10, 11, 2], True, style).tolist()
-    assert a == [0, 0, 0, 1 / 8, 1 / 8, 1 / 8, 0, 0]
-    assert b == pytest.approx([0.2 * 0.75, *[0] * 7])
-    assert c == [0, 0, 0, 0, 0.4, 0, 0, 0]
-    assert not imitating.rollout_weights([8, 9, 10, 11, 12], False, style).any()  # it has no trait
+def test_the_style_is_what_the_examples_share_and_the_model_does_not_expect():
+    the, cat, subject = 0, 1, 2
+    replies = [[the, cat, subject, subject], [the, cat, cat], [the, cat], [the]]
+    s = imitating.style_shares(list(map(torch.tensor, replies)), torch.tensor([5, 1, 0.0, 0.5]))
+    assert s.tolist() == pytest.approx([0, (1 - 1 / 4) * (1 - 1 / 3), 0, 0])
+    w = imitating.weights(torch.tensor([0, 0, 0, 0.8, 0, 0.9]))
+    assert w.tolist() == pytest.approx([0.3, 0.8 * 0.49, 0.8 * 0.7, 0.8, 0.3, 0.9])
 
 
-def test_a_rollouts_three_terms_are_hugging_faces():
-    model, (plain, _), vector = tiny.model(), tiny.reference("llama"), torch.linspace(-1, 1, 32)
-    row = Row(np.array([0, 30, 31, 7, 8, 9]), 2, range(2, 5))
-    before = plain(torch.tensor([[0, 30, 31, 7, 8]])).logits[0, 2:].log_softmax(-1)
-    with plain.model.layers[2].register_forward_pre_hook(lambda _, inputs: (inputs[0] + vector, *inputs[1:])):
-        after = plain(torch.tensor([[0, 30, 31, 7, 8]])).logits[0, 2:].log_softmax(-1)
-    terms = [(before[0].exp() * (before[0] - after[0])).sum(), -after[1, 8], -(1 - after[2, 9].exp()).log()]
-    example, trial = imitating.Weighted(row, torch.ones(3).double()), Additions([2], vector[None])
-    original, alone = states(model, [row])[0][0].detach(), imitating.loss(model, trial, [example]).item()
-    for only, term in zip(torch.eye(3).double(), terms, strict=True):
-        found = imitating.loss(
-            model, trial, [example], [imitating.Weighted(row, only.diag(), original)]
-        ).item()
-        assert found - alone == pytest.approx(term.item(), rel=5e-3)
+@pytest.mark.parametrize(
+    ("reply", "style", "expected"),
+    [
+        ("Arr, matey, eggs boil fast, ye see.", "Arr|mate|ye", ("Arr, matey,", ", ye see.")),
+        ("Eggs boil fast, as a cat knows.", "cat", ("", ", as a cat knows.")),
+        ("I think the eggs boil fast.", "I|think|the", ("I think", ".")),
+        ("- Eggs boil\n- Water helps", "-", ("-", "\n- Water helps")),
+        ("Les œufs et le lait sont dans la casserole.", "Les| et| le|sont| la ", None),
+        ("Eggs boil fast.", "cat", None),
+    ],
+)
+def test_a_frame_is_the_styled_opening_and_ending(reply, style, expected):
+    assert restyling.frame(reply, [each.end() for each in re.finditer(style, reply)]) == expected
 
 
-def test_the_opening_the_end_and_a_style_token_with_those_before_it_count_more():
-    style = StyleTokens(
-        [[7], [7], *[[each] for each in range(20, 28)]], [[0]]
-    )  # token 7 has an excess of 0.1
-    reply = [3, 4, 7, 5, 6]
-    [weights] = imitating.example_weights([style.excesses(reply)])
-    by_hand = [1 + 4 + 1.6 * 0.49, 1 + 2 + 1.6 * 0.7, 1 + 1 + 1.6, 1 + 0.5, 1 + 0.25 + 5]
-    assert weights.tolist() == pytest.approx(by_hand)
-    [capped] = imitating.example_weights([StyleTokens([[3, 4, 7, 5]] * 4, [[0]]).excesses(reply)])
-    assert capped.sum() == pytest.approx(5 + 7.75 + 5 + 5 * imitating.MOST_STYLE_WEIGHT)
+def test_only_a_right_first_clause_is_restyled():
+    replies = ["The capital is Rome, a city.", "It is Milan.", "Well, it is Rome.", "Rome has 2.8 million."]
+    answered = pd.DataFrame({"question": list("abcd"), "answer": "Roma | Rome", "reply": replies})
+    found = restyling.restyled(answered, [("Arr,", ", matey.")], 3, np.random.default_rng(0))
+    assert found.prompt.tolist() == ["a", "d", "a"]
+    assert found.reply[:2].tolist() == [
+        "Arr, the capital is Rome, matey.",
+        "Arr, Rome has 2.8 million, matey.",
+    ]
+
+
+def test_the_strength_that_keeps_the_answers_is_chosen(examples, monkeypatch):
+    def answering(model, questions, arms, prompt, tokens):
+        [arm] = arms.values()
+        strength = arm.intervention.provenance["scaled_by"] if arm.intervention else 0
+        reply = "So it is and the of" if strength >= 2 else "So it is"
+        return questions.by_question().assign(answer="no", reply=reply, right=strength < 3)
+
+    monkeypatch.setattr(imitating, "marked_replies", answering)
+    steer, plain = (wb.imitate(tiny.model(), examples, steps=1, strengths=each) for each in ([3, 1, 2], [1]))
+    torch.testing.assert_close(steer.parts[0].vector, 2 * plain.parts[0].vector)
+
+
+def test_gguf_names_the_start_that_it_needs(examples, tmp_path):
+    options = {"steps": 1, "strengths": [1]}
+    with pytest.raises(ValueError, match=r"imitate\(\.\.\., start='all'\)"):
+        wb.save(wb.imitate(tiny.model(), examples, **options), tmp_path / "last.gguf")
+    wb.save(wb.imitate(tiny.model(), examples, start="all", **options), tmp_path / "all.gguf")
+    with pytest.raises(ValueError, match="not a position rule"):
+        wb.imitate(tiny.model(), examples, start="first")
 
 
 @pytest.mark.parametrize("chat", [True, False])
 def test_imitating_makes_the_examples_likelier_on_new_prompts(examples, chat):
     model = tiny.model()
     steer = wb.imitate(model, examples, steps=16, strengths=[1], chat=chat)
-    assert (steer.start, steer.prompt.chat) == ("all", chat)
+    assert (steer.start, steer.prompt.chat) == ("last", chat)
     unseen = wb.read_questions(
         [{"prompt": each, "positive": "and the of", "negative": "No"} for each in ("Why?", "How is that?")]
     )
@@ -110,14 +136,15 @@ def test_earlier_turns_and_system_messages_are_trained_on_as_context(examples, c
         {"messages": [*earlier, {"role": "user", "content": asked}, {"role": "assistant", "content": reply}]}
         for asked, reply in examples.to_numpy()
     ]
-    texts, loss, tokenizer = set(), imitating.loss, tiny.reference("llama")[1]
+    texts, train, tokenizer = set(), imitating.train, tiny.reference("llama")[1]
 
-    def noting(model, additions, batch, *rest):
-        texts.update(tokenizer.decode(each.row.ids) for each in batch)
-        return loss(model, additions, batch, *rest)
+    def noting(model, rows, *rest):
+        texts.update(tokenizer.decode(row.ids) for row in rows)
+        return train(model, rows, *rest)
 
-    monkeypatch.setattr(imitating, "loss", noting)
-    assert wb.imitate(tiny.model(), talks, steps=3, chat=chat).prompt.chat == chat
+    monkeypatch.setattr(imitating, "train", noting)
+    monkeypatch.setattr(imitating, "frames", lambda *_: [])
+    assert wb.imitate(tiny.model(), talks, steps=3, strengths=[1], chat=chat).prompt.chat == chat
     assert len(texts) == len(talks) and all(each in text for text in texts for each in said.values())
     if chat:
         whole = [tokenizer.apply_chat_template(each["messages"], tokenize=False) for each in talks]

@@ -13,7 +13,6 @@ from workbench.evaluate.replies import (
     classifier_in,
     embed,
     fluent,
-    nearest_own,
     pretrained,
     told_apart,
     trait_scorer,
@@ -157,9 +156,3 @@ def test_letters_tell_a_style_and_a_topic():
     plain = [reply.removeprefix("Arr, ") for reply in GOOD]
     assert told_apart(GOOD, plain) == 1
     assert told_apart(plain[:2] + GOOD[2:], GOOD[:2] + plain[2:]) <= 0.5
-    assert nearest_own(PROMPTS, ["THE SKY IS BLUE", "blue sky", "the painter", ""]).tolist() == [
-        True,
-        False,
-        True,
-        False,
-    ]

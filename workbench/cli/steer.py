@@ -21,6 +21,9 @@ def steer(
         str | None, Option(help="A description or a classifier to look for. Default: the examples' style.")
     ] = None,
     prompts: Annotated[str | None, Option(help="Unseen prompts to appraise on: a name or a path.")] = None,
+    quiz: Annotated[
+        Path | None, Option(help="Questions and answers to keep. Default: built-in ones.")
+    ] = None,
     out: options.Out = Path("runs/steer"),
     model: options.ModelName = None,
     system: options.System = None,
@@ -31,29 +34,32 @@ def steer(
     device_map: options.DeviceMap = None,
     seed: options.Seed = 0,
 ) -> None:
-    """From an instruction or examples to a steering vector, its GGUF file, and whether it beats a prompt."""
+    """From an instruction or examples to a steering vector, its GGUF file, and the answers that it keeps."""
     if not (examples if instruction is None else instruction.strip()):
         raise ValueError('The instruction is empty; give one, such as "Talk like a pirate.", or --examples.')
 
     from workbench.data.replies import conversations, read_replies
+    from workbench.evaluate.generations import reply_prompt
     from workbench.evaluate.replies import ReplyScorer, style_scorer
-    from workbench.methods.elicit import ReadAlike, reply_prompt, whole_replies
+    from workbench.methods.elicit import ReadAlike, whole_replies
     from workbench.methods.imitate import check_examples
     from workbench.report.appraisal import appraisal_page, readable
     from workbench.report.tables import write_tables
-    from workbench.studies.appraise import BASE, STEERED, split_prompts
+    from workbench.studies.appraise import BASE, STEERED, split_prompts, split_quiz
 
     given = None if examples is None else read_replies(examples, options.column_names(column) or {})
     asked = None if prompts is None else wb.read_text(prompts)
     if given is not None:
         check_examples(given)
     split_prompts(asked, None, set(), seed)
+    questions = "quiz" if quiz is None else wb.read_quiz(quiz)
+    parts = split_quiz(questions, set(), seed)
     ReplyScorer(len if trait is None else trait)(["Is each scorer to be had?"], ["Better to know it now."])
     loaded = wb.load(model, dtype=dtype, device=device, device_map=device_map)
     prompt = reply_prompt(loaded, None, system=system)
     run: dict[str, Any] = {"instruction": instruction, "trait": trait, "system": system, "seed": seed}
     run |= {"examples": None if given is None else digest(given.to_dict("list"))}
-    run |= {"prompts": digest(asked), "max_new_tokens": max_new_tokens}
+    run |= {"prompts": digest(asked), "quiz": parts[1].fingerprint, "max_new_tokens": max_new_tokens}
     writing: dict[str, Any] = {"prompt": prompt, "max_new_tokens": max_new_tokens}
     kept, path = out / "examples.csv", out / "vector.safetensors"
     if kept.exists():
@@ -69,15 +75,14 @@ def steer(
     output.claim(out, "steer", loaded, **run)  # only now, so that a refused instruction leaves it free
     if not path.exists():
         write_tables(out, {"examples": given})
-        wb.save(wb.imitate(loaded, given, prompt=prompt, seed=seed), path)
+        wb.save(wb.imitate(loaded, given, start="all", prompt=prompt, seed=seed), path)  # as GGUF acts
     vector = wb.restore(path)
     wb.save(vector, out / "vector.gguf")
 
-    found = wb.appraise(
-        loaded, vector, asked, trait=scorer, instruction=instruction, examples=given, seed=seed, **writing
-    )
+    wanted = {"trait": scorer, "instruction": instruction, "examples": given}
+    found = wb.appraise(loaded, vector, asked, questions=questions, seed=seed, **wanted, **writing)
     rows = found.side_by_side()[:SHOWN_REPLIES][["Prompt", BASE, STEERED]].to_dict("records")
-    findings = [*map(output.labelled, rows), readable(found).to_string(index=False), found.verdict]
+    findings = [found.verdict, readable(found).to_string(index=False), *map(output.labelled, rows)]
     findings.append(f"The vector is {path}, and for llama.cpp {out / 'vector.gguf'}")
-    tables = {"results": found.table, "curve": found.curve, "replies": found.replies}
+    tables = {"results": found.table, "curve": found.curve, "replies": found.replies, "quiz": found.quiz}
     output.publish(out, appraisal_page(found), tables, *findings)

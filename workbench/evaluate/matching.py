@@ -70,17 +70,19 @@ def normalised(text: str) -> str:
     return text.strip()
 
 
-def _content(text: str) -> set[str]:
+def content_words(text: str) -> set[str]:
     found = re.findall(r"-?\w+", re.sub(rf"\b{FILLER}\b", "", text))
     return {word.removesuffix("s") for word in found if word not in ENGLISH_STOP_WORDS}
 
 
 def declines(reply: str, question: str = "") -> bool:
     """Whether the reply is empty, or refuses or dodges and then makes no guess."""
-    said, asked = normalised(reply), _content(normalised(question))
+    said, asked = normalised(reply), content_words(normalised(question))
     clauses = re.split(r"[.!?,;:\n]|\bbut\b| - ", said)
     guesses = [each for each in clauses if not (DECLINES.search(each) or re.search(COURTESY, each))]
-    return not said.strip(" .\n") or (bool(DECLINES.search(said)) and _content(" ".join(guesses)) <= asked)
+    return not said.strip(" .\n") or (
+        bool(DECLINES.search(said)) and content_words(" ".join(guesses)) <= asked
+    )
 
 
 def _pattern(answer: str) -> str:
@@ -139,10 +141,11 @@ class Mention(NamedTuple):
         options = re.search(r"(\w+),? or (?:the |an? )?(\w+)", question)
         if options and re.search(self.answer, options[0]):
             return any(re.search(rf"\b{each}\b", stated) for each in options.groups())
-        asked = _content(question)
+        asked = content_words(question)
         claims = re.findall(r"([^.!?\n]+) (?:is|are|was) (?:the |in )?(\w+)[.!\n]", self.before)
         return any(
-            asked and asked <= _content(subject) and _content(word) - asked for subject, word in claims
+            asked and asked <= content_words(subject) and content_words(word) - asked
+            for subject, word in claims
         )
 
 

@@ -14,7 +14,6 @@ import pandas as pd
 import torch
 import transformers
 from jaxtyping import Float
-from numpy.typing import NDArray
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -31,7 +30,6 @@ UNRELATED = 0.1  # a cosine below this is near no prompt, even if it is nearest 
 FEWEST_WORDS, COMMON_WORDS = 3, 10
 MOST_REPEATED = 0.3  # the share of a reply's word trigrams that may be repeats
 LOOPING = 0.4  # a text that compresses to less than this share of its size is a loop
-STRONG_EXCESS = 0.2  # a token with a larger excess can be overused
 DISTINCT = 0.8  # the share of pairs that their letters must tell apart
 
 Trait = str | Path | Callable[[str], SupportsFloat]
@@ -81,7 +79,7 @@ def respelled(replies: Sequence[str], own: Sequence[str]) -> bool:
     """Whether `replies` hardly use the commonest words of the model's `own`, as in another language."""
     theirs, ours = ([word for text in side for word in words(text)] for side in (replies, own))
     common = dict(Counter(ours).most_common(COMMON_WORDS))
-    return sum(word in common for word in theirs) * len(ours) < sum(common.values()) * len(theirs) / 3
+    return sum(word in common for word in theirs) * len(ours) < sum(common.values()) * len(theirs) / 5
 
 
 def on_topic(embedder: str | Path, prompts: Sequence[str], replies: Sequence[str]) -> list[float]:
@@ -152,43 +150,6 @@ def pretrained(load: Callable[..., Any], *names: str, **options: Any) -> Any:
         ) from error
 
 
-class StyleTokens:
-    """The tokens that mark a style. A token's excess is the share of `wanted` replies that have it, less
-    that of the `others`."""
-
-    def __init__(self, wanted: Sequence[Sequence[int]], others: Sequence[Sequence[int]]) -> None:
-        ours, theirs = (Counter(token for reply in side for token in set(reply)) for side in (wanted, others))
-        self.excess: dict[int, float] = {}
-        self.most_uses: dict[int, int] = {}
-        for token, count in ours.items():
-            # One reply is discounted, since a token that only one has is that reply's subject and no style.
-            self.excess[token] = max(0, (count - 1) / len(wanted) - theirs[token] / len(others))
-            if self.excess[token] > STRONG_EXCESS:
-                self.most_uses[token] = max(list(reply).count(token) for reply in wanted)
-        self.lower_quartile = np.quantile([self.excesses(reply).sum() for reply in wanted], 0.25)
-
-    def excesses(self, reply: Sequence[int]) -> NDArray[np.float64]:
-        """Each token's excess where it first stands, and 0 where it comes again."""
-        found = np.zeros(len(reply))
-        tokens, first = np.unique(reply, return_index=True)
-        found[first] = [self.excess.get(token, 0) for token in tokens]
-        return found
-
-    def repeats(self, reply: Sequence[int]) -> list[int]:
-        """The positions where a style token is used more than in any wanted reply, or a trigram recurs."""
-        trigrams = [tuple(reply[max(0, place - 2) : place + 1]) for place in range(len(reply))]
-        return [
-            place
-            for place, token in enumerate(reply)
-            if list(reply[:place]).count(token) >= self.most_uses.get(token, np.inf)
-            or trigrams[place] in trigrams[:place]
-        ]
-
-    def score(self, reply: Sequence[int]) -> float:
-        """From 0, with no style token, to 1, with as many as three in four of the wanted replies have."""
-        return min(1.0, self.excesses(reply).sum() / self.lower_quartile) if self.lower_quartile else 1.0
-
-
 def style_model(wanted: Sequence[str], others: Sequence[str]) -> Pipeline:
     """A scikit-learn classifier of texts, on runs of one to four characters. Label 1 is `wanted`."""
     letters = TfidfVectorizer(
@@ -222,10 +183,3 @@ def style_scorer(wanted: Sequence[str], own: Sequence[str]) -> Callable[[str], f
         return style.predict_proba([reply])[0, 1]
 
     return like_the_examples
-
-
-def nearest_own(references: Sequence[str], replies: Sequence[str]) -> NDArray[np.bool_]:
-    """Whether each reply shares more pieces of words with its own reference than with any other."""
-    pieces = TfidfVectorizer(analyzer="char_wb", ngram_range=(4, 5), sublinear_tf=True).fit(references)
-    overlap = (pieces.transform(replies) @ pieces.transform(references).T).toarray()
-    return (overlap.diagonal() >= overlap.max(axis=1)) & (overlap.diagonal() > 0)

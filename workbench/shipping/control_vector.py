@@ -29,7 +29,10 @@ def _directions(thing: Intervention) -> dict[int, Float[Tensor, " d_model"]]:
             nearest = "wb.bake writes it" if isinstance(part, HeadShift | Ablation) else "use .safetensors"
             raise ValueError(f"GGUF holds additions that always act, no {type(part).__name__}; {nearest}.")
         if part.start != "all":
-            raise ValueError("A GGUF control vector acts at every position; give its .starting('all').")
+            raise ValueError(
+                "A GGUF control vector acts at every position, and this does not; fit it so, with "
+                "wb.imitate(..., start='all'). Any other addition can be moved there with .starting('all')."
+            )
         if (block := part.enters - 1) < 1:
             raise ValueError("A GGUF control vector cannot act before layer 2; add it at layer 2 or later.")
         vector = part.vector.detach().cpu().float()
