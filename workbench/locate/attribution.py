@@ -127,8 +127,9 @@ def attribute(
 
 def margins(model: Model, hidden: Tensor, answers: Int[Tensor, "read 2"]) -> Float[Tensor, " read"]:
     """The model's own logit(first answer) - logit(second), from final residuals."""
-    parts = zip(hidden.split(logit_rows(model)), answers.split(logit_rows(model)), strict=True)
-    return torch.cat([margin(logits(model, own), ids.to(own.device)) for own, ids in parts])
+    size = logit_rows(model)
+    parts = zip((logits(model, own) for own in hidden.split(size)), answers.split(size), strict=True)
+    return torch.cat([margin(scores, ids.to(scores.device)) for scores, ids in parts])
 
 
 def checked_direction(model: Model, thing: Any) -> Direction:
