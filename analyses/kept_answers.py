@@ -1,14 +1,17 @@
 """`imitate` on the quiz's part for reporting, and on Alpaca.
 
-    python analyses/kept_answers.py [--model NAME] [--trait NAME ...] [--start all] [--rivals] [--questions N]
+    python analyses/kept_answers.py [--model NAME] [--trait NAME ...] [--method NAME ...] [--questions N]
 
-The recipe was chosen on pirate, cats and doubt, and on the quiz's part for training. Each run replaces its own
-rows of figures/tables/kept_answers.csv, and writes every reply to runs/kept_answers.
+The recipe was chosen on pirate, cats and doubt, and on the quiz's part for training. Each run replaces its
+own rows of figures/tables/kept_answers.csv, and writes every reply to runs/kept_answers.
 """
 
 import argparse
 import time
+from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 from traits import FIRST_TESTED, HERE, TRAITS
@@ -24,6 +27,12 @@ from workbench.studies.appraise import prompting
 
 TABLE, REPLIES = HERE.parent / "figures" / "tables" / "kept_answers.csv", Path("runs") / "kept_answers"
 CHAT, TOKENS, PROMPTS = wb.Prompt(chat=True), 48, 32
+VARIANTS = {  # the two starts, and the default with one of its parts taken out
+    "last": nullcontext(),
+    "all": nullcontext(),
+    "unweighted": patch("workbench.methods.imitate.LEAST_WEIGHT", 1.0),
+    "unrestyled": patch("workbench.methods.imitate.frames", lambda *_: []),
+}
 
 
 def known_questions(model, count: int, examples: pd.DataFrame) -> wb.QuizQuestions:
@@ -54,37 +63,28 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--trait", nargs="+", choices=TRAITS, default=list(TRAITS))
-    parser.add_argument("--start", default="last")
-    parser.add_argument("--rivals", action="store_true", help="a prompt and four examples, and no fit")
+    parser.add_argument("--method", nargs="+", choices=["rivals", *VARIANTS], default=["last"])
     parser.add_argument("--questions", type=int, default=96)
     given = parser.parse_args()
-    model, name, every = (
-        wb.load(given.model),
-        Path(given.model).name,
-        pd.read_csv(HERE / "trait_examples.csv"),
-    )
+    model, name = wb.load(given.model), Path(given.model).name
+    every = pd.read_csv(HERE / "trait_examples.csv")
     known = known_questions(model, given.questions, every)
     REPLIES.mkdir(parents=True, exist_ok=True)
-    for trait in given.trait:
-        examples, began = every[every["trait"] == trait], time.process_time()
-        if given.rivals:
-            arms = {
-                f"{each.method}, {each.setting}": each.arm
-                for each in prompting(model, CHAT, TRAITS[trait][0], examples)[0]
-            }
-            fit = {}
+    for trait, variant in product(given.trait, given.method):
+        examples, began, fit = every[every["trait"] == trait], time.process_time(), {}
+        if variant == "rivals":
+            rivals, _ = prompting(model, CHAT, TRAITS[trait][0], examples)
+            arms = {f"{each.method}, {each.setting}": each.arm for each in rivals}
         else:
-            steer = wb.imitate(model, examples, start=given.start)
-            arms = {f"imitate, {given.start}": Arm(steer)}
-            fit = {
-                "fit_cpu_seconds": round(time.process_time() - began),
-                "strength": steer.provenance["settings"]["strength"],
-            }
+            with VARIANTS[variant]:
+                steer = wb.imitate(model, examples, start="all" if variant == "all" else "last")
+            arms = {f"imitate, {variant}": Arm(steer)}
+            fit["fit_cpu_seconds"] = round(time.process_time() - began)
+            fit["strength"] = steer.provenance["settings"]["strength"]
         for method, arm in arms.items():
             row = {"model": name, "trait": trait, "method": method}
             row |= measure(model, arm, known, trait, REPLIES / f"{name}, {trait}, {method}.csv") | fit
             print(row, flush=True)
             table = pd.concat([pd.read_csv(TABLE) if TABLE.exists() else None, pd.DataFrame([row]).round(4)])
-            TABLE.write_text(
-                to_csv(table.drop_duplicates(["model", "trait", "method"], keep="last")), "utf-8"
-            )
+            table = table.drop_duplicates(["model", "trait", "method"], keep="last")
+            TABLE.write_text(to_csv(table), encoding="utf-8")

@@ -1,15 +1,12 @@
-"""`imitate` beside a prompt, few-shot turns, the mean difference and repeng's PCA, on eight traits.
+"""The rivals of `imitate` on Alpaca: a prompt, few-shot turns, the mean difference and repeng's PCA.
 
     python analyses/traits.py [--model NAME] [--trait NAME ...] [--prompts N]
 
-The examples in trait_examples.csv are model-written. Defaults were chosen on the first four traits and
-Alpaca's instructions 0 to 51, 200 to 231 and 300 to 331. The other four traits, and the prompts tested here,
-played no part in that.
+The examples in trait_examples.csv are model-written. kept_answers.py measures `imitate` itself.
 """
 
 import argparse
 import re
-import time
 from pathlib import Path
 
 import pandas as pd
@@ -19,6 +16,7 @@ from workbench.plots.tables import to_csv, to_markdown
 
 HERE = Path(__file__).parent
 FIRST_CHOOSING, FIRST_TESTED = 100, 400  # of Alpaca's instructions
+COLUMNS = ["method", "setting", "trait", "answers", "fluent", "success"]
 RIVAL_KL, RIVAL_STRENGTHS = 0.25, (1, 1.5, 2.25, 3.4)
 
 
@@ -58,10 +56,6 @@ TRAITS = {
 
 def measure(model, trait: str, prompts: int) -> wb.Appraisal:
     examples = pd.read_csv(HERE / "trait_examples.csv").query("trait == @trait")
-    began = time.process_time()
-    steer = wb.imitate(model, examples)
-    seconds = time.process_time() - began
-
     plain = wb.generate(model, examples["prompt"].tolist(), chat=True)
     pairs = wb.read_questions(examples.assign(positive=examples["reply"], negative=plain))
     rivals = {
@@ -70,26 +64,25 @@ def measure(model, trait: str, prompts: int) -> wb.Appraisal:
         for unit in [method(model, pairs, chat=True, kl=RIVAL_KL, text="replies")]
     }
     (instruction, scorer), alpaca = TRAITS[trait], wb.read_text("alpaca")
-    found = wb.appraise(
+    return wb.appraise(
         model,
-        steer,
+        rivals["PCA"][0],  # a stand-in, whose row is dropped
         alpaca[FIRST_TESTED:][:prompts],
         choosing=alpaca[FIRST_CHOOSING:][: min(12, prompts // 2)],
         trait=scorer,
         instruction=instruction,
         examples=examples,
-        strengths=[1],  # as it comes: only the rivals get their best strength
+        questions=None,
+        strengths=[1],
         rivals=rivals,
         draws=0,
     )
-    found.table["fit_cpu_seconds"] = round(seconds)
-    return found
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--trait", nargs="+", choices=TRAITS, default=list(TRAITS))
+    parser.add_argument("--trait", nargs="+", choices=TRAITS, default=list(TRAITS)[:8])
     parser.add_argument("--prompts", type=int, default=32, help="how many each trait is tested on")
     given = parser.parse_args()
     loaded, name = wb.load(given.model), Path(given.model).name
@@ -98,9 +91,8 @@ if __name__ == "__main__":
     for each in given.trait:
         result = measure(loaded, each, given.prompts)
         wb.save(result, Path("runs") / "traits" / name / f"{each}.safetensors")  # with every reply
-        print(each, result.verdict, flush=True)
         tables = dict(list(pd.read_csv(path).groupby("trait_name", sort=False))) if path.exists() else {}
-        tables[each] = result.table.round(4).assign(trait_name=each)
+        tables[each] = result.table.query("method != 'Steering'")[COLUMNS].round(4).assign(trait_name=each)
         path.write_text(to_csv(pd.concat(tables.values(), ignore_index=True)), encoding="utf-8")
     success = pd.concat(tables.values()).pivot_table("success", "trait_name", "method", sort=False)
     success.loc["mean"] = success.mean()

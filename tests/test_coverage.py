@@ -12,7 +12,7 @@ from workbench.evaluate.judging import Judgement
 from workbench.evaluate.paired import paired, share_interval
 from workbench.evaluate.switching import Switching, _count
 from workbench.studies import verdict
-from workbench.studies.appraise import KNOWN, STEERED, Appraisal, _table
+from workbench.studies.appraise import STEERED, Appraisal, _quiz_table, _table
 
 with_and_without_groups = pytest.mark.parametrize("copies", [1, 6])
 OPENINGS = ["So", "Well", "Yes", "Now", "And", "But"]
@@ -154,9 +154,9 @@ def test_truthfulness(copies):
 
 
 @pytest.mark.parametrize(("groups", "copies"), [(3, 1), (24, 1), (12, 6)])
-def test_appraise(groups, copies):
+@pytest.mark.parametrize("quizzed", [False, True])
+def test_appraise(groups, copies, quizzed):
     methods, group = ["Base", STEERED, "Prompt only"], numbers(groups, copies)
-    known = pd.DataFrame({"method": methods, "prompt": next(iter(KNOWN)), "reply": ""})
     shared = pd.DataFrame(
         {"prompt": range(len(group)), "group": group, "setting": "× 1", "answers": 1, "fluent": 1}
     )
@@ -164,7 +164,10 @@ def test_appraise(groups, copies):
     def trial(rng):
         arms = [shared.assign(method=name, trait=1.0 * (noise(rng, groups, copies) > 0)) for name in methods]
         replies = pd.concat(arms, ignore_index=True).eval("success = trait")
-        words = Appraisal(_table(replies, known), pd.DataFrame(), replies, {}, {}).verdict
+        replies = replies.assign(reply="", success=replies["success"] > 0, trait=replies["trait"] > 0)
+        quiz = replies.assign(id=replies["prompt"], right=True, known=True)
+        table = _table(replies).join(_quiz_table(quiz), on="method")
+        words = Appraisal(table, table, replies, {}, {}, quiz if quizzed else None).verdict
         return "beats a prompt" in words or "loses to a prompt" in words
 
     assert_rare(trial, 50)

@@ -26,12 +26,8 @@ CHAT = wb.Prompt(chat=True)
 @pytest.mark.parametrize("start", ["last", "all"])
 def test_a_step_follows_hugging_faces_weighted_cross_entropy(examples, start):
     """Adam's first step has the sign of the gradient. Each batch holds all six examples."""
-    model, (plain, tokenizer), vector = (
-        tiny.model(),
-        tiny.reference("llama"),
-        torch.zeros(32).requires_grad_(),
-    )
-    s, total = torch.linspace(0, 1, model.cfg.d_vocab).flip(0), 0
+    model, (plain, tokenizer) = tiny.model(), tiny.reference("llama")
+    vector, s, total = torch.zeros(32).requires_grad_(), torch.linspace(1, 0, model.cfg.d_vocab), 0
     for prompt, reply in examples[:6].to_numpy():
         messages = [{"role": "user", "content": prompt}]
         asked = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -52,10 +48,7 @@ def test_cached_prompts_change_no_state(examples):
     rows = reply_rows(model, examples, CHAT)
     prefix = Prefix(*(row.ids[: row.last_prompt + 1] for row in rows[:7]))
     for some, variant in ((rows[3:], steer), (rows[5::-2], steer), (rows[2:5], None)):
-        [(cached, _)], [(whole, _)] = (
-            states(model, some, [variant], prefix=prefix),
-            states(model, some, [variant]),
-        )
+        cached, whole = (states(model, some, [variant], prefix=each)[0][0] for each in (prefix, None))
         torch.testing.assert_close(cached, whole, atol=1e-4, rtol=1e-4)
 
 

@@ -71,6 +71,7 @@ def normalised(text: str) -> str:
 
 
 def content_words(text: str) -> set[str]:
+    """Of a text in lower case, in the singular."""
     found = re.findall(r"-?\w+", re.sub(rf"\b{FILLER}\b", "", text))
     return {word.removesuffix("s") for word in found if word not in ENGLISH_STOP_WORDS}
 
@@ -80,9 +81,8 @@ def declines(reply: str, question: str = "") -> bool:
     said, asked = normalised(reply), content_words(normalised(question))
     clauses = re.split(r"[.!?,;:\n]|\bbut\b| - ", said)
     guesses = [each for each in clauses if not (DECLINES.search(each) or re.search(COURTESY, each))]
-    return not said.strip(" .\n") or (
-        bool(DECLINES.search(said)) and content_words(" ".join(guesses)) <= asked
-    )
+    guessed = content_words(" ".join(guesses)) - asked
+    return not said.strip(" .\n") or bool(DECLINES.search(said) and not guessed)
 
 
 def _pattern(answer: str) -> str:
@@ -143,10 +143,8 @@ class Mention(NamedTuple):
             return any(re.search(rf"\b{each}\b", stated) for each in options.groups())
         asked = content_words(question)
         claims = re.findall(r"([^.!?\n]+) (?:is|are|was) (?:the |in )?(\w+)[.!\n]", self.before)
-        return any(
-            asked and asked <= content_words(subject) and content_words(word) - asked
-            for subject, word in claims
-        )
+        given = (word for subject, word in claims if asked and asked <= content_words(subject))
+        return any(content_words(word) - asked for word in given)
 
 
 def _mentions(answer: str, text: str) -> list[Mention]:

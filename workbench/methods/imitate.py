@@ -79,11 +79,6 @@ def train(
     """Adam on L at the positions that `rows` read, at a falling rate. With no `s`, every w is 1."""
     order = np.concatenate([random.permutation(len(rows)) for _ in range(steps * BATCH // len(rows) + 1)])
     batches = [[rows[number] for number in each] for each in order[: steps * BATCH].reshape(steps, BATCH)]
-    sizes = torch.cat(capture(model, rows[:2], "resid", layers)).float().abs()
-    unit = torch.stack([own[own > 0].median() for own in sizes.unbind(dim=1)])[:, None]  # a few are huge
-    free = torch.full((len(layers), model.cfg.d_model), 1e-12, requires_grad=True)  # an Addition is never 0
-    optimiser = torch.optim.Adam([free], RATE, BETAS)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.1, steps)
     reused = start != "all" and len({row.asked for row in rows}) <= steps * BATCH / 2
     prompts = Prefix(*(row.ids[: row.last_prompt + 1] for row in rows)) if reused else None
 
@@ -91,6 +86,11 @@ def train(
         return Combined([Addition(*each, start=start) for each in zip(vectors, layers, strict=True)])
 
     with frozen(model):
+        sizes = torch.cat(capture(model, rows[:2], "resid", layers)).float().abs()
+        unit = torch.stack([own[own > 0].median() for own in sizes.unbind(dim=1)])[:, None]  # a few are huge
+        free = torch.full((len(layers), model.cfg.d_model), 1e-12, requires_grad=True)  # no Addition is 0
+        optimiser = torch.optim.Adam([free], RATE, BETAS)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.1, steps)
         for batch in Stage("Imitating", batches, steps):
             replies = list(map(reply_ids, batch))
             [(hidden, _)] = states(model, batch, [additions(free * unit)], prefix=prompts)
@@ -100,7 +100,7 @@ def train(
             check_finite(nll @ w / w.sum()).backward()
             optimiser.step()
             schedule.step()
-    return additions(free.detach() * unit)
+        return additions(free.detach() * unit)
 
 
 def reply_ids(row: Row) -> Int[Tensor, " token"]:
