@@ -42,7 +42,11 @@ def users():
 def folder(chrome, tmp_path_factory):
     folder = tmp_path_factory.mktemp("panels")
     frame = pd.DataFrame({"a": 1000 * np.arange(9), "b": np.arange(9) ** 2, "shade": np.arange(9)})
-    mixed = [users(), px.scatter(frame, "a", "b", color="shade"), plots.kl_against_size(examples.cones())]
+    mixed = [
+        users(),
+        px.scatter(frame, "a", "b", color="shade"),
+        plots.kl_against_size(examples.cones()),
+    ]
     files = {
         "three": plots.panels(three()),
         "mixed": plots.panels([*mixed, plots.transfer(examples.transfer())]),

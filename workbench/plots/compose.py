@@ -207,5 +207,5 @@ def _share_colours(figure: go.Figure) -> None:
     # The grey that covers some cells is no scale of numbers.
     found = [each for each in parts.colour_scales(figure) if each[1][0].hoverinfo != "skip"]
     for group in _alike([(scale.colorbar.title.text, (scale, own)) for scale, own in found], "colour bars"):
-        values = [each.z if "colorbar" in each else each.marker.color for _, own in group for each in own]
-        colour.share([scale for scale, _ in group], np.hstack([*map(np.ravel, values)]).astype(float))
+        values = parts.colour_values([trace for _, own in group for trace in own])
+        colour.share([scale for scale, _ in group], values)

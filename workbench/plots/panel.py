@@ -85,9 +85,10 @@ class Panel:
                 under = [self.across[each.xaxis or "x"].domain for each in traces if "xaxis" in each]
                 ends = np.array([each or (0, 1) for each in under or [()]])
                 bar.update(LYING, x=(ends.min() + ends.max()) / 2, len=np.ptp(ends), lenmode="fraction")
-                bar.update(tick0=None, dtick=None, nticks=3 if width < 200 else 4)
                 if bar.ticktext is not None:
                     bar.ticktext = [colour.lowered(str(each)) for each in bar.ticktext]
+                elif bar.tickvals is None and under and not traces[0].type.startswith("histogram"):
+                    bar.update(_few_ticks(bar, parts.colour_values(traces)))
             bar.title.text = wrapped(bar.title.text, width * (bar.len or 1) + 20)
             bar.title.update(side="bottom", font_size=FONT_SIZE)
             depth = rows.get((bar.x, bar.len), 0)
@@ -168,6 +169,13 @@ def _share(axis: Any) -> float:
 def _goes_below(bar: Any) -> bool:
     """All do, but those that their figure has put at some height beside a plot."""
     return bar.y is None or bar.y < 0
+
+
+def _few_ticks(bar: Any, values: np.ndarray) -> dict[str, Any]:
+    scale, letter = bar.parent, "z" if "zmin" in bar.parent else "c"
+    given = [scale[f"{letter}min"], scale[f"{letter}max"]]
+    low, high = given if None not in given else (np.nanmin(values), np.nanmax(values))
+    return colour.centred_ticks({"zmin": low, "zmax": high, "zmid": bar.tick0 or 0}, 1) if low < high else {}
 
 
 def _entries(listed: Any) -> list[str]:

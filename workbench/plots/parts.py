@@ -52,6 +52,12 @@ def colour_scales(figure: go.Figure) -> list[tuple[Any, list[Any]]]:
     return list(found.values())
 
 
+def colour_values(traces: list[Any]) -> np.ndarray:
+    """The numbers that these traces show as colours."""
+    every = [trace.z if "colorbar" in trace else trace.marker.color for trace in traces]
+    return np.hstack([np.ravel(np.asarray(each, dtype=float)) for each in every])
+
+
 def colour_bars(figure: go.Figure) -> list[tuple[Any, list[Any]]]:
     """Each colour bar that is shown, with its traces. A marker's is shown only on request."""
     return [

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from workbench import plots
 from workbench.checks import NotApplicable, check_choice, check_count, check_seed
-from workbench.data import Prompt, Questions, Statements
+from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.data.judge import Judge
 from workbench.evaluate import judging
 from workbench.evaluate.choices import score_many
@@ -110,6 +110,7 @@ def dose_response(
     prompt: Prompt | None = None,
     judge: Judge | None = None,
     seed: int = 0,
+    **shorthand: Unpack[Shorthand],
 ) -> DoseResponse:
     """The paired gain and the KL of `strength * intervention`, and of random directions of the same size.
 
@@ -123,9 +124,10 @@ def dose_response(
             returns a number for each item. For the unchanged model it is given None.
         draws: how many random controls are averaged, item by item. With 0 there is none.
         text: where the KL is measured, as in `drift`.
-        prompt: the format of questions. By default the one that the intervention was fitted in.
-        judge: how statements are asked about. By default in the format of `prompt`, with no calibration.
+        prompt: the format of questions, as in `score`.
+        judge: how statements are asked about. By default in the intervention's format, with no calibration.
         seed: sets the random directions.
+        **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     check_count("draws", draws, least=0, most=MOST_DRAWS)
     check_seed(seed)
@@ -136,7 +138,9 @@ def dose_response(
     unit = as_intervention(intervention)
     check_variants(model, [unit])
     passages(text)  # refuses bad text before the model runs
-    name, measured = _measure(model, data, measure, Prompt.of(prompt) if prompt else unit.prompt, judge)
+    if judge is None and (fitted := unit.prompt):
+        judge = Judge(system=fitted.system) if fitted.chat else Judge.plain()
+    name, measured = _measure(model, data, measure, Prompt.of(prompt, **shorthand), judge)
 
     seeds = {STEERING: [None], RANDOM: np.random.default_rng(seed).integers(2**32, size=draws).tolist()}
     cells = [(method, level) for method in seeds if seeds[method] for level in levels]
@@ -177,7 +181,7 @@ def _at(unit: Intervention, alpha: float, seed: int | None) -> Intervention:
 
 
 def _measure(
-    model: Model, data: Any, measure: Any, prompt: Prompt | None, judge: Judge | None
+    model: Model, data: Any, measure: Any, prompt: Prompt, judge: Judge | None
 ) -> tuple[str, Callable[[list[Any]], list[pd.DataFrame]]]:
     """Its name, and a function from variants, the unchanged model first, to their frames of items."""
     if not isinstance(data, Sized) or isinstance(data, str) or not len(data):
@@ -191,8 +195,6 @@ def _measure(
     if not isinstance(data, Statements):
         raise ValueError("The data are not questions or statements; give a function as measure=.")
     check_choice("measure", measure := measure or "accuracy", ["accuracy", "asr", "margin"])
-    if judge is None and prompt is not None:
-        judge = Judge(system=prompt.system) if prompt.chat else Judge.plain()
     asked = judging.choose_judge(model, judge)
 
     def answers(batch: list[Any]) -> list[pd.DataFrame]:
