@@ -36,9 +36,8 @@ def exercise(number: int) -> Iterator[None]:
 def _is_the_students(error: Exception) -> bool:
     """Whether it arose in a function of the notebook, and not in the check's own lines."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(
-        each.f_code.co_name[0] != "<" for each in frames if each.f_globals.get("__name__") == "__main__"
-    )
+    names = [each.f_code.co_name for each in frames if each.f_globals.get("__name__") == "__main__"]
+    return any(name.isidentifier() for name in names)  # a cell's own frames are "<module>" and the like
 
 
 def toy_stands_in(real: str) -> None:
