@@ -51,6 +51,10 @@ def span(rows: Float[Tensor, "row d_model"]) -> Float[Tensor, "rank d_model"]:
     if len(rows) == 1:
         return unit(rows)
     units = unit(rows[rows.any(dim=-1)]).cpu()
-    mixes, sizes, _ = torch.linalg.svd(units.detach().double(), full_matrices=False)
-    # An SVD has no gradient where singular values tie, so it only picks the independent mixtures.
-    return torch.linalg.qr(units.double().T @ mixes[:, sizes > DEPENDENT]).Q.T.to(units.dtype)
+    columns = units.double().T
+    _, sizes, mixes = torch.linalg.svd(columns.detach(), full_matrices=False)
+    if (sizes > DEPENDENT).sum() < len(units):
+        columns = columns @ mixes[sizes > DEPENDENT].T
+    # Where singular values tie, an SVD's own basis is arbitrary and has no gradient.
+    q, r = torch.linalg.qr(columns)
+    return (q * r.diagonal().sign()).T.to(units.dtype)
