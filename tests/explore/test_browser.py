@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -140,8 +140,10 @@ def lab(open_notebook):
 
 
 def wait_for_widget(page):
-    page.locator(".wb-explore, .jp-OutputArea-output:has-text('Traceback')").first.wait_for()
-    assert page.locator(".wb-explore").count(), page.locator(".jp-OutputArea").all_inner_texts()
+    with suppress(playwright.TimeoutError):
+        page.locator(".wb-explore").wait_for(state="attached", timeout=60_000)
+    outputs, log = page.locator(".jp-OutputArea").all_text_contents(), page.console_messages()
+    assert page.locator(".wb-explore").count(), f"{outputs[-2:]}\n{log[-9:]}"
     return page.locator(".wb-explore")
 
 
@@ -286,8 +288,10 @@ def test_the_copied_code_runs_in_its_lesson_and_a_restart_is_announced(path, ope
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     last = next(at for at, cell in enumerate(cells) if "wb.explore(" in cell.source)
     page, _ = open_notebook(path.name, [*cells[: last + 1], nbformat.v4.new_code_cell()])
-    page.wait_for_function(KERNEL_IS_READY)
-    page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+    for number in range(last + 1):
+        # Anywidget gives up after three seconds, which a busy browser may spend on the figures above.
+        page.evaluate("new Promise(done => requestIdleCallback(() => done()))")
+        run_cell(page, number)
     view = wait_for_widget(page)
     ask(view, "Q: What colour is the frog?\nA:")
     expect(view.locator(".code")).to_contain_text("frog")
