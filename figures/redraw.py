@@ -19,6 +19,16 @@ def probe_against_causal(frame: pd.DataFrame) -> go.Figure:
     return plots.probe_against_causal(plots.head_grid(frame, "accuracy"), plots.head_grid(frame, "effect"))
 
 
+def truth_heads(frame: pd.DataFrame) -> go.Figure:
+    """The table's last head is the layer's MLP."""
+    accuracy, writers, readers = (plots.head_grid(frame, name) for name in ("accuracy", "writers", "readers"))
+    chosen = frame.loc[frame["chosen"].isin([True]), ["layer", "head"]].to_numpy()
+    maps = {"Share of the projection": writers, "Margin lost (logits)": readers}
+    others = [plots.unit_map(own[:, :-1], label, mlps=own[:, -1]) for label, own in maps.items()]
+    probes = plots.head_map(accuracy[:, :-1], chosen=chosen)
+    return plots.panels([probes, *others], columns=3, titles=["Probe", "Writers", "Readers"])
+
+
 FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], go.Figure]]] = {
     "head_maps": ("iti/heads.csv", plots.head_maps_from_frame),
     "figure1_mc1_against_kl": ("paper/curves.csv", plots.mc1_against_kl),
@@ -30,6 +40,9 @@ FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], go.Figure]]] = {
     "asr_against_size": ("cones/results.csv", plots.asr_against_size),
     "kl_against_size": ("cones/results.csv", plots.kl_against_size),
     "cosines_to_dim": ("cones/cosines.csv", plots.cosines),
+    "circuit_paths": ("circuits/ioi_paths.csv", plots.circuit_paths),
+    "circuit_sizes": ("circuits/ioi_sizes.csv", partial(plots.share_against_size, chosen=26)),
+    "truth_heads": ("truth_circuit/maps.csv", truth_heads),
 }
 
 

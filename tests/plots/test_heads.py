@@ -85,7 +85,8 @@ def test_a_table_greys_each_method_by_its_own_luck():
     left, right = plots.head_maps_from_frame(frame).select_traces({"type": "heatmap"})
     assert (left.zmin, left.zmax, left.colorscale[-1]) == (right.zmin, right.zmax, right.colorscale[-1])
     for cells, luck in [(left, 0.6), (right, 0.7)]:
-        assert cells.showscale and f"Luck {luck:.0%}" in cells.colorbar.ticktext
+        assert cells.showscale and cells.colorbar.ticktext[1].endswith(f"Luck {luck:.0%}")
+        assert cells.colorbar.tickvals == (cells.zmin, luck, cells.zmax)
         assert all(is_grey(colour_of(cells, value)) == (value <= luck) for value in cells.z.flat)
     _, cover = plots.head_maps_from_frame(frame.drop(columns="luck")).select_traces({"name": "Luck"})
     np.testing.assert_array_equal(np.isfinite(cover.z), second <= 0.7)

@@ -1,4 +1,5 @@
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,8 @@ from plots import examples
 
 from workbench import plots
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "figures" / "redraw.py"))
+FIGURES = Path(__file__).parents[2] / "figures"
+SCRIPT = runpy.run_path(str(FIGURES / "redraw.py"))
 TABLES = {
     "iti/heads.csv": examples.heads,
     "paper/heads.csv": examples.heads,
@@ -22,6 +24,7 @@ TABLES = {
 
 @pytest.fixture
 def folder(tmp_path):
+    shutil.copytree(FIGURES / "tables", tmp_path / "tables")
     plots.export_all({tmp_path / "tables" / name: table() for name, table in TABLES.items()})
     return tmp_path
 

@@ -83,11 +83,14 @@ def share(scales: list[Any], values: NDArray[np.float64]) -> None:
 
 
 def luck_ticks(scale: dict[str, Any], luck: float, upright: bool) -> dict[str, Any]:
-    """Colour-bar ticks at the luck level, and at each end that is far enough from it."""
+    """Colour-bar ticks at the luck level and the ends. On an upright bar, an end that is near gives way."""
     low, high = scale["zmin"], scale["zmax"]
-    room = (0.15 if upright else 0.32) * (high - low)
-    ends = {end: f"{end:.0%}" for end in (low, high) if abs(end - luck) > room}
-    ticks = dict(sorted((ends | {luck: f"Luck{'<br>' if upright else ' '}{luck:.0%}"}).items()))
+    ends = {end: f"{end:.0%}" for end in (low, high) if abs(end - luck) > 0.15 * (high - low) * upright}
+    label = f"Luck<br>{luck:.0%}"
+    if not upright:
+        crowded = min(luck - low, high - luck) < 0.32 * (high - low)
+        label = lowered(label) if crowded else label.replace("<br>", " ")
+    ticks = dict(sorted((ends | {luck: label}).items()))
     return {"tickvals": list(ticks), "ticktext": list(ticks.values())}
 
 

@@ -106,7 +106,8 @@ def _edges(row: list[Panel], rows: list[list[Panel]], page: int) -> np.ndarray:
     sizes = sizes if sizes.sum() <= page else _sizes([row])
     if (spare := page - sizes[:, ::2].sum() - LEAST * len(row)) < 0:
         raise ValueError(f"The labels of {len(row)} panels leave no room for their plots; use fewer columns.")
-    sizes[:, 1] = LEAST + spare * sizes[:, 1] / sizes[:, 1].sum()
+    equal = sizes[:, 1].max() <= LEAST + spare / len(row)
+    sizes[:, 1] = LEAST + spare * (1 / len(row) if equal else sizes[:, 1] / sizes[:, 1].sum())
     return np.cumsum(sizes).reshape(-1, 3)[:, :2]
 
 

@@ -284,7 +284,9 @@ def _draw(row: list[Panel]) -> go.Figure:
     marked = any(trace.showlegend for trace in figure.data)
 
     figure.update_yaxes(range=[-0.5, layers - 0.5], dtick=_tick_step(layers, most=12), **look)
-    below = axis_room + BAR_ROOM * (len(row) > 1)
+    ticks_of_bars = [each.colorbar.ticktext or () for each in figure.select_traces({"type": "heatmap"})]
+    two_lines = any("<br>" in tick for own in ticks_of_bars for tick in own)
+    below = axis_room + (BAR_ROOM + LINE_HEIGHT * two_lines) * (len(row) > 1)
     return figure.update_layout(
         yaxis_title_text="Layer",
         margin={"l": 48, "b": below + LEGEND_ROOM * marked},

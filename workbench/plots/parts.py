@@ -5,6 +5,7 @@ import html
 import math
 import re
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -152,10 +153,11 @@ def thin_ticks(axis: Any, pixels: float) -> None:
 
 
 def label_room(axis: Any) -> float:
-    """The length of an x axis that each of its named ticks needs."""
+    """The length of an x axis that each of its named ticks needs, if they are evenly spaced."""
     if axis.tickangle:
         return FONT_SIZE * max(count_lines(str(label)) for label in axis.ticktext)
-    return max(map(text_width, axis.ticktext)) + 3
+    widths = [text_width(label) for label in axis.ticktext]
+    return max(map(sum, pairwise(widths)), default=2 * widths[0]) / 2 + 3
 
 
 def drop_working_titles(figure: go.Figure) -> None:
