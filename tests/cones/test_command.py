@@ -52,6 +52,16 @@ def test_the_command_counts_dimensions_with_its_own_cones(finished):
     assert angles["DIM", "Cone, size 2"] == pytest.approx(share, abs=1e-5)
 
 
+def test_the_shared_passes_give_what_the_single_calls_do(toy, finished):
+    study = wb.restore(finished[1] / "study.safetensors")
+    train = wb.read_statements(finished[1].parent / "plain.csv").split(0.5)[0]
+    direction = wb.dim(toy.model, train, calibrate=True, text=toy.text)
+    assert study.direction.vector.tolist() == pytest.approx(direction.vector.tolist(), abs=1e-5)
+    figure = wb.cone_picture(toy.model, study.baseline.statements, study.cone(2), direction, samples=2)
+    [true] = figure.select_traces({"name": "True"})
+    assert list(true.x) == pytest.approx(study.projection.query("label == 1")["x"].tolist(), abs=1e-4)
+
+
 def test_a_topic_at_chance_is_tested_and_never_fitted_on(finished):
     transfer = pd.read_csv(finished[1] / "transfer.csv")
     assert transfer["train"].unique().tolist() == ["<b>plain</b>"]

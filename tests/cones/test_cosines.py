@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 import workbench as wb
-from workbench.studies.cone_picture import places
+from workbench.studies.cone_picture import places, stream_at
 
 NOISE = torch.randn(8, 32, generator=torch.Generator().manual_seed(5))
 FACTS = wb.read_statements("facts")
@@ -124,7 +124,8 @@ def test_the_picture_places_each_ray_with_its_own_asr(toy):
     # The planted direction switches every answer, and the two others none.
     cone = wb.Cone([toy.direction, *torch.eye(len(toy.direction.vector))[-2:]], judge=toy.direction.judge)
     result = wb.switching(toy.model, toy.test, cone, samples=3, controls=False, seed=2)
-    points, rays = places(toy.model, result, cone, toy.direction, 3, 2)
+    x = stream_at(toy.model, result.baseline, toy.direction)
+    points, rays = places(x, result, cone, toy.direction, 3, 2)
     rays = rays.set_index("ray")
     for name, ray in rays.drop("DIM").iterrows():
         ablation = wb.Ablation(torch.tensor(ray[["x", "y", "z"]].tolist()).float() @ cone.basis)

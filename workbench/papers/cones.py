@@ -24,7 +24,7 @@ from workbench.evaluate.switching import Switching, control_cones, switching
 from workbench.geometry import Cone, Direction, check_cone_size
 from workbench.hooks.spans import Eraser
 from workbench.methods.cone import PAPER, Recipe, fit_cone
-from workbench.methods.dim import INSTRUCTIONS, dim, mean_difference
+from workbench.methods.dim import INSTRUCTIONS, choose_direction, mean_difference
 from workbench.methods.eraser import fit_eraser
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
@@ -171,14 +171,19 @@ def cone_study(
     every_topic = read_statements([statements, *other_topics])
     topics = topics_of(every_topic, effort.topic_statements, seed) if with_transfer else {}
     replies = Instructions(model, text, judge.chat)
-    if (study := resume) is None:
-        find = partial(dim, statements=effort.dim_statements, shortlist=effort.shortlist, seed=seed)
-        direction = find(model, train, judge=judge, calibrate=calibrate, text=replies)
-        settings = {"sizes": sizes, "calibrate": calibrate, "text": replies.name, "audit": audit}
-        record = provenance(model, statements, **settings, seed=seed, **asdict(effort))
-        checkpoint(study := ConeStudy(judging.judge(model, test, direction.judge), direction, record))
-    direction, baseline = study.direction, study.baseline
-    training = judging.judge(model, train.sample(effort.recipe.statement_pool, seed), baseline.judge)
+    # One pass over each half gives its answers and its activations, to DIM, the fits and the picture.
+    sample, pool = (train.sample(n, seed) for n in (effort.dim_statements, effort.recipe.statement_pool))
+    layers = range(0 if resume else model.cfg.n_layers)
+    read, stream = judging.judge_and_read(model, max(sample, pool, key=len), judge, layers, calibrate)
+    if resume is None:
+        direction = choose_direction(model, train, read, stream, calibrate, effort.shortlist, replies, seed)
+    else:
+        direction = resume.direction
+    training = replace(read, answers=read.answers[read.answers["id"].isin(pool.ids)].reset_index(drop=True))
+    baseline, stream = judging.judge_and_read(model, test, direction.judge, [direction.addition().layer])
+    settings = {"sizes": sizes, "calibrate": calibrate, "text": replies.name, "audit": audit}
+    record = provenance(model, statements, **settings, seed=seed, **asdict(effort))
+    checkpoint(study := resume or ConeStudy(baseline, direction, record))
 
     fit = partial(fit_cone, model, direction=direction, text=replies, recipe=effort.recipe, seed=seed)
     screen = partial(kl_filter, text=replies, samples=effort.samples, screened=effort.screened, seed=seed)
@@ -206,7 +211,10 @@ def cone_study(
         checkpoint(study := replace(study, switchings=[*study.switchings, measure(model, baseline, cone)]))
     if study.rays.empty:
         largest = study.switchings[len(sizes) - 1], study.cone(sizes[-1])
-        points, rays = places(model, *largest, direction, effort.samples, seed)
+        # The test statements may share fewer closing tokens than the training ones, and then it was not read.
+        x = stream.get((direction.addition().layer, direction.position))
+        x = stream_at(model, baseline, direction) if x is None else x
+        points, rays = places(x, *largest, direction, effort.samples, seed)
         study = replace(study, projection=points, rays=rays)
         with suppress(NotApplicable):
             study = _with_dimensions(model, study, training, replies, effort, seed)
@@ -243,11 +251,10 @@ def _with_dimensions(
     """With the study's own cones, which are not fitted or measured again."""
     rows = zip(study.methods, study.cones, study.switchings, strict=True)
     cones = [(cone, result) for method, cone, result in rows if method == CONE]
-    common: dict[str, Any] = {"judge": training.judge, "statements": effort.dim_statements, "seed": seed}
+    common: dict[str, Any] = {"judge": training.judge, "seed": seed}
     rank, test = min(cones[-1][0].size, HIGHEST_RANK), study.baseline.statements
-    found = dimensions(
-        model, training.statements, test, rank=rank, cones=cones, steps=effort.recipe.steps, **common
-    )
+    steps = max(1, effort.recipe.steps // 2)  # a subspace starts at the mean differences, a cone at random
+    found = dimensions(model, training.statements, test, rank=rank, cones=cones, steps=steps, **common)
     count = min(effort.screened, INSTRUCTIONS)
     eraser = fit_eraser(model, training, layer=found.layer, text=text, instructions=count, **common)
     return replace(study, dimensions=found, eraser=eraser)

@@ -46,17 +46,22 @@ def cone_picture(
     result = switching(
         model, test, cone, judge=judge, samples=samples, addition=False, controls=False, seed=seed
     )
-    return plots.cone(*places(model, result, cone, direction, samples, seed))
+    x = stream_at(model, result.baseline, direction)
+    return plots.cone(*places(x, result, cone, direction, samples, seed))
 
 
 def places(
-    model: Model, result: Switching, cone: Cone, direction: Direction, samples: int, seed: int
+    x: Float[Tensor, "statement d_model"],
+    result: Switching,
+    cone: Cone,
+    direction: Direction,
+    samples: int,
+    seed: int,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The tables of `plots.cone`, from the cone's `switching` with those `samples` and that `seed`.
+    """The tables of `plots.cone`, from the residuals of what `switching` measured with `samples` and `seed`.
 
     Statements are measured from the false ones' mean, where DIM starts. The rays have length 1.
     """
-    x = stream_at(model, result.baseline, direction)
     r, answers = direction.vector.detach().cpu().float(), result.baseline.answers
     axes = cone.basis[:3]
     if cone.size == 1:
