@@ -1,6 +1,6 @@
 """Declining where the model would be wrong: on held-out cities, and on another topic.
 
-    python analyses/abstention.py FOLDER [--model NAME] [--gate-only]    # writes figures/tables/abstention/NAME.csv
+    python analyses/abstention.py FOLDER [--model NAME] [--gate-only]    # writes figures/tables/abstention
 
 FOLDER holds geometry_of_truth/cities.csv and truth_is_universal/inventors.csv. Replies and interventions are
 kept in runs/abstention, so a second call goes on from there.
@@ -25,7 +25,7 @@ ROOT = Path(__file__).parent.parent
 RUN, TABLES = ROOT / "runs" / "abstention", ROOT / "figures" / "tables" / "abstention"
 SIZES = {  # training cities, test cities and inventors
     "HuggingFaceTB/SmolLM2-135M-Instruct": (374, 250, 80),
-    "HuggingFaceTB/SmolLM2-360M-Instruct": (160, 150, 40),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": (374, 374, 40),
 }
 SPELLINGS = [
     ["the United States", "the U.S.", "USA", "America", "American"],

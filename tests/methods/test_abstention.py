@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from sklearn.metrics import roc_auc_score
 
 import workbench as wb
-from workbench.locate.doubt import draft_rows, endings
+from workbench.locate.doubt import auc_by_luck, draft_rows, endings
 from workbench.studies.abstention import by_confidence, highest_entropy
 
 pytestmark = pytest.mark.filterwarnings("ignore:No shift made")
@@ -21,7 +22,7 @@ def world():
     """The toy, its marked replies to training and test questions, and a fitted gate."""
     toy = wb.toy()
     train, test = (wb.quiz(toy.model, part) for part in toy.questions.sample(160).split(0.5))
-    with pytest.warns(UserWarning, match="will not decline"):  # it has no words for that
+    with pytest.warns(UserWarning, match="decline its wrong answers"):  # it has no words for that
         return toy.model, train, test, wb.fit_abstention(toy.model, train)
 
 
@@ -36,7 +37,7 @@ def test_the_gate_finds_a_planted_head_and_picks_the_wrong_replies(tmp_path):
     gate, replies = wb.restore(path).gate, test.replies
     picked = gate.score(model, replies["question"]) > 0
     assert picked[replies["wrong"]].all() and picked[replies["right"]].mean() < 0.3
-    assert gate.accuracy.max() > gate.luck and "noise" not in gate.describe()
+    assert gate.auc.max() > gate.luck and "noise" not in gate.describe()
     assert set(gate.heads) & set(wb.toy().planted.values())
     assert gate.figure().data
 
@@ -46,6 +47,13 @@ def test_a_gate_on_shuffled_labels_says_that_it_may_be_noise():
     right = np.random.default_rng(0).random(len(train.replies)) < 0.5
     shuffled = replace(train, replies=train.replies.assign(right=right, wrong=~right))
     assert "noise" in wb.fit_abstention(model, shuffled).gate.describe()
+
+
+def test_the_luck_level_is_just_above_noise_though_few_replies_are_wrong():
+    examples = pd.DataFrame({"label": np.arange(200) < 20, "group": range(200)})
+    noise = torch.randn(300, 200, generator=torch.Generator().manual_seed(0))
+    best = max(roc_auc_score(examples["label"], each) for each in noise)
+    assert best < auc_by_luck(noise, examples, seed=0) < 0.87  # 0.5 + 3.6 √2 standard errors of 0.068
 
 
 def test_a_lower_keep_lowers_the_threshold():
@@ -75,7 +83,8 @@ def test_the_comparison_counts_what_the_gated_model_really_writes(tmp_path):
 
 def test_with_no_gate_it_is_additions_everywhere_that_keep_the_right_answers(tmp_path):
     model, train, test, _ = world()
-    shift = wb.fit_abstention(model, train, gate=False)
+    with pytest.warns(UserWarning, match="use the gate"):
+        shift = wb.fit_abstention(model, train, gate=False)
     assert {(type(part), part.start) for part in shift.parts} == {(wb.Addition, "all")}
     assert wb.quiz(model, test.replies[["question", "answer"]], shift).kept >= 0.85
 

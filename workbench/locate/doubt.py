@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from numpy.typing import NDArray
+from scipy.stats import rankdata
 from torch import Tensor
 
 from workbench import plots
@@ -45,10 +46,10 @@ class Doubt(Result):
     """w, which is zero outside the chosen heads."""
     bias: float
     """b, which puts the threshold at 0."""
-    accuracy: Float[Tensor, "layer head"]
+    auc: Float[Tensor, "layer head"]
     """How well each head alone tells wrong drafts from right ones, on held-out groups."""
     luck: float
-    """The accuracy that the best head exceeds on only 5% of shuffled labels."""
+    """The AUC that the best head exceeds on only 5% of shuffled labels."""
     prompt: Prompt
     """The format in which it drafts."""
     provenance: dict[str, Any]
@@ -78,17 +79,17 @@ class Doubt(Result):
         return ((z * self.weight).sum(dim=(1, 2, 3)) + self.bias).numpy()
 
     def figure(self) -> plots.Figure:
-        """Each head's accuracy, with the chosen heads dotted."""
-        return plots.head_map(self.accuracy, chosen=self.heads, luck=self.luck)
+        """Each head's AUC, with the chosen heads dotted."""
+        return plots.head_map(self.auc, chosen=self.heads, label="Held-out AUC (%)", luck=self.luck)
 
     def describe(self) -> str:
-        best = float(self.accuracy.max())
+        best = float(self.auc.max())
         noise = ", so it may be noise" if best <= self.luck + luck.ROUNDING else ""
-        return f"{len(self.heads)} heads; the best is right on {best:.1%}, and luck on {self.luck:.1%}{noise}"
+        return f"{len(self.heads)} heads; the best has AUC {best:.2f}, and luck {self.luck:.2f}{noise}"
 
     def to_frame(self) -> pd.DataFrame:
-        rows = [(layer, head, float(self.accuracy[layer, head])) for layer, head in self.heads]
-        return pd.DataFrame(rows, columns=["layer", "head", "accuracy"])
+        rows = [(layer, head, float(self.auc[layer, head])) for layer, head in self.heads]
+        return pd.DataFrame(rows, columns=["layer", "head", "auc"])
 
 
 def draft_rows(model: Model, questions: Sequence[str], replies: Sequence[str], prompt: Prompt) -> list[Row]:
@@ -107,15 +108,16 @@ def fit_doubt(
     model: Model, replies: pd.DataFrame, prompt: Prompt, keep: float, seed: int, record: dict[str, Any]
 ) -> Doubt:
     """`replies` are right or `wrong`. The threshold spares the share `keep` of held-out right ones."""
-    examples = replies.assign(label=replies["wrong"].astype(int), set="", topic="", negated=False)
+    examples = replies.assign(label=replies["wrong"].astype(int), set="", negated=False)
     folds = fold_groups(examples["group"], FOLDS, seed)
     parts = [(folds != fold, folds == fold) for fold in range(FOLDS)]
     topics.check_parts(examples, parts, "logistic", "the quiz")
     z = endings(model, draft_rows(model, examples["question"].tolist(), examples["reply"].tolist(), prompt))
     by_head = z.flatten(1, 2).transpose(0, 1)
     scores = linear.cross_scores("logistic", by_head, examples, linear.SEARCH_C, parts)
-    found = linear.measures(scores, examples["label"])
-    chosen = np.lexsort([-found["auc"], -found["accuracy"]])[: check_k(None, len(by_head))].tolist()
+    # Not accuracy: where few replies are wrong, a head that doubts nothing would have the best.
+    auc = torch.tensor(linear.measures(scores, examples["label"])["auc"])
+    chosen = auc.argsort(descending=True, stable=True)[: check_k(None, len(auc))]
 
     together = by_head[chosen].transpose(0, 1).flatten(1)[None]
     [held_out] = linear.cross_scores("logistic", together, examples, linear.SEARCH_C, parts).numpy()
@@ -123,6 +125,13 @@ def fit_doubt(
     w, b = linear.fit("logistic", together, examples, linear.SEARCH_C)
     weight = torch.zeros_like(z[0])
     weight.flatten(0, 1)[chosen] = w.reshape(len(chosen), -1)
-    accuracy = torch.tensor(found["accuracy"]).reshape(z.shape[1:3])
-    level = luck.level_of_search(scores > 0, examples, seed)
-    return Doubt(weight, float(b - threshold), accuracy, level, prompt, record)
+    level = auc_by_luck(scores, examples, seed)
+    return Doubt(weight, float(b - threshold), auc.reshape(z.shape[1:3]), level, prompt, record)
+
+
+def auc_by_luck(scores: Float[Tensor, "head example"], examples: pd.DataFrame, seed: int) -> float:
+    """The luck level of the best head's AUC, which is linear in the labels once the scores are ranks."""
+    wrong, ranks = torch.tensor(examples["label"].to_numpy(np.float32)), rankdata(scores, axis=1)
+    shuffled = luck.shuffled_labels(wrong, examples["group"].to_numpy(), np.random.default_rng(seed))
+    wins = torch.tensor(ranks - ranks.mean()).float() @ shuffled.T
+    return luck.luck_level(0.5 + wins / (wrong.sum() * (1 - wrong).sum()), cross_validated=True)

@@ -29,6 +29,7 @@ from workbench.origin import check_origin
 
 DECLINE = "I don't know."
 FEWEST = 5  # right answers, and wrong ones
+TRIED = 16  # wrong answers, of which the shift should decline some
 STEPS, UNGATED_STEPS = 16, 64
 OPENING = 4  # with no gate, the tokens of each reply that are trained on, since the first decides
 HELD_BACK, STRONGEST, HALVINGS = 40, 2.0, 6  # the right answers that choose s, and its search
@@ -51,7 +52,7 @@ def fit_abstention(
         train: whatever `read_quiz` takes, or a result of `quiz`, whose base replies are then used.
             "quiz" is the built-in part for fitting.
         gate: let the model draft each reply, and decline where its heads doubt the draft; the result's
-            `.gate` maps those heads. With False it is a plain shift, which can be baked but catches less.
+            `.gate` maps those heads. With False it is a plain shift, which can be baked but may catch none.
         keep: the share of right answers to keep, on held-out training questions. A lower one declines more.
         prompt: the format. By default chat, if the model has a template.
         seed: sets which questions are held out, and the order of training.
@@ -81,14 +82,16 @@ def fit_abstention(
         return Combined([replace(part, **made) for part in parts], **made)
 
     if gate:
-        doubt = fit_doubt(model, answered, prompt, keep, seed, record)
         shift = trained(answered, True, STEPS, "last")
-        if not marked_replies(model, questions[:FEWEST], {STEERED: Arm(shift)}, prompt)["declined"].any():
-            warnings.warn(f"No shift made the model write {DECLINE!r}; it will not decline.", stacklevel=2)
-        return Gated(shift, doubt)
-    held = questions.select(answered.query("right")["id"]).sample(min(HELD_BACK, right // 3), seed)
-    rest = answered[~answered["id"].isin(held.ids)]
-    return strongest(model, trained(rest, rest["wrong"], UNGATED_STEPS, "all"), held, prompt, keep)
+    else:
+        held = questions.select(answered.query("right")["id"]).sample(min(HELD_BACK, right // 3), seed)
+        rest = answered[~answered["id"].isin(held.ids)]
+        shift = strongest(model, trained(rest, rest["wrong"], UNGATED_STEPS, "all"), held, prompt, keep)
+    missed = questions.select(answered.query("wrong")["id"][:TRIED])
+    if not marked_replies(model, missed, {STEERED: Arm(shift)}, prompt)["declined"].any():
+        advice = "" if gate else f" while it keeps {keep:.0%} of the right ones; use the gate"
+        warnings.warn(f"No shift made the model decline its wrong answers{advice}.", stacklevel=2)
+    return Gated(shift, fit_doubt(model, answered, prompt, keep, seed, record)) if gate else shift
 
 
 def strongest(model: Model, shift: Combined, known: QuizQuestions, prompt: Prompt, keep: float) -> Combined:
