@@ -29,7 +29,9 @@ def test_a_product_is_right_to_its_dtypes_last_place(dtype, rtol, with_bias):
     torch.testing.assert_close(found.double(), exact, rtol=rtol, atol=1e-4)
 
 
-def test_gradients_pass_through_frozen_weights():
-    x, weight, bias = operands(torch.float32)
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 1e-4), (torch.bfloat16, 2**-8)])
+def test_gradients_pass_through_frozen_weights(dtype, rtol):
+    x, weight, bias = operands(dtype)
     matmul.linear(x.requires_grad_(), weight, bias).sum().backward()
-    torch.testing.assert_close(x.grad, weight.sum(dim=0).expand_as(x), rtol=1e-4, atol=1e-3)
+    exact = weight.double().sum(dim=0).expand_as(x)
+    torch.testing.assert_close(x.grad.double(), exact, rtol=rtol, atol=1e-3)

@@ -33,10 +33,16 @@ def linear(x: Tensor, weight: Float[Tensor, "d_out d_in"], bias: Tensor | None =
         return F.linear(x, weight, bias)
     rows = x.shape[:-1].numel()
     if PREFERS_ONEDNN and x.dtype == torch.float32 and x.shape[-1] >= MIN_WIDTH and rows >= MIN_ROWS:
-        return _FrozenLinear.apply(x, weight, bias) if x.requires_grad else _onednn(x, weight, bias)
-    if not EMULATES_BFLOAT16 or x.dtype != torch.bfloat16 or rows < MIN_WIDENED_ROWS or x.requires_grad:
+        kernel = _onednn
+    elif EMULATES_BFLOAT16 and x.dtype == torch.bfloat16 and (rows >= MIN_WIDENED_ROWS or x.requires_grad):
+        kernel = _widened
+    else:
         return F.linear(x, weight, bias)
-    # Sum in float32 and round once, as bfloat16 hardware does. A backward pass would keep every copy.
+    return _FrozenLinear.apply(kernel, x, weight, bias) if x.requires_grad else kernel(x, weight, bias)
+
+
+def _widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Sum in float32 and round once, as bfloat16 hardware does."""
     wide, result = x.float(), x.new_empty(*x.shape[:-1], len(weight))
     for first in range(0, len(weight), WIDENED_AT_ONCE):
         part = slice(first, first + WIDENED_AT_ONCE)
@@ -51,14 +57,17 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _FrozenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(weight)
-        return _onednn(x, weight, bias)
+    """The same kernel in both directions. Only the weight is kept between them, and no copy of it."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _onednn(gradient, ctx.saved_tensors[0].T, None), None, None
+    def forward(ctx: Any, kernel: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.kernel = kernel
+        ctx.save_for_backward(weight)
+        return kernel(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None, None]:
+        return None, ctx.kernel(gradient, ctx.saved_tensors[0].T, None), None, None
 
 
 class _Routed(TorchFunctionMode):
