@@ -14,18 +14,23 @@ nav:
       - models.md
       - data.md
       - locating.md
+      - circuits.md
       - detecting.md
+      - quiz.md
       - truthfulness.md
       - notebooks.md
       - figures.md
+      - gallery.md
       - shipping.md
       - scale.md
       - adding-a-method.md
   - Methods:
       - methods.md
       - cones.md
+      - dimensions.md
       - learned-shift.md
       - imitate.md
+      - abstention.md
       - statistics.md
       - passes.md
   - Reference:
@@ -36,9 +41,13 @@ nav:
       - findings/nl-iti.md
       - findings/learned-shift.md
       - findings/imitate.md
+      - findings/abstention.md
       - findings/cones.md
+      - findings/dimensions.md
       - findings/detectors.md
       - findings/locating.md
+      - findings/circuits.md
+      - findings/truth-circuit.md
       - findings/judge.md
       - findings/concepts.md
       - findings/speed.md

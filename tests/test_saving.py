@@ -35,7 +35,7 @@ def test_a_released_file_opens_whole_and_shows_itself(path, tmp_path):
     assert type(thing).__name__ == path.stem
     if path.stem != "Prompt":
         assert len(thing if path.stem == "Sweep" else thing.to_frame())
-        assert ("<span" if path.stem == "TokenScores" else "<table") in thing._repr_html_()
+        assert ("<span" if path.stem in ("TokenScores", "Attention") else "<table") in thing._repr_html_()
         assert "tensor(" not in repr(thing) + thing._repr_html_()
     wb.save(thing, tmp_path / "again")
     (old, old_tensors), (new, new_tensors) = store.read(path), store.read(tmp_path / "again")

@@ -40,8 +40,8 @@ def outline(value):
 
 def plain(value, values=True):
     """`value` as JSON. A result gives every attribute that it had in the release."""
-    kind = type(value).__name__
-    if kind in recorded("surface")["attributes"]:
+    kinds = [each.__name__ for each in type(value).__mro__]
+    if kind := next((each for each in kinds if each in recorded("surface")["attributes"]), None):
         found = {name: getattr(value, name) for name in recorded("surface")["attributes"][kind]}
         found = {name: words(each) if name == "verdict" else each for name, each in found.items()}
         if "provenance" in found:  # the manual promises a record, and not its keys

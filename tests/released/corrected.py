@@ -53,4 +53,23 @@ CORRECTED = {
     "A sample's first tokens depended on max_new_tokens; those at the default of 32 are kept": [
         "writing/sampled[1]"
     ],
+    "Imitation that also acts on the prompt loses more answers": ["free_text/imitated[0]"],
+    "An appraisal claimed success where the answers were lost, and checked only six questions": [
+        "free_text/appraised[0]/table/correct",
+        "free_text/appraised[0]/to_frame()/correct",
+        "free_text/appraised[0]/verdict",
+        "free_text/appraised[0]/describe()",
+    ],
+    "A column was labelled by the first pair's token alone": ["locating/patched[4]"],
+    "One gradient misjudges the patches that saturate": [
+        "locating/by gradient[0]/values",
+        "locating/rebuilt/values",
+    ],
+    "A LaTeX table had hyphens for minus signs, and an interval's ends as columns": [
+        "imports/tables[2]",
+        "imports/exported",
+    ],
 }
+
+# Defaults that changed with those, each with its step in the changelog.
+DEFAULTS = ["explore.: alpha was 2.0", "imitate.: steps was 32", "imitate.: strengths was (1.0, 1.15)"]

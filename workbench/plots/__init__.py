@@ -35,6 +35,7 @@ from workbench.plots.heads import (
     probe_against_causal,
 )
 from workbench.plots.latex import Latex, to_latex
+from workbench.plots.reading import unit_map
 from workbench.plots.series import curves, histograms
 from workbench.plots.steering import (
     dose_curves,
