@@ -22,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 CODE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LESSONS = sorted((ROOT / "analyses").glob("*.ipynb"))
-# These pages read files of their own, so test_guide.py and tests/data run their code. The site runs the gallery.
+# test_guide.py and tests/data run the pages that read files of their own, and the site runs the gallery.
 RUN_ELSEWHERE = {"own-concept.md", "data.md", "gallery.md"}
 TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content }}\n{% endfor %}Answer:"
 # What a page's code finds on the toy, in terms of its own variables.
