@@ -83,7 +83,7 @@ def greater_than() -> None:
 
 
 def smollm() -> None:
-    true, false, answers = wb.ioi_pairs(PAIRS)
+    true, false, answers = wb.ioi_pairs(PAIRS // 2)
     publish("ioi_smollm", wb.circuit(wb.load(SMOLLM), true, false, answers=answers))
 
 

@@ -318,6 +318,7 @@ def test_gpt2_has_the_published_inhibition_heads_and_a_fast_map_that_is_right():
     model, (true, false, answers) = wb.load("openai-community/gpt2"), wb.ioi_pairs(6, swap=True)
     movers = {"to": [(9, 9), (9, 6), (10, 0)], "via": "q", "position": -1}
     found = wb.patch(model, true, false, answers=answers, site="heads", **movers)
-    assert set(found.top(4)) == {(7, 3), (7, 9), (8, 6), (8, 10)}
+    strongest = found.to_frame().nlargest(4, "effect")[["layer", "head"]].to_numpy().tolist()
+    assert sorted(strongest) == [[7, 3], [7, 9], [8, 6], [8, 10]]
     fast, exact = (wb.patch(model, true, false, answers=answers, exact=each).effect for each in (False, True))
     assert (fast - exact).abs().max() < 0.05 and fast[:4].sum(dim=1).min() > 0.95
