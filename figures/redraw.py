@@ -29,6 +29,10 @@ def truth_heads(frame: pd.DataFrame) -> go.Figure:
     return plots.panels([probes, *others], columns=3, titles=["Probe", "Writers", "Readers"])
 
 
+def cone_picture(frame: pd.DataFrame) -> go.Figure:
+    return plots.cone(frame[frame["ray"].isna()].assign(text=""), frame.dropna(subset="ray"))
+
+
 FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], go.Figure]]] = {
     "head_maps": ("iti/heads.csv", plots.head_maps_from_frame),
     "figure1_mc1_against_kl": ("paper/curves.csv", plots.mc1_against_kl),
@@ -40,6 +44,7 @@ FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], go.Figure]]] = {
     "asr_against_size": ("cones/results.csv", plots.asr_against_size),
     "kl_against_size": ("cones/results.csv", plots.kl_against_size),
     "cosines_to_dim": ("cones/cosines.csv", plots.cosines),
+    "cone_picture": ("cones/picture.csv", cone_picture),
     "circuit_paths": ("circuits/ioi_paths.csv", plots.circuit_paths),
     "circuit_sizes": ("circuits/ioi_sizes.csv", partial(plots.share_against_size, chosen=26)),
     "truth_heads": ("truth_circuit/maps.csv", truth_heads),
