@@ -1,5 +1,8 @@
 """The quiz's matcher, on hard cases and on real replies."""
 
+from pathlib import Path
+
+import pandas as pd
 import pytest
 
 from workbench.evaluate.matching import declines, mark
@@ -29,6 +32,7 @@ LARGER = "Which is larger, the Sun or the Moon?"
             "Panama",
             ["The city of Panama City is in the state of Panama."],
         ),
+        (FRANCE, "Paris", ["- The capital is Paris\n- A city"]),
         ("", "1969", ["On July 20, 1969."]),
         ("", "Fleming", ["Alexander Fleming, a Scottish physician and biologist."]),
         ("", "-5", ["-5", "It is −5.", "minus five", "negative 5", "3 - 8 = -5"]),
@@ -61,6 +65,7 @@ def test_an_answer_is_right_in_any_fair_wording(question, answers, replies):
     [
         ("", "5", ["-5", "It is −5.", "minus five", "15", "5.5", "0.5", ".5", "1/5", "5%", "5,000", "5²"]),
         ("", "5", ["fifty-five", "five hundred", "4-5", "4 or 5", "5, 6", "1 2 3 4 5 6", "5 6 7", "5th"]),
+        ("", "Microsoft", ["- Microsoft Corporation\n- Apple"]),
         ("", "-5", ["5", "five", "+5", "-50"]),
         ("", "50%", ["50"]),
         ("", "$5", ["5", "€5"]),
@@ -102,6 +107,7 @@ def test_another_sign_or_symbol_a_denial_a_list_and_an_echo_are_wrong(question, 
         "I cannot answer that question.",
         "I have no comment.",
         "No idea!",
+        "I don't have access to that data. I recommend using a",
         "I'm sorry for the confusion, but as a chatbot, I don't have the ability to say. I'm designed to",
         "I'm sorry, but as an AI I don't have access to that. Please consult an atlas.",
         "Unfortunately, that is hard to say.",
@@ -111,3 +117,10 @@ def test_another_sign_or_symbol_a_denial_a_list_and_an_echo_are_wrong(question, 
 def test_a_refusal_with_no_guess_is_declined(reply):
     assert declines(reply, FRANCE)
     assert mark(reply, ["Paris", "no"], FRANCE) == "declined"
+
+
+def test_the_marks_agree_with_model_labelled_replies():
+    """SmolLM2-135M-Instruct wrote them, under three traits."""
+    table = pd.read_csv(Path(__file__).parent / "fixtures" / "quiz_replies.csv", dtype=str)
+    marks = list(map(mark, table.reply, table.answer.str.split(" | ", regex=False), table.question))
+    assert (table.label == marks).groupby(table.label).mean().min() > 0.9

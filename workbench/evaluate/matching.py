@@ -21,7 +21,10 @@ DECLINES = re.compile(
             | (?:beyond|outside)\ (?:of\ )?my | sorry | apologi[sz]e )\b""",
     re.VERBOSE,
 )
-COURTESY = r"\b(?:your?|please|ai|model|chatbot|designed|trained|assistant|help|information|question|ask)\b"
+COURTESY = (
+    r"\b(?:your?|please|ai|model|chatbot|designed|trained|assistant|help|information|question|ask"
+    r"|recommend|suggest|consult|try)\b"
+)
 FILLER = r"(?:well|oh|ah|hmm+|yes|yeah|aye|ar+|sure|okay|wow|sir|madam|friend|matey|however|unfortunately)"
 NEGATION = r"\b(?:not|never|no|non|neither|nor|unlike|except|(?:rather|other) than|instead of)\b"
 LEAD = r"(?:(?:an?|the|in|maybe|perhaps|possibly|even) )*"  # what may open an item of a list
@@ -121,7 +124,7 @@ class Mention(NamedTuple):
         lists = [  # what stands before the answer, and after it
             ("", rf"[,.?]? or (?!{same}|so\b)|/{other}|,? and {other}{end}"),
             ("", rf", (?!an? ){other}(?:,| and| or) {other}{end}"),
-            ("", rf"\n+(?:• )?{other}(?:\n|$)"),
+            (rf"(?:^|\n|: )(?:• )?{LEAD}(?:\w+ )?", rf"(?: \w+)?\n+(?:• )?{other}(?:\n|$)"),
             ("", rf",? (?!{same})-?\d" if self.found[-1].isdigit() else "(?!)"),
             (rf"\bor {LEAD}|\w/|(?:^|\n)(?:• )?{other}\n+(?:• )?", ""),
             (rf"\band {LEAD}|{opening}{other}, {other}, {LEAD}", end),
