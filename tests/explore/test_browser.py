@@ -289,8 +289,6 @@ def test_the_copied_code_runs_in_its_lesson_and_a_restart_is_announced(path, ope
     last = next(at for at, cell in enumerate(cells) if "wb.explore(" in cell.source)
     page, _ = open_notebook(path.name, [*cells[: last + 1], nbformat.v4.new_code_cell()])
     for number in range(last + 1):
-        # Anywidget gives up after three seconds, which a busy browser may spend on the figures above.
-        page.evaluate("new Promise(done => requestIdleCallback(() => done()))")
         run_cell(page, number)
     view = wait_for_widget(page)
     ask(view, "Q: What colour is the frog?\nA:")
