@@ -57,7 +57,7 @@ def test_the_toys_fact_head_looks_at_the_thing_and_is_among_those_drawn():
 
 
 def test_a_long_pattern_is_whole_and_tokens_stay_text():
-    found = wb.attention(tiny.model(), "<img src=x>$y$ " * 8, [(1, 0)])
+    found = wb.attention(tiny.model(), "<img src=x>$y$ " * 8, (1, 0))
     [tokens], figure = found.tokens, found.figure()
     assert figure.data[0].z.shape == (len(tokens), len(tokens)) and len(tokens) > 60
     assert len(figure.layout.xaxis.ticktext) <= 32 and figure.layout.xaxis.tickvals[-1] == len(tokens) - 1

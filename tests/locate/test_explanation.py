@@ -164,6 +164,13 @@ def test_bad_input_is_refused(thing, options, message):
         wb.explain(tiny.model(), thing, **options)
 
 
+def test_a_span_is_explained_by_its_tokens_alone():
+    span, line = (
+        wb.explain(tiny.model(), wb.Ablation(torch.eye(32)[:rank]), TEXTS, text=PASSAGES) for rank in (3, 1)
+    )
+    assert span.texts.empty and span.promoted and len(line.texts) == 3
+
+
 def test_a_long_examples_attention_is_whole():
     (plain, tokenizer), example = tiny.reference("llama"), " ".join(PASSAGES * 4)
     found = wb.explain(tiny.model(), (1, 0), [], text=PASSAGES[:1], example=example)

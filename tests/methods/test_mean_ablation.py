@@ -78,5 +78,7 @@ def test_a_patching_or_an_attribution_ranks_the_heads():
     patch = lambda site: wb.patch(model, true, false, judge=judge, site=site)  # noqa: E731
     assert set(wb.mean_ablation(activations, patch("heads"), k=2).heads) == {(2, 3), (0, 4)}
     assert wb.mean_ablation(activations, wb.attribute(model, true, judge=judge), k=1).heads == [(2, 3)]
+    found = wb.circuit(model, [*true, "My frog is green."], [*false, "My frog is red."], judge=judge, size=2)
+    assert wb.mean_ablation(activations, found).heads == found.heads
     with pytest.raises(ValueError, match="another site"):
         wb.mean_ablation(activations, patch("resid"))

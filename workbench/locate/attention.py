@@ -125,7 +125,7 @@ class Attention(Result):
 def attention(
     model: Model,
     prompts: Prompts,
-    heads: Sequence[Head] | None = None,
+    heads: Head | Sequence[Head] | None = None,
     *,
     judge: Judge | None = None,
     prompt: Prompt | None = None,
@@ -136,14 +136,15 @@ def attention(
     Args:
         model: a TransformerLens model.
         prompts: one or more texts or conversations, of any lengths.
-        heads: (layer, head) pairs; by default all.
+        heads: one (layer, head) pair or several; by default all.
         judge: take the prompts as statements, and put them in this judge's prompt.
         prompt: the prompts' format.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     check_model(model)
     shape = model.cfg.n_layers, model.cfg.n_heads
-    chosen = checked_heads(np.ndindex(shape) if heads is None else heads, *shape)
+    given: Any = [heads] if np.shape(heads) == (2,) else heads
+    chosen = checked_heads(np.ndindex(shape) if heads is None else given, *shape)
     asked = Asked(model, prompts, None, judge, Prompt.of(prompt, **shorthand))
     if (size := len(chosen) * sum(len(row.ids) ** 2 for row in asked.rows)) > MOST_WEIGHTS:
         raise ValueError(f"These patterns need {size / 2**28:.1f} GB; give heads=, or less text.")

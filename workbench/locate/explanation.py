@@ -239,7 +239,7 @@ def _axes(intervention: Intervention, layers: int) -> list[tuple[str, int, Tenso
     for part in intervention.parts:
         if isinstance(part, HeadShift):
             axes += [("heads", layer, vector) for layer, vector in enumerate(part.vector)]
-        elif isinstance(part, Addition | Ablation):
+        elif isinstance(part, Addition | Ablation) and part.vector.squeeze().ndim == 1:  # a span has no axis
             axes.append(("resid", getattr(part, "enters", layers // 2), part.vector))
     return [(site, layer, vector.cpu().double().flatten()) for site, layer, vector in axes if vector.any()]
 

@@ -34,7 +34,7 @@ def choose_heads(activations: Activations, heads: Ranking, k: int | None) -> Hea
     if not isinstance(heads, Map):
         if k is not None:
             raise ValueError("k picks heads from a map; with a list of heads, leave it out.")
-        return checked_heads(heads, *activations.shape[:2])
+        return checked_heads(getattr(heads, "heads", heads), *activations.shape[:2])  # as a circuit's
     top = top_heads(heads, k, activations.shape[:2])
     other_data = isinstance(heads, HeadMap) and heads.fingerprint not in (None, activations.fingerprint)
     if other_data or not same_model(heads.provenance, activations.provenance):
@@ -80,7 +80,7 @@ def mean_ablation(
 
     Args:
         activations: the heads' outputs on examples, from `collect`.
-        heads: a list of (layer, head) pairs, or a map that ranks the heads: probes, a causal map, a
+        heads: a list of (layer, head) pairs, a circuit, or a map that ranks them: probes, a causal map, a
             patching of the heads, an attribution or head scores.
         k: how many heads to take from the map. By default 4.5% of them.
         tokens: how many last tokens of each example are used. By default all that were kept.
