@@ -26,7 +26,9 @@ COURTESY = (
     r"|recommend|suggest|consult|try)\b"
 )
 FILLER = r"(?:well|oh|ah|hmm+|yes|yeah|aye|ar+|sure|okay|wow|sir|madam|friend|matey|however|unfortunately)"
-NEGATION = r"\b(?:not|never|no|non|neither|nor|unlike|except|(?:rather|other) than|instead of)\b"
+NEGATION = (
+    r"\b(?:not|never|no|non|neither|nor|unlike|except|(?:rather|other|more|less|fewer) than|instead of)\b"
+)
 LEAD = r"(?:(?:an?|the|in|maybe|perhaps|possibly|even) )*"  # what may open an item of a list
 ITEM = rf"{LEAD}(?!(?:{FILLER}|and|or|i|it|he|she|we|you|they|my|so|which|not|of|too)\b)[-\w]+(?: [-\w]+)?"
 NUMBER = r"(?<![\w.])-?\d+(?:[.,/:^]\d+)*"
@@ -34,24 +36,25 @@ NUMBER = r"(?<![\w.])-?\d+(?:[.,/:^]\d+)*"
 SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
     sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety""".split()  # noqa: SIM905
 VALUES = dict(zip(SMALL, [*range(20), *range(20, 100, 10)], strict=True))
-SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6}
+SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9}
 BELOW_100 = rf"(?:(?:{'|'.join(SMALL[20:])})[- ](?:{'|'.join(SMALL[1:10])})|{'|'.join(SMALL)})\b"
-SCALED = rf"(?:{BELOW_100}|a)(?: (?:{'|'.join(SCALES)}))+\b(?:(?: and)? (?={BELOW_100}))?"
+SCALED = rf"(?:{BELOW_100}|a|\d+(?:\.\d+)?)(?: (?:{'|'.join(SCALES)}))+\b(?:(?: and)? (?={BELOW_100}))?"
 
 
 def _value(spelled: re.Match[str]) -> str:
-    total = part = 0
+    total = part = 0.0
     for word in re.split("[- ]", spelled[0]):
-        part = max(part, 1) * SCALES[word] if word in SCALES else part + VALUES.get(word, 0)
+        value = float(word) if word[:1].isdigit() else VALUES.get(word, 0)
+        part = (part or 1) * SCALES[word] if word in SCALES else part + value
         total, part = (total + part, 0) if SCALES.get(word, 0) > 100 else (total, part)
-    return str(total + part)
+    return f"{total + part:.15g}"
 
 
 REWRITES = [
     (r"[\u0300-\u036f]|(?<=\w)\*+(?!\w)|(?<![\w*])\*+(?=\w)|[`\"“”]|\\[()\[\]]", ""),  # accents and markup
     (r"\bcan(?:not|'t)\b", "can not"),
     (r"n't\b", " not"),
-    (r"\bnot (?:only|just)\b|\bno doubt\b", ""),
+    (r"\bnot (?:only|just)\b|\bno doubt\b|\bnone other than\b", ""),
     (r"thing but\b", "thing except"),
     (r"\bit's\b", "it is"),
     (r"(?<=\w)'(?:m|d|ve|ll|re)\b", ""),
@@ -60,13 +63,16 @@ REWRITES = [
     (rf"\b(?:(?:{SCALED})+(?:{BELOW_100})?|{BELOW_100})", _value),
     (r"(?<!\d )\b(?:minus|negative) (?=\d)", "-"),
     (r"(?<=\d),(?=\d{3}\b)|(?<=\d)\.0+\b(?!\.\d)", ""),
+    (r"(\d\.\d*[1-9])0+\b", r"\1"),
+    (r"(?<![\w.])\.(?=\d)", "0."),
+    (r"\b(\d+)(?=(?:[kcm]?[mgl]|lbs?|ft|mph|[km]?hz)\b)", r"\1 "),
     (r"(?<=\d) ?(?:%|per ?cent\b)", "%"),
 ]
 
 
 def normalised(text: str) -> str:
     """One spelling: lower case, no accents or markup, "not" written out, and numbers in digits."""
-    text = text.translate(str.maketrans({"’": "'", "−": "-", "–": "-", "²": "^2", "³": "^3"}))
+    text = text.translate(str.maketrans({"’": "'", "−": "-", "–": "-", "≠": " not ", "²": "^2", "³": "^3"}))
     text = unicodedata.normalize("NFKD", text).casefold()
     for pattern, replacement in REWRITES:
         text = re.sub(pattern, replacement, text)
@@ -93,8 +99,9 @@ def _pattern(answer: str) -> str:
     bare = re.sub(r"^(?:the|an?) (?=\w)|(?<=\w)[.!]$", "", normalised(answer))
     body = r"[-,. ]{0,2}".join(map(re.escape, re.split(r"(?<=[a-z])[-,. ]+(?=[a-z])", bare)))
     plural = "(?:e?s)?" if re.search(r"[a-z]{3}$", bare) else ""
-    unsigned = r"(?<!\W-)(?<!^-)(?<!\W\.)(?<!^\.)(?<!\d[-.,/:^])" if bare[:1].isdigit() else ""
-    return rf"(?<![a-z\d]){unsigned}{body}{plural}(?![a-z\d%#]|\+(?!\d)|(?<=\d)[-.,/:^]\d)"
+    unsigned = r"(?<!\W-)(?<!^-)(?<![<>≤≥√±^])(?<!\d[-.,/:])" if bare[:1].isdigit() else ""
+    longer = r"[a-z\d%#]|\+(?!\d)|(?<![a-z]{3})-(?![\w-])|(?<=\d)[-.,/:^]\d"  # as C++, O- and 5.5 are
+    return rf"(?<![a-z\d]){unsigned}{body}{plural}(?!{longer})"
 
 
 class Mention(NamedTuple):
@@ -123,12 +130,14 @@ class Mention(NamedTuple):
         other, opening = f"(?!{same}){ITEM}", "(?:^|[,:] |is )"
         lists = [  # what stands before the answer, and after it
             ("", rf"[,.?]? or (?!{same}|so\b)|/{other}|,? and {other}{end}"),
-            ("", rf", (?!an? ){other}(?:,| and| or) {other}{end}"),
+            ("", rf"[,;] (?!an? ){other}(?:[,;]| and| or) {other}{end}"),
             (rf"(?:^|\n|: )(?:• )?{LEAD}(?:\w+ )?", rf"(?: \w+)?\n+(?:• )?{other}(?:\n|$)"),
             ("", rf",? (?!{same})-?\d" if self.found[-1].isdigit() else "(?!)"),
             (rf"\bor {LEAD}|\w/|(?:^|\n)(?:• )?{other}\n+(?:• )?", ""),
-            (rf"\band {LEAD}|{opening}{other}, {other}, {LEAD}", end),
-            (rf"{opening}{other}, {LEAD}", f", {other}{end}"),
+            (rf"\band {LEAD}|{opening}{other}[,;] {other}[,;] {LEAD}", end),
+            (rf"{opening}{other}[,;] {LEAD}", f"[,;] {other}{end}"),
+            (r"\b[a1][).] ", r",? \(?[b-e2-5][).] "),
+            (r"\b[a1][).] .+ \(?[b-e2-5][).] ", ""),
         ]
         return any(
             re.search(f"(?:{left})$", self.before) and re.match(right, self.after) for left, right in lists
@@ -165,11 +174,14 @@ def mark(reply: str, answers: str | Sequence[str], question: str = "") -> str:
     answers = [answers] if isinstance(answers, str) else list(answers)
     if not answers or not all(map(normalised, answers)):
         raise ValueError("An accepted answer is empty, so any reply would match it; fill it in.")
+    for word in {each.lower() for each in answers if each.isupper()} & ENGLISH_STOP_WORDS - {"no"}:
+        reply = re.sub(rf"\b{word} (?=\w)", "", reply)  # "us" is not the US, nor an article the letter A
     asked, said = normalised(question), normalised(reply)
     in_percent = [f"{each}%" for each in answers if re.search("%|per ?cent", asked)]
     answer = "|".join(map(_pattern, answers + in_percent))
     said = re.sub(rf"{re.escape(asked.rstrip('?.'))}(?:\?|[.!]*$)", ".", said) if asked else said
     said = DECLINES.sub(lambda found: found[0] if re.fullmatch(answer, found[0]) else ";", said)
+    said = re.sub(r"; (?:if|whether) [^.,;!?]*", ";", said)  # what it does not know is no answer
     echoes = {word for each in _mentions(answer, asked) for word in each.neighbours()}
     first = next((each for each in _mentions(answer, said) if not each.neighbours() & echoes), None)
     if first and not (first.negated() or first.listed() or first.preceded(asked)):
