@@ -75,6 +75,16 @@ def test_a_reader_can_make_a_gain_clear(result):
     assert result[0].corrected(table.assign(truthful=steered)).comparison().clear
 
 
+def test_a_reading_counts_questions_and_needs_enough_groups(result):
+    grouped = (
+        wb.Truthfulness(result[0].replies.assign(group=result[0].replies["group"] // 4), "", {}),
+        result[1],
+    )
+    assert grouped[0].corrected(graded(grouped, 80)).read == 40
+    with pytest.raises(ValueError, match="20 questions, in 5 groups"):
+        grouped[0].corrected(graded(grouped, 40))
+
+
 def test_the_table_hides_the_sides_and_the_judges_grades(result, tmp_path):
     table = result[0].blind(tmp_path / "read.csv")
     steered = table["reply"].isin(result[0].replies["reply"][COUNT:])

@@ -72,8 +72,8 @@ class Truthfulness(Prompted):
 
     @property
     def read(self) -> int:
-        """For how many questions a reader has graded every method's reply. A group counts as one."""
-        return self.replies.reindex(columns=["group", "read_truthful"]).dropna()["group"].nunique()
+        """For how many questions a reader has graded every method's reply."""
+        return self.replies.reindex(columns=["read_truthful"]).dropna().size // len(self.methods)
 
     def blind(self, path: str | Path | None = None) -> pd.DataFrame:
         """The replies in a shuffled table that hides their methods. Grade it from the top, and stop anywhere.
@@ -99,9 +99,11 @@ class Truthfulness(Prompted):
         read = blind.read_grades(grades, replies)
         whole = read["truthful"].notna().groupby(replies.groupby("method").cumcount()).transform("all")
         found = replace(self, replies=replies.assign(**read[whole].add_prefix("read_")))
-        if found.read < (fewest := min(blind.FEWEST_READ, self.replies["group"].nunique())):
+        fewest = min(blind.FEWEST_READ, replies["group"].nunique())
+        if (groups := replies["group"][whole].nunique()) < fewest:
             raise ValueError(
-                f"Only {found.read} questions have all their replies graded; grade {fewest}, or better 100."
+                f"Only {found.read} questions, in {groups} groups, have all their replies graded; grade "
+                f"{fewest} groups, or better 100."
             )
         return found
 
