@@ -78,7 +78,7 @@ def cost(harm: pd.DataFrame) -> str:
 
 def first_words(table: pd.DataFrame, questions: Questions | None, harm: pd.DataFrame | None) -> str:
     """The `opening`, after what is true and before what it costs."""
-    parts = [questions and meaning(questions), opening(table), None if harm is None else cost(harm)]
+    parts = [meaning(questions) if questions else "", opening(table), "" if harm is None else cost(harm)]
     return "\n\n".join(filter(None, parts))
 
 
