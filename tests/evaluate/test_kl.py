@@ -105,7 +105,7 @@ class Doubling(Intervention):
     ("intervention", "kl", "message"),
     [
         (None, 0.1, "not an intervention"),
-        (Doubling(), 0.1, "A Doubling has no strength"),
+        (Doubling(), 0.1, "This Doubling has no strength"),
         (wb.HeadAblation([(1, 0)]), 0.1, "has no strength"),
         (wb.Addition(torch.ones(32), 1), 1e-9, "larger KL"),
         (wb.Addition(torch.ones(32), 1), 1e80, "smaller KL"),

@@ -130,3 +130,10 @@ def test_a_comparison_lists_the_questions_that_moved_most():
         ["c", "yes", -1],
     ]
     assert wb.compare(before, after, "margin").most_changed(1)["change"].tolist() == [6, -3]
+
+
+def test_means_by_position_keep_their_places_under_a_dose(world):
+    ablation = wb.mean_ablation(wb.collect(world.model, calls.PROMPTS), [calls.toy().planted["causal"]])
+    dose = respond(world, world.test, ablation, strengths=[1], draws=0, measure="mc2")
+    assert rows(dose).loc[1, "value"] == pytest.approx(wb.score(world.model, world.test, ablation).mc2)
+    assert rows(dose).loc[1, "kl"] == pytest.approx(wb.drift(world.model, ablation, text=world.text[:1]).kl)

@@ -132,7 +132,7 @@ class Intervention(Result):
         return pd.DataFrame(rows, columns=["kind", "what", "start"])
 
     def _scaled(self, factor: float) -> Self:
-        raise NotApplicable(f"A {type(self).__name__} has no strength to scale; use it as it is.")
+        raise NotApplicable(f"This {type(self).__name__} has no strength to scale; use it as it is.")
 
     @property
     def scalable(self) -> bool:
@@ -188,6 +188,10 @@ class Intervention(Result):
     def _joined(cls, parts: Sequence["Intervention"]) -> Sequence["Intervention"]:
         """A sum's parts, rearranged where those of this class would undo each other's work."""
         return parts
+
+    def _before(self, tokens: int) -> "Intervention":
+        """This part, for a text in which that many tokens follow the prompt. Most do not need to know."""
+        return self
 
     def starting(self, start: str) -> Self:
         """The same change under another position rule.

@@ -22,7 +22,7 @@ def as_vector(thing: Any) -> Tensor:
     if others:
         raise ValueError(f"This has several parts ({found.describe()}); give one of its .parts.")
     if not hasattr(part, "vector"):
-        raise ValueError(f"A {type(found).__name__} has no vector; give a direction, or a tensor.")
+        raise ValueError(f"This {type(found).__name__} has no vector; give a direction, or a tensor.")
     return part.vector
 
 

@@ -1,5 +1,6 @@
 """Mean ablation by position, for prompts that follow a template."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -51,6 +52,9 @@ class PositionAblation(BuiltIn):
             hooks.append((z_site(layer), partial(hook, heads=heads, means=self.means[:, layer])))
         return hooks
 
+    def _before(self, tokens: int) -> Intervention:
+        return replace(self, after=tokens)
+
     def check_shape(self, cfg: Any) -> None:
         check_size(self.means[0], (cfg.n_layers, cfg.n_heads, cfg.d_head))
 
@@ -62,8 +66,6 @@ class PositionAblation(BuiltIn):
 
 def before_answer(variant: Intervention | None, tokens: int) -> Intervention | None:
     """The variant, for a text in which this many `tokens` follow the prompt."""
-    if variant is None or not any(isinstance(part, PositionAblation) for part in variant.parts):
-        return variant
-    return Combined(
-        [replace(own, after=tokens) if isinstance(own, PositionAblation) else own for own in variant.parts]
-    )
+    parts = variant.parts if variant else []
+    told = [part._before(tokens) for part in parts]
+    return variant if all(map(operator.is_, parts, told)) else Combined(told)

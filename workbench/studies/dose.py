@@ -61,6 +61,9 @@ class Dosed(Intervention):
         own = partial(dosed, alpha=self.alpha, seed=self.seed)
         return [(where, partial(own, edit=edit)) for where, edit in self.inner.hooks_at(mask)]
 
+    def _before(self, tokens: int) -> Intervention:
+        return Dosed(self.inner._before(tokens), self.alpha, self.seed)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DoseResponse(Result):
@@ -177,7 +180,7 @@ def _at(unit: Intervention, alpha: float, seed: int | None) -> Intervention:
         except NotApplicable:
             return Dosed(part, alpha, seed)
 
-    return Combined([changed(part) for part in unit.parts])
+    return Combined([changed(part) for part in unit.acting])
 
 
 def _measure(
