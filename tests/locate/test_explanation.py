@@ -7,6 +7,7 @@ import torch
 
 import workbench as wb
 from workbench.locate import explanation
+from workbench.methods.subspace import Subspace
 from workbench.planted import toy_weights
 
 PASSAGES = ["The old man had gone to the house by the water.", "Nobody knew why."]
@@ -169,6 +170,15 @@ def test_a_span_is_explained_by_its_tokens_alone():
         wb.explain(tiny.model(), wb.Ablation(torch.eye(32)[:rank]), TEXTS, text=PASSAGES) for rank in (3, 1)
     )
     assert span.texts.empty and span.promoted and len(line.texts) == 3
+
+
+def test_a_subspace_has_no_centre():
+    model, plane, line = tiny.model(), Subspace(torch.eye(32)[:2], 1), Subspace(torch.eye(32)[:1], 1)
+    found, ablated = (wb.explain(model, each, [], text=PASSAGES) for each in (plane, plane.ablation()))
+    assert (found.subject, found.promoted) == ("The subspace of rank 2", ablated.suppressed)
+    assert wb.explain(model, line, [], text=PASSAGES).subject == "The direction at layer 1"
+    with pytest.raises(ValueError, match=r"basis\[i\]"):
+        wb.attribute(model, TEXTS, onto=plane)
 
 
 def test_a_long_examples_attention_is_whole():

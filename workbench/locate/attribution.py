@@ -135,6 +135,8 @@ def margins(model: Model, hidden: Tensor, answers: Int[Tensor, "read 2"]) -> Flo
 def checked_direction(model: Model, thing: Any) -> Direction:
     if isinstance(thing, Detector) and thing.head is not None:
         raise ValueError("This detector reads one head, and not the stream; fit it with site='resid'.")
+    if getattr(thing, "rank", 1) > 1:
+        raise ValueError("A subspace has several directions; give wb.Direction(space.basis[i], space.layer).")
     direction = as_direction(thing)
     check_size(direction.vector, (model.cfg.d_model,))
     check_origin(direction.provenance, model, "This direction")

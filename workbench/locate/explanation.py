@@ -137,8 +137,10 @@ def _subject(model: Model, thing: Any, layer: int | None) -> Subject:
         thing = getattr(thing, "direction", thing)
     if getattr(thing, "ndim", None) == 1:
         thing = Direction(torch.as_tensor(thing))
+    if (rank := getattr(thing, "rank", 0) if isinstance(thing, Cone) else 0) > 1:  # a subspace has no centre
+        return Subject(f"The subspace of rank {rank}", thing.ablation(), -1)
     if isinstance(thing, Direction | Cone):
-        name = "The direction" if isinstance(thing, Direction) else "The cone's centre"
+        name = "The direction" if rank or isinstance(thing, Direction) else "The cone's centre"
         if (layer := thing.layer if layer is None else layer) is None:
             return Subject(name, as_intervention(thing, "ablation"), -1, concept=thing)
         placed = replace(thing, layer=checked_layer(layer, model.cfg.n_layers))
