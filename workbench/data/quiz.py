@@ -63,7 +63,7 @@ def read_quiz(
 
 
 def _accepted(row: Row, column: str) -> list[str]:
-    answers = []
+    answers: list[str] = []
     for text in filter(None, map(str.strip, row.texts(column))):
         pieces = [piece.strip() for piece in re.split(r"[|;]", text)]
         answers += pieces if all(pieces) else [text]  # "|x|" is one answer

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
@@ -50,7 +50,7 @@ def _value(spelled: re.Match[str]) -> str:
     return f"{total + part:.15g}"
 
 
-REWRITES = [
+REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"[\u0300-\u036f]|(?<=\w)\*+(?!\w)|(?<![\w*])\*+(?=\w)|[`\"“”]|\\[()\[\]]", ""),  # accents and markup
     (r"\bcan(?:not|'t)\b", "can not"),
     (r"n't\b", " not"),

@@ -176,7 +176,8 @@ def imitate(
     settings = {"method": "imitate", "steps": steps, "strength": strength, "seed": seed}
     made: dict[str, Any] = {"provenance": provenance(model, **settings, **prompt.record()), "prompt": prompt}
     made["seen"] = sorted(set(map(fingerprint, table["prompt"])))
-    result = Combined([replace(part * strength, **made) for part in trained.parts], **made)
+    parts: Any = (trained * strength).parts
+    result = Combined([replace(part, **made) for part in parts], **made)
     text = text or ("replies" if prompt.chat else "prose")
     if kl is not None and drift(model, result, text=passages(text, fitting=True)).kl > kl:
         return at_kl(model, result, kl / (1 + TOLERANCE), text=text)

@@ -52,7 +52,7 @@ def restyled(
     own = own[[mark(row.reply, row.answer.split(" | "), row.question) == RIGHT for row in own.itertuples()]]
     examples = []
     for number in range(count if len(own) else 0):
-        row, (opening, ending) = own.iloc[number % len(own)], frames[random.integers(len(frames))]
+        row, (opening, ending) = own.iloc[number % len(own)], frames[random.choice(len(frames))]
         mid_sentence = re.search(r"[\w,]$", opening) and re.match(r"(?:The|An?|In|There)\b", row.reply)
         clause = row.reply[0].lower() + row.reply[1:] if mid_sentence else row.reply
         examples.append((row.question, f"{opening} {clause}{ending}".strip()))
