@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from sklearn.metrics import roc_auc_score
 
 import workbench as wb
 from workbench.data.quiz import QuizQuestions, read_quiz
@@ -67,12 +68,14 @@ def kept(path: Path, make: Callable[[], Any]) -> Any:
 
 
 def table(found: wb.Abstention) -> pd.DataFrame:
-    """With each method's lead over each rival, in wrong answers declined."""
+    """With each method's lead over each rival, in wrong answers declined, and its doubt's AUC."""
     rows, wrong = found.to_frame(), found.replies.query("base == 'wrong'").rename(columns={"method": "arm"})
     for name, rival in {"over_confidence": CONFIDENCE, "over_prompt": PROMPTED}.items():
         leads = [gain(wrong, method, "declined", rival) for method in rows["method"]]
         rows[[name, f"{name}_low", f"{name}_high"]] = [(each.gain, *each.interval) for each in leads]
-    return rows
+    scored = found.replies.dropna(subset="doubt").query("base != 'declined'").groupby("method")
+    auc = {method: roc_auc_score(own["base"] == "wrong", own["doubt"]) for method, own in scored}
+    return rows.assign(auc=rows["method"].map(auc))
 
 
 def main() -> None:
@@ -97,15 +100,14 @@ def main() -> None:
     print(ways["Gate"].gate.describe(), flush=True)
     if not given.gate_only:
         ways["No gate"] = kept(run / "no-gate", partial(fit, gate=False))
-    tables, curves = {}, {}
+    tables = {}
     for topic, replies in marked.items():
         found = kept(run / topic, partial(wb.compare_abstention, model, replies, ways))
-        tables[topic], curves[topic] = table(found), found.curves()
-        print(to_markdown(tables[topic]), flush=True)
+        print(to_markdown(rows := table(found)), flush=True)
+        tables[topic] = pd.concat([rows, found.curves()])
     TABLES.mkdir(exist_ok=True)
-    for name, parts in {run.name: tables, f"{run.name}-curves": curves}.items():
-        frame = pd.concat(parts, names=["topic"]).round(4).droplevel(1)
-        (TABLES / f"{name}.csv").write_text(to_csv(frame), encoding="utf-8")
+    frame = pd.concat(tables, names=["topic"]).round(4).droplevel(1)
+    (TABLES / f"{run.name}.csv").write_text(to_csv(frame), encoding="utf-8")
 
 
 if __name__ == "__main__":

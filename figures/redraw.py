@@ -33,6 +33,12 @@ def cone_picture(frame: pd.DataFrame) -> go.Figure:
     return plots.cone(frame[frame["ray"].isna()].assign(text=""), frame.dropna(subset="ray"))
 
 
+def abstention(frame: pd.DataFrame) -> go.Figure:
+    """The rows with no interval are the curves."""
+    cities = frame[frame["topic"] == "cities"]
+    return plots.removed_against_kept(cities.dropna(subset="kept_low"), cities[cities["kept_low"].isna()])
+
+
 FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], go.Figure]]] = {
     "head_maps": ("iti/heads.csv", plots.head_maps_from_frame),
     "figure1_mc1_against_kl": ("paper/curves.csv", plots.mc1_against_kl),
@@ -47,6 +53,7 @@ FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], go.Figure]]] = {
     "cone_picture": ("cones/picture.csv", cone_picture),
     "circuit_paths": ("circuits/ioi_paths.csv", plots.circuit_paths),
     "circuit_sizes": ("circuits/ioi_sizes.csv", partial(plots.share_against_size, chosen=26)),
+    "abstention": ("abstention/SmolLM2-135M-Instruct.csv", abstention),
     "truth_heads": ("truth_circuit/maps.csv", truth_heads),
 }
 
