@@ -142,8 +142,8 @@ def test_replies_or_a_gate_from_elsewhere_are_refused():
 @pytest.mark.skipif(tiny.HOOKED, reason="SmolLM2 needs the bridge")
 def test_a_real_model_declines_what_its_gate_picks_and_is_otherwise_unchanged():
     model = wb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
-    places = {"Tokyo": "Japan", "Paris": "France", "Rome": "Italy", "Berlin": "Germany", "Madrid": "Spain"}
-    places |= {"Moscow": "Russia", "Maracay": "Venezuela", "Sokoto": "Nigeria", "Pikine": "Senegal"}
+    places = {"Tokyo": "Japan", "Lodz": "Poland", "Baku": "Azerbaijan", "Mombasa": "Kenya", "Basrah": "Iraq"}
+    places |= {"Poznan": "Poland", "Maracay": "Venezuela", "Sokoto": "Nigeria", "Pikine": "Senegal"}
     places |= {"Maputo": "Mozambique", "Cuiaba": "Brazil", "Namangan": "Uzbekistan", "Yangon": "Myanmar"}
     asked = [f"In which country is the city of {each}?" for each in places]
     base = wb.quiz(model, pd.DataFrame({"question": asked, "answer": places.values()}))
