@@ -129,7 +129,7 @@ def imitate(
         model: a TransformerLens model.
         examples: six or more wanted replies: a table or a file of `prompt` and `reply`, or of conversations;
             or questions, such as those of `elicit`, whose true answers are taken.
-        start: the first position that is changed. "last" leaves the prompt as it is, and keeps more answers.
+        start: the first position that is changed. "last" leaves the prompt as it is, and fits sooner.
             GGUF holds only "all".
         layers: the blocks at whose input vectors are added. By default the upper three quarters.
         steps: of training, on six examples each.
