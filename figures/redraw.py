@@ -51,6 +51,7 @@ FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], go.Figure]]] = {
     "kl_against_size": ("cones/results.csv", plots.kl_against_size),
     "cosines_to_dim": ("cones/cosines.csv", plots.cosines),
     "cone_picture": ("cones/picture.csv", cone_picture),
+    "dimensions": ("dimensions/360m.csv", plots.by_rank),
     "circuit_paths": ("circuits/ioi_paths.csv", plots.circuit_paths),
     "circuit_sizes": ("circuits/ioi_sizes.csv", partial(plots.share_against_size, chosen=26)),
     "abstention": ("abstention/SmolLM2-135M-Instruct.csv", abstention),
