@@ -143,8 +143,8 @@ def attention(
     """
     check_model(model)
     shape = model.cfg.n_layers, model.cfg.n_heads
-    given: Any = [heads] if np.shape(heads) == (2,) else heads
-    chosen = checked_heads(np.ndindex(shape) if heads is None else given, *shape)
+    given: Any = list(np.ndindex(shape)) if heads is None else heads
+    chosen = checked_heads([given] if np.shape(given) == (2,) else given, *shape)
     asked = Asked(model, prompts, None, judge, Prompt.of(prompt, **shorthand))
     if (size := len(chosen) * sum(len(row.ids) ** 2 for row in asked.rows)) > MOST_WEIGHTS:
         raise ValueError(f"These patterns need {size / 2**28:.1f} GB; give heads=, or less text.")
