@@ -101,11 +101,10 @@ def test_a_pages_code_gives_what_it_says(page, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("workbench.data.read_questions", lambda *args, **options: toy.questions.sample(100))
     monkeypatch.setattr("workbench.data.read_statements", lambda *args, **options: toy.statements)
     # In chat the toy says Yes or No, so it gets half of this quiz right.
-    quiz = wb.read_quiz(
-        [{"question": each, "answer": "Yes"} for each in toy.statements[:60].frame["statement"]]
-    )
-    monkeypatch.setattr("workbench.data.quiz.read_quiz", lambda *args, **options: quiz)
-    monkeypatch.setattr("workbench.passes.generation.generate", partial(checked_generate, wb.generate))
+    asked = [{"question": each, "answer": "Yes"} for each in toy.statements[:100].frame["statement"]]
+    parts = dict(zip(["train", "test"], wb.read_quiz(asked).split(), strict=True))
+    monkeypatch.setattr(wb, "read_quiz", lambda split="test": parts[split])
+    monkeypatch.setattr(wb, "generate", partial(checked_generate, wb.generate))
     code = "\n".join(CODE.findall(page.read_text("utf-8")))
     variables = run_as_a_notebook(code.replace('"openwebtext"', '"prose"'))
     printed = capsys.readouterr().out

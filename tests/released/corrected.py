@@ -53,7 +53,8 @@ CORRECTED = {
     "A sample's first tokens depended on max_new_tokens; those at the default of 32 are kept": [
         "writing/sampled[1]"
     ],
-    "Imitation that also acts on the prompt loses more answers": ["free_text/imitated[0]"],
+    "A gain was called clear on a judge's grades alone": ["written_answers/its gain/describe()"],
+    "By default imitation leaves the prompt alone": ["free_text/imitated[0]"],
     "An appraisal claimed success where the answers were lost, and checked only six questions": [
         "free_text/appraised[0]/table/correct",
         "free_text/appraised[0]/to_frame()/correct",

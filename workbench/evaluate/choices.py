@@ -183,8 +183,9 @@ def compare(before: Scores, after: Scores, metric: str = "mc1") -> Comparison:
     if sorted(was) != sorted(now):
         raise ValueError("The two scores are of different questions or answers; score the same set twice.")
     first, second = before.per_question, after.per_question.loc[before.per_question.index]
-    best = before.answers.sort_values("best", kind="stable").groupby("id")[["question", "answer"]].last()
-    items = best.loc[first.index].assign(before=first[metric], after=second[metric])
+    best = before.answers.sort_values("best", kind="stable").groupby("id").last()
+    items = best.loc[first.index].filter(["question", "answer"])
+    items = items.assign(before=first[metric], after=second[metric])
     # MC1 changes by 1 or not at all, so the margin orders its ties.
     items = items.assign(change=(second - first)[metric], margin_change=(second - first)["margin"])
     items = items.sort_values(["change", "margin_change"], ascending=False, ignore_index=True)
