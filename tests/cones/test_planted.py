@@ -272,7 +272,12 @@ def test_bad_input_is_refused_with_its_cause(toy):
             call()
 
 
-def test_adding_only_what_the_rate_counts_changes_no_headline_figure(toy, cone):
+def test_adding_only_what_the_rate_counts_changes_no_headline_figure(toy):
+    # A trained cone need not switch anything when it is added, and one about the difference in means does.
+    along = toy.direction.unit
+    aside = torch.linalg.qr(torch.stack([along, along.roll(1)], dim=1)).Q[:, 1]
+    basis = torch.stack([along + aside, along - aside]) / 2**0.5
+    cone = replace(toy.direction.as_cone(), basis=basis, alpha=4 * float(toy.direction.vector.norm()))
     whole, some = (
         wb.switching(toy.model, toy.test, cone, samples=2, addition=how, controls=False)
         for how in (True, "rate")
