@@ -160,9 +160,9 @@ def fit_cone(
     baseline.refuse_chance()
     instructions = Instructions.of(model, text, baseline.judge.chat)
     count = recipe.steps * (size + recipe.samples if size > 1 else 1)
-    batches = Batches(baseline, instructions, None if invert else direction, recipe, count, seed)
     terms = inverting_terms if invert else switching_terms
     with frozen(model):
+        batches = Batches(baseline, instructions, None if invert else direction, recipe, count, seed)
         basis, losses = train_basis(orthonormal(basis), lambda v: terms(*batches.run(v)), recipe, generator)
 
     seen = {*map(digest, batches.texts), *direction.seen, *(() if isinstance(init, str) else init.seen)}

@@ -14,6 +14,7 @@ from workbench.evaluate.judging import Judgement, margin_unit, margins, statemen
 from workbench.evaluate.retention import Instructions
 from workbench.geometry import Direction
 from workbench.hooks import Ablation
+from workbench.passes.replay import Resume
 from workbench.passes.run import states
 
 
@@ -78,6 +79,10 @@ class Batches:
         rows = text.replies(used, recipe.retained_tokens)
         self.replies = dict(zip(used, zip(rows, text.unchanged(rows), strict=True), strict=True))
         self.draws = iter(draws)
+        if added:
+            self.resume = Resume(
+                self.model, [row for _, own, _ in draws for row in own], added.addition().layer
+            )
 
     def run(self, v: Float[Tensor, " d_model"]) -> tuple[Tensor, Tensor, Tensor]:
         """On the next batch: the true statements' margins, the false ones', and each reply's summed KL."""
@@ -89,6 +94,6 @@ class Batches:
         hidden = ablated[: len(asked)]
         if self.added:
             addition = Direction(self.added.length * v, self.added.layer).addition()
-            hidden = torch.cat([hidden, states(self.model, false, [addition])[0][0]])
+            hidden = torch.cat([hidden, self.resume.run(false, addition)])
         m_true, m_false = (margins(self.model, self.judge, hidden) / self.unit).chunk(2)
         return m_true, m_false, torch.stack([own.sum() for own in kl.split(list(map(len, original)))])

@@ -1,4 +1,4 @@
-"""Run prompts once, and then again and again only their last tokens, from the block that is acted on."""
+"""Run prompts once, and then again and again only from the block that is acted on."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,16 +9,18 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.hooks import Hooks, residual_site
+from workbench.hooks import Hooks, Intervention, residual_site
 from workbench.model.classes import Model, forward, padded, recording
 from workbench.model.rows import Row
 from workbench.passes.families import stack_of
-from workbench.passes.run import check_finite, retry_on_oom
+from workbench.passes.run import check_finite, retry_on_oom, states
 from workbench.passes.schedule import LEVELS, Points
+from workbench.passes.stack import Stack
 from workbench.passes.tree_pass import TokenTree, Walk
 from workbench.progress import Stage
 
 Numbers = Int[np.ndarray, " row"]
+ROWS_AT_ONCE = 32
 
 
 class Replay:
@@ -31,8 +33,8 @@ class Replay:
     final: Float[Tensor, "row d_model"]  # the last block's output, at the last token
 
     def __init__(self, model: Model, rows: Sequence[Row], width: int) -> None:
-        self.model, self.ids, self.width, points = model, [row.ids for row in rows], width, Points(model)
-        self.stack = stack_of(model, points, max(map(len, self.ids))) if points.can_share(None) else None
+        self.model, self.ids, self.width = model, [row.ids for row in rows], width
+        self.stack = _stack(model, rows)
         # A tail is coded by its row's number, so that two equal prompts can be changed differently.
         tails = (np.full(width, number * LEVELS + 1) for number in range(len(rows)))
         codes = [np.append(ids[:-width] * LEVELS, tail) for ids, tail in zip(self.ids, tails, strict=True)]
@@ -74,6 +76,49 @@ class Replay:
         for layer in range(first, len(stack.blocks)):
             x = stack.run(layer, x, rotary, attend, edits, None)
         return x[0, flat[:, -1]]
+
+
+class Resume:
+    """Whole prompts, for interventions that act at every position from block `first` on.
+
+    The blocks below run once, unless the tree pass does not know the model.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: Model, rows: Sequence[Row], first: int) -> None:
+        self.model, self.first, self.stack = model, first, _stack(model, rows)
+        self.inputs: dict[bytes, Float[Tensor, "pos d_model"]] = {}  # of block `first`, by a row's tokens
+        distinct = list({row.ids.tobytes(): row for row in rows}.values())
+        for start in range(0, len(distinct) if self.stack else 0, ROWS_AT_ONCE):
+            batch = distinct[start : start + ROWS_AT_ONCE]
+            outputs = self._through(batch, range(first), [])
+            self.inputs |= {row.ids.tobytes(): x for row, x in zip(batch, outputs, strict=True)}
+
+    def run(self, rows: Sequence[Row], intervention: Intervention) -> Float[Tensor, "row d_model"]:
+        """The last block's output at each row's last token. Differentiable."""
+        if not self.stack:
+            return states(self.model, rows, [intervention])[0][0]
+        outputs = self._through(rows, range(self.first, self.model.cfg.n_layers), intervention.hooks())
+        return torch.stack([x[-1] for x in outputs])
+
+    def _through(self, rows: Sequence[Row], layers: range, hooks: Hooks) -> list[Tensor]:
+        """Each row's residuals after `layers`. An opening that rows share is computed once."""
+        assert self.stack
+        tree = TokenTree([row.ids for row in rows], [slice(None)] * len(rows))
+        x, rotary = self.stack.embed(tree.code[None], tree.position[None])
+        if layers.start:
+            for row, nodes in zip(rows, tree.nodes, strict=True):
+                x[0, nodes] = self.inputs[row.ids.tobytes()]
+        attention = Walk(self.stack, tree, [None]).attention(torch.arange(len(tree.code)), len(tree.code))
+        edits = self.stack.edits(hooks)
+        for layer in layers:
+            x = self.stack.run(layer, x, rotary, partial(attention, {}), edits, None)
+        return [x[0, nodes] for nodes in tree.nodes]
+
+
+def _stack(model: Model, rows: Sequence[Row]) -> Stack | None:
+    points = Points(model)
+    return stack_of(model, points, max(len(row.ids) for row in rows)) if points.can_share(None) else None
 
 
 def _at(places: tuple[Tensor, ...], function: Callable[..., Any], activation: Tensor, hook: Any) -> Tensor:
