@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from planted_rank import rank_three
+from planted_rank import DIMENSIONS, rank_three
 
 import workbench as wb
 from workbench.evaluate.judging import judge_many
@@ -54,6 +54,20 @@ def test_three_disjoint_parts_and_equal_means_at_each_block_in_turn(toy, monkeyp
     for name in names:
         x = torch.stack([cache[name][0, -3:] for cache in caches])
         assert (x[true].mean(dim=0) - x[~true].mean(dim=0)).abs().max() < 1e-3
+
+
+def test_its_cosines_are_those_of_the_mean_differences_at_each_block(toy):
+    eraser = wb.fit_eraser(rank_three(), toy.train, layer=[1, 2], text=toy.text, instructions=1)
+    matrix = wb.cosines({"eraser": eraser, "planted": torch.eye(80)[DIMENSIONS]}).matrix
+    assert list(matrix) == ["eraser, layer 1", "eraser, layer 2", "planted"]
+    assert matrix.loc["eraser, layer 1", "planted"] > 0.99
+
+
+def test_the_random_control_has_the_rank_that_is_really_erased():
+    rows = torch.eye(8)[None, :3] * torch.tensor([[1.0], [1], [0]])
+    eraser = wb.Eraser([0], rows, rows, torch.zeros(1, 8))
+    assert torch.linalg.matrix_rank(eraser.randomised(np.random.default_rng(0)).writes[0]) == 2
+    assert eraser.describe() == "rank 2 at layer 0"
 
 
 def test_it_saves_and_restores(toy, eraser, tmp_path):

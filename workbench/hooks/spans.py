@@ -74,10 +74,12 @@ class Eraser(BuiltIn):
 
     def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
         bases = torch.stack([random_basis(own.shape, rng) for own in self.reads])
+        bases = bases * self.reads.any(dim=-1, keepdim=True).cpu()  # a row of zeros adds no rank
         return replace(self, reads=bases, writes=bases, effects=None, retention=None)
 
     def describe(self) -> str:
-        words = f"rank {self.reads.shape[1]} at layer {', '.join(map(str, self.layers))}"
+        rank = self.reads.any(dim=-1).sum(dim=-1).max().item()
+        words = f"rank {rank} at layer {', '.join(map(str, self.layers))}"
         if self.effects is None:
             return words
         aucs, kl = self.effects.set_index(["reader", "arm"])["auc"], self.effects.groupby("arm")["kl"].first()

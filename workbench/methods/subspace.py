@@ -79,6 +79,13 @@ class Subspace(Cone):
         """
         return Ablation(self.basis, **self._handed_on()) if which is None else super().ablation(which)
 
+    def _unit(self, which: int | Tensor | None) -> Float[Tensor, " d_model"]:
+        if which is None and self.rank > 1:  # a cone's centre would depend on the basis, which is arbitrary
+            raise ValueError(
+                "A subspace has several directions; give wb.Direction(space.basis[i], space.layer)."
+            )
+        return super()._unit(which)
+
     def describe(self) -> str:
         tested = "" if self.losses is None else f", AUC {self.losses['auc'].iloc[-1]:.2f} on validation pairs"
         return f"rank {self.rank} in width {self.basis.shape[1]} at layer {self.layer}{tested}"
@@ -123,8 +130,8 @@ class Search:
         """A subspace of each rank, which starts as the one before and the largest difference outside it."""
         fitting, unit = self.quarter < 3, margin_unit(swaps.baseline.answers)
         x = swaps.replay.stream[self.layer, torch.tensor(fitting)].float()
-        (axes, varying), every_pair = principal_axes(x), swaps.pairs(self.rng, fitting)
-        used = axes[: max(varying, self.rank)]
+        axes, varying = principal_axes(x)
+        used, every_pair = axes[: max(varying, self.rank)], swaps.pairs(self.rng, fitting)
 
         def loss(basis: Tensor, pairs: Pairs) -> Tensor:
             m = swaps.margins(pairs, self.layer, basis) / unit
@@ -142,7 +149,8 @@ class Search:
                 loss(torch.linalg.qr(free.T).Q.T @ used, swaps.pairs(self.rng, fitting)[:PAIRS]).backward()
                 optimiser.step()
                 schedule.step()
-            if (reached := loss(basis := orthonormal(free) @ used, every_pair).item()) < least:
+            basis = orthonormal(free) @ used
+            if (reached := loss(basis, every_pair).item()) < least:
                 kept, least = orthonormal(free), reached
             else:  # the axes that vary least add nothing to the smaller subspace's swap
                 basis = orthonormal(torch.cat([kept @ used, axes[len(kept) - rank :]]))

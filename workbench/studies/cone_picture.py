@@ -9,12 +9,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench import plots
-from workbench.checks import check_type
 from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
 from workbench.evaluate.judging import Judgement, block_inputs, statement_rows
 from workbench.evaluate.switching import Switching, rays_of, switching
-from workbench.geometry import Cone, Direction, as_direction
+from workbench.geometry import Cone, Direction, as_direction, has_rays
 from workbench.hooks.conversion import DEPENDENT
 from workbench.model.classes import Model
 from workbench.passes.run import check_variants
@@ -41,8 +40,12 @@ def cone_picture(
         samples: how many rays to draw from the cone, beside its basis.
         seed: fixes them.
     """
-    check_type("cone", cone, Cone, "give one from wb.fit_cone or wb.Cone")
-    check_variants(model, [(direction := as_direction(direction)).addition()])
+    if not has_rays(cone):
+        raise ValueError(
+            f"A {type(cone).__name__} has no rays to draw; give a cone, from wb.fit_cone or wb.Cone."
+        )
+    cone, direction = cone.as_cone(), as_direction(direction)
+    check_variants(model, [direction.addition()])
     result = switching(
         model, test, cone, judge=judge, samples=samples, addition=False, controls=False, seed=seed
     )

@@ -15,6 +15,7 @@ from workbench import plots
 from workbench.checks import check_choice, check_size, checked_layers, checked_tensor
 from workbench.data import Prompt, Shorthand
 from workbench.hooks import Intervention, as_rows, as_vector, direction_of, span
+from workbench.hooks.spans import Eraser
 from workbench.methods.dim import mean_difference, separation
 from workbench.model.classes import Model, check_model
 from workbench.origin import check_origin
@@ -110,6 +111,7 @@ def cosines(
     Args:
         things: by name, any directions, cones (their spans), subspaces, detectors, interventions and
             tensors: `[d_model]`, `[rank, d_model]` or `[layer, head, d_head]`. A sum gives each of its parts.
+            An eraser gives the span that it removes at each of its blocks.
             Statements or questions give their difference in means at the last token, at each of `layers`.
         model: needed to read statements or questions, and to set a shift of the heads beside the residual
             stream: it then stands for the sum of what it writes there.
@@ -147,18 +149,25 @@ def cosines(
 
 
 def _parts(name: Any, thing: Any) -> Iterator[tuple[str, Tensor, bool]]:
-    """Each part's name, its rows, and whether it has a sign. A shift of the heads is one row."""
+    """Each part's name, its rows, and whether it has a sign."""
     thing = direction_of(thing)
-    parts = (thing.picked() or thing).acting if isinstance(thing, Intervention) else [thing]
-    layers = [getattr(part, "enters", None) for part in parts]
-    for number, (part, layer) in enumerate(zip(parts, layers, strict=True), 1):
+    acting = (thing.picked() or thing).acting if isinstance(thing, Intervention) else [thing]
+    parts = [each for part in acting for each in _rows(part)]
+    layers = [layer for layer, *_ in parts]
+    for number, (layer, rows, signed) in enumerate(parts, 1):
         place = f"layer {layer}" if layer is not None and layers.count(layer) == 1 else f"part {number}"
-        if not hasattr(part, "basis") and getattr(as_vector(part), "ndim", 1) == 3:
-            rows = checked_tensor(as_vector(part), "layer", "head", "d_head")[None]
-        else:
-            rows = as_rows(part)
-        signed = len(rows) == 1 and not hasattr(part, "rank")  # a learned subspace's sign is an accident
         yield f"{name}, {place}" if parts[1:] else str(name), rows.detach().cpu().double(), signed
+
+
+def _rows(part: Any) -> list[tuple[int | None, Tensor, bool]]:
+    """Its layer, its rows and whether it has a sign. A shift of the heads is one row."""
+    if isinstance(part, Eraser):
+        return [(layer, writes, False) for layer, writes in zip(part.layers, part.writes, strict=True)]
+    if not hasattr(part, "basis") and getattr(as_vector(part), "ndim", 1) == 3:
+        return [(None, checked_tensor(as_vector(part), "layer", "head", "d_head")[None], True)]
+    rows = as_rows(part)
+    signed = len(rows) == 1 and not hasattr(part, "rank")  # a learned subspace's sign is an accident
+    return [(getattr(part, "enters", None), rows, signed)]
 
 
 def _by_layer(
