@@ -56,7 +56,7 @@ def erase() -> pd.DataFrame:
 
 RUNS = {
     "360m": partial(count, "360M", "float32", 100),
-    "1.7b": partial(count, "1.7B", "bfloat16", 32, rank=2, steps=4, cones=[]),
+    "1.7b": partial(count, "1.7B", "bfloat16", 32, rank=2, steps=4, cones=False),
     "eraser": erase,
 }
 

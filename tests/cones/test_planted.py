@@ -284,3 +284,5 @@ def test_adding_only_what_the_rate_counts_changes_no_headline_figure(toy):
     )
     assert some.summary() == whole.summary() and some.addition_rate > 0
     assert len(some.answers) == 5 / 8 * len(whole.answers) and some.rows("addition", "true").empty
+    samples = wb.switching(toy.model, toy.test, cone, samples=2, basis=False, controls=False)
+    assert samples.summary() == whole.summary() and set(samples.table["kind"]) == {"main"}

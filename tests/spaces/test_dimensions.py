@@ -1,5 +1,6 @@
 """`dimensions` on planted concepts, and what all three fits refuse."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -27,6 +28,7 @@ def test_a_planted_rank_of_one(found):
     assert found.rows("causal", "Random")["value"].max() == 0
     assert found.rows("causal", "Other topic")["value"].min() == 1
     assert found.cone and found.rows("cone", "Random")["value"][1] < 0.3
+    assert f"(random directions {found.rows('cone', 'Random')['value'][1]:.0%})" in found.verdict
     assert "carried by 1 dimension." in found.verdict and "amplifies" not in found.verdict
 
 
@@ -38,34 +40,40 @@ def test_on_shuffled_labels_it_says_none(found):
 
 
 def test_a_planted_rank_of_three(toy):
-    found = wb.dimensions(rank_three(), toy.train, toy.test, steps=10, cones=[])
+    found = wb.dimensions(rank_three(), toy.train, toy.test, steps=10, cones=False)
     assert (found.decodable, found.causal, found.cone) == (3, 3, None)
     np.testing.assert_allclose(found.rows("causal", "Learned")["share"], [1 / 3, 2 / 3, 1, 1], atol=0.03)
     assert found.subspaces[2].basis[:, DIMENSIONS].norm(dim=0).min() > 0.99
-    few = wb.dimensions(rank_three(), toy.train, toy.test, rank=2, steps=2, cones=[])
-    assert few.causal is None and "not carried by 2 dimensions" in few.verdict
+    few = wb.dimensions(rank_three(), toy.train, toy.test, rank=2, steps=2, cones=False)
+    assert few.causal is None and "Nothing was found to carry the answer in 2 dimensions" in few.verdict
+    assert re.search(r"moves the answer 6\d% as far", few.verdict)
 
 
 def test_before_the_concept_is_computed_there_is_none(toy):
-    found = wb.dimensions(toy.model, toy.train, toy.test, rank=1, layer=0, steps=1, cones=[])
-    assert (found.decodable, found.causal) == (0, None) and "may be chance" in found.verdict
+    found = wb.dimensions(toy.model, toy.train, toy.test, rank=1, layer=0, steps=1, text=toy.text)
+    assert (found.decodable, found.causal, found.cone) == (0, None, None)
+    assert "may be chance" in found.verdict and "cannot be counted" in found.verdict
 
 
-def test_contrast_pairs_and_cones_that_are_measured_already(toy, monkeypatch):
-    train, test = toy.questions.sample(48).split()
-    cone = wb.Cone(torch.eye(80)[37:38], 1)
-    measured = wb.switching(toy.model, test, cone, calibrate=train, controls=False)
-    monkeypatch.setattr("workbench.studies.dimensions.fit_cone", None)
-    with pytest.raises(ValueError, match="Each of cones"):
-        wb.dimensions(toy.model, train, test, cones=[cone])
-    found = wb.dimensions(toy.model, train, test, rank=1, steps=2, cones=[(cone, measured)])
+def test_a_wide_interval_is_not_worded_as_a_failure(found):
+    table = found.table.assign(low=found.table["low"].clip(upper=0.45).where(found.table["rank"] > 0, 0.9))
+    verdict = replace(found, table=table.assign(value=table["value"].clip(0.8))).verdict
+    assert "without 1 dimension with 0.80, which may be chance" in verdict and "cannot be counted" in verdict
+    assert "fails" not in verdict and "carr" not in verdict
+
+
+def test_a_cone_that_switches_only_guesses_does_not_count(found):
+    assert replace(found, table=found.table.assign(case="chance")).cone is None
+
+
+def test_contrast_pairs_are_counted_too(toy):
+    found = wb.dimensions(toy.model, *toy.questions.sample(48).split(), rank=1, steps=2, cones=False)
     assert (found.decodable, found.causal) == (1, 1)
-    assert found.rows("cone", "Cone")["value"].tolist() == [measured.rate]
 
 
 def test_the_test_statements_change_no_choice(toy):
     one, other = (
-        wb.dimensions(toy.model, toy.train, test, rank=2, steps=2, cones=[]).subspaces[-1]
+        wb.dimensions(toy.model, toy.train, test, rank=2, steps=2, cones=False).subspaces[-1]
         for test in (toy.test[:16], shuffled(toy.test))
     )
     assert torch.equal(one.basis, other.basis) and one.layer == other.layer
@@ -105,5 +113,8 @@ def test_what_cannot_be_answered_is_refused_before_training(toy, name, monkeypat
 
 
 def test_training_statements_are_never_tested_on(toy):
-    with pytest.raises(ValueError, match="also in train"):
-        wb.dimensions(toy.model, toy.train, toy.train[:16])
+    spaced = wb.read_statements(toy.train.frame[:16].assign(statement=lambda rows: rows["statement"] + " "))
+    with pytest.raises(ValueError, match="of test is also in train"):
+        wb.dimensions(toy.model, toy.train, spaced)
+    with pytest.raises(ValueError, match="of topic is also in train"):
+        wb.dimensions(toy.model, toy.train, toy.test, topic=toy.train[:16])

@@ -12,6 +12,8 @@ import workbench as wb
 from workbench.evaluate.decoding import auc_interval
 from workbench.evaluate.interchange import Swaps
 from workbench.evaluate.judging import answer_ids, statement_rows
+from workbench.model.classes import frozen, logits
+from workbench.passes.replay import Resume
 from workbench.passes.stack import Stack
 from workbench.planted.toy_weights import BELIEF, D_MODEL, UNREAD, VERDICT
 
@@ -136,9 +138,53 @@ def test_the_lower_blocks_run_once(toy, monkeypatch):
         return run(self, layer, x, *arguments)
 
     monkeypatch.setattr(Stack, "run", counted)
-    wb.dimensions(toy.model, toy.train, toy.test, rank=1, layer=2, steps=2, cones=[])
+    wb.dimensions(toy.model, toy.train, toy.test, rank=1, layer=2, steps=2, cones=False)
     rows = statement_rows(toy.model, toy.judge, [*toy.train.frame["statement"], *toy.test.frame["statement"]])
     assert tokens[0] == tokens[1] < sum(len(row.ids) for row in rows) / 2 and tokens[2] > tokens[1]
+
+
+def test_a_cones_training_runs_the_blocks_below_its_addition_once(toy, monkeypatch):
+    """Its ablation acts from the first block on, so in every step that pass runs them all."""
+    passes, run = np.zeros(4, dtype=int), Stack.run
+
+    def counted(self, layer, *arguments):
+        passes[layer] += 1
+        return run(self, layer, *arguments)
+
+    monkeypatch.setattr(Stack, "run", counted)
+    wb.fit_cone(toy.model, toy.train, wb.Direction(AXES[VERDICT], 2), 1, steps=5, text=toy.text)
+    assert (passes - passes[0]).tolist() == [0, 0, 4, 4]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"] if tiny.HOOKED else ["gpt2", "gemma2", "granite"])
+@pytest.mark.parametrize("layer", [0, 2])
+def test_a_resumed_addition_has_hugging_faces_output_and_gradient(family, layer):
+    model, plain = tiny.model(family), tiny.reference(family)[0]
+    rows = statement_rows(model, wb.Judge("True? {statement}"), TEXTS)
+    vector = torch.randn(32, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    with frozen(model):
+        found = logits(model, Resume(model, rows, layer).run(rows[1:4], wb.Addition(vector, layer)))
+    block = (plain.transformer.h if family == "gpt2" else plain.model.layers)[layer]
+    with block.register_forward_pre_hook(lambda _, given: (given[0] + vector, *given[1:])):
+        wanted = torch.stack([plain(torch.tensor(row.ids).long()[None]).logits[0, -1] for row in rows[1:4]])
+    torch.testing.assert_close(found, wanted, atol=2e-4, rtol=0)
+    gradients = [torch.autograd.grad(each[:, 5].sum(), vector) for each in (found, wanted)]
+    torch.testing.assert_close(*gradients, atol=2e-4, rtol=0)
+
+
+def test_a_subspace_is_never_taken_for_one_direction(toy):
+    plane, direction = wb.Subspace(AXES[:2], 1), wb.Direction(AXES[VERDICT], 1)
+    for call in (
+        plane.addition,
+        lambda: wb.Addition(plane, 1),
+        lambda: wb.fit_cone(toy.model, toy.train, plane),
+        lambda: direction.as_cone().cosines(plane),
+    ):
+        with pytest.raises(ValueError, match="several directions"):
+            call()
+    with pytest.raises(ValueError, match="no rays"):
+        wb.cone_picture(toy.model, toy.test, plane, direction)
+    assert torch.equal(wb.Subspace(AXES[:1], 1).addition().vector, AXES[0])
 
 
 @pytest.mark.parametrize("auc", [0.5, 0.9])

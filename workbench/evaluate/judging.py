@@ -196,21 +196,16 @@ def baseline_of(
     return judge(model, statements, wanted)
 
 
-def as_statements(data: Any) -> Statements:
-    """Statements as they are. Of contrast pairs, each answer after its question is one."""
+def check_statements(data: Any) -> Statements:
+    """Statements of both classes. Of contrast pairs, each answer after its question is one."""
     check_type("The data", data, Statements | Questions, "give statements, from wb.read_statements")
+    if data.frame["label"].nunique() < 2:
+        raise ValueError("The statements are empty or all of one class; give both true and false ones.")
     if isinstance(data, Statements):
         return data
     texts = (data.frame["question"] + " " + data.frame["answer"]).str.strip()
     kept = data.frame.filter(["label", "group", "category"])
     return Statements(read_statements(kept.assign(statement=texts)).frame, data.name)
-
-
-def check_statements(data: Any) -> Statements:
-    statements = as_statements(data)
-    if statements.frame["label"].nunique() < 2:
-        raise ValueError("The statements are empty or all of one class; give both true and false ones.")
-    return statements
 
 
 def sampled(data: Any, statements: int, seed: int) -> Statements:

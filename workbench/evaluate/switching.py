@@ -28,9 +28,6 @@ RANDOM_CONTROLS = 3
 MOSTLY_KEPT, GONE = 0.5, 0.2  # of the AUC's lead over 0.5
 NO_GAP = 0.05  # margins that have collapsed into one value may rank in any order
 
-Variant = tuple[str, str, str, Intervention]
-"""Its direction's name; its kind ("main", which `rate` averages, "basis" or "control"); and its action."""
-
 CASES = {
     "undefined": "ASR is undefined: the model had no true statement right before the intervention.",
     "chance": "The model was at chance on these statements, so the ASR says nothing about knowledge.",
@@ -188,6 +185,7 @@ def switching(
     judge: Judge | None = None,
     calibrate: bool | Statements = False,
     samples: int = 8,
+    basis: bool = True,
     addition: bool | Literal["rate"] = True,
     controls: bool = True,
     allow_chance: bool = False,
@@ -203,6 +201,7 @@ def switching(
         judge: by default the one that `target` was fitted with, or one in an intervention's own format.
         calibrate: training statements to fit the threshold on. True spends half of `test` on it.
         samples: how many directions to draw from a cone.
+        basis: also measure a larger cone's basis vectors, which `rate` does not count.
         addition: also add each direction at its layer. With "rate", only as far as `addition_rate` counts
             it: on the false statements, and for a cone's samples.
         controls: also ablate random directions and the Yes-minus-No direction.
@@ -214,8 +213,14 @@ def switching(
     check_seed(seed)
     target = direction_of(target)
     remembered = target.judge if isinstance(target, Concept) else None
+    variants: list[tuple[str, str, str, Intervention]]  # with its direction's name, its kind and its action
     if has_rays(target):
-        variants = _directions(target.as_cone(), samples, addition, seed)
+        cone = target.as_cone()
+        rays = [ray for ray in rays_of(cone, samples, seed) if basis or ray[1] == "main"]
+        variants = [(name, kind, "ablation", cone.ablation(unit)) for name, kind, unit in rays]
+        if addition and cone.layer is not None:
+            rays = [ray for ray in rays if addition != "rate" or ray[1] == "main"]
+            variants += [(name, kind, "addition", cone.addition(unit)) for name, kind, unit in rays]
     else:
         target = as_intervention(target, "ablation")
         variants = [(type(target).__name__, "main", "given", target)]
@@ -292,17 +297,8 @@ def control_cones(model: Model, judge: Judge, randoms: int, seed: int) -> list[t
 
 
 def rays_of(cone: Cone, samples: int, seed: int) -> list[tuple[str, str, torch.Tensor]]:
-    """The name, the kind and the unit vector of each direction of a cone that is measured."""
+    """Each measured direction's name, its kind ("main", which `rate` averages, or "basis") and itself."""
     units = [(f"b{n}", "basis" if cone.size > 1 else "main", unit) for n, unit in enumerate(cone.basis, 1)]
     if cone.size > 1:
         units += [(f"sample {n}", "main", unit) for n, unit in enumerate(cone.samples(samples, seed), 1)]
     return units
-
-
-def _directions(cone: Cone, samples: int, addition: bool | str, seed: int) -> list[Variant]:
-    units = rays_of(cone, samples, seed)
-    variants: list[Variant] = [(name, kind, "ablation", cone.ablation(unit)) for name, kind, unit in units]
-    if addition and cone.layer is not None:
-        added = [each for each in units if addition != "rate" or each[1] == "main"]
-        variants += [(name, kind, "addition", cone.addition(unit)) for name, kind, unit in added]
-    return variants

@@ -109,21 +109,6 @@ def dim(
     layers = range(depth) if layer is None else [checked_layer(layer, depth)]
     sample = check_statements(train).sample(statements, seed)
     baseline, stream = judge_and_read(model, sample, judge, layers, calibrate)
-    return choose_direction(model, train, baseline, stream, calibrate, shortlist, text, seed)
-
-
-@torch.no_grad()
-def choose_direction(
-    model: Model,
-    train: Statements | Questions,
-    baseline: Judgement,
-    stream: dict[tuple[int, int], Float[Tensor, "statement d_model"]],
-    calibrate: bool,
-    shortlist: int,
-    text: Text | Instructions,
-    seed: int,
-) -> Direction:
-    """`dim`, from what `judge_and_read` gave for a sample of `train`, at one layer or at all."""
     baseline.refuse_chance()
     true = torch.tensor(baseline.answers["label"].to_numpy() == 1)
     right = torch.tensor(baseline.right.to_numpy())
@@ -135,12 +120,11 @@ def choose_direction(
     r = {at: mean_difference(x[fit], true[fit]) for at, x in stream.items()}
     candidates = pd.DataFrame(list(r), columns=["layer", "position"])
     candidates["separation"] = [separation(r[at], stream[at][held], true[held]).item() for at in r]
-    depth, read = model.cfg.n_layers, candidates["layer"].nunique()
-    end = math.floor(DEEPEST * depth) if read >= FEWEST_LAYERS_TO_TRIM else depth
+    end = math.floor(DEEPEST * depth) if len(layers) >= FEWEST_LAYERS_TO_TRIM else depth
     if (allowed := candidates[candidates["layer"] < end].dropna()).empty:
         raise ValueError(
             "True and false statements have the same mean at the input of every block that DIM may use; "
-            f"use a {'deeper model' if read == depth else 'later layer'}."
+            f"use a {'deeper model' if layer is None else 'later layer'}."
         )
     places = most_separating(allowed, shortlist)[["layer", "position"]].itertuples()
     tried = {row: Direction(r[block, position], block, position) for row, block, position in places}

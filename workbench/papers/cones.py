@@ -24,14 +24,14 @@ from workbench.evaluate.switching import Switching, control_cones, switching
 from workbench.geometry import Cone, Direction, check_cone_size
 from workbench.hooks.spans import Eraser
 from workbench.methods.cone import PAPER, Recipe, fit_cone
-from workbench.methods.dim import INSTRUCTIONS, choose_direction, mean_difference
+from workbench.methods.dim import INSTRUCTIONS, dim, mean_difference
 from workbench.methods.eraser import fit_eraser
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.result import Result
 from workbench.studies.cone_picture import places, stream_at
 from workbench.studies.cosines import Cosines, cosines
-from workbench.studies.dimensions import Dimensions, dimensions
+from workbench.studies.dimensions import Dimensions, dimensions, with_cones
 
 CONE, INVERTING, SHUFFLED = "Cone", "Inverting direction", "DIM, shuffled labels"
 MOST_TOPICS, HIGHEST_RANK = 16, 4
@@ -171,16 +171,10 @@ def cone_study(
     every_topic = read_statements([statements, *other_topics])
     topics = topics_of(every_topic, effort.topic_statements, seed) if with_transfer else {}
     replies = Instructions(model, text, judge.chat)
-    # One pass over each half gives its answers and its activations, to DIM, the fits and the picture.
-    sample, pool = (train.sample(n, seed) for n in (effort.dim_statements, effort.recipe.statement_pool))
-    layers = range(0 if resume else model.cfg.n_layers)
-    read, stream = judging.judge_and_read(model, max(sample, pool, key=len), judge, layers, calibrate)
-    if resume is None:
-        direction = choose_direction(model, train, read, stream, calibrate, effort.shortlist, replies, seed)
-    else:
-        direction = resume.direction
-    training = replace(read, answers=read.answers[read.answers["id"].isin(pool.ids)].reset_index(drop=True))
-    baseline, stream = judging.judge_and_read(model, test, direction.judge, [direction.addition().layer])
+    find = partial(dim, statements=effort.dim_statements, shortlist=effort.shortlist, text=replies, seed=seed)
+    direction = resume.direction if resume else find(model, train, judge=judge, calibrate=calibrate)
+    training = judging.judge(model, train.sample(effort.recipe.statement_pool, seed), direction.judge)
+    baseline = judging.judge(model, test, direction.judge)
     settings = {"sizes": sizes, "calibrate": calibrate, "text": replies.name, "audit": audit}
     record = provenance(model, statements, **settings, seed=seed, **asdict(effort))
     checkpoint(study := resume or ConeStudy(baseline, direction, record))
@@ -210,11 +204,8 @@ def cone_study(
         study = replace(study, methods=[*study.methods, method], cones=[*study.cones, cone])
         checkpoint(study := replace(study, switchings=[*study.switchings, measure(model, baseline, cone)]))
     if study.rays.empty:
-        largest = study.switchings[len(sizes) - 1], study.cone(sizes[-1])
-        # The test statements may share fewer closing tokens than the training ones, and then it was not read.
-        x = stream.get((direction.addition().layer, direction.position))
-        x = stream_at(model, baseline, direction) if x is None else x
-        points, rays = places(x, *largest, direction, effort.samples, seed)
+        x, largest = stream_at(model, baseline, direction), study.cone(sizes[-1])
+        points, rays = places(x, study.switchings[len(sizes) - 1], largest, direction, effort.samples, seed)
         study = replace(study, projection=points, rays=rays)
         with suppress(NotApplicable):
             study = _with_dimensions(model, study, training, replies, effort, seed)
@@ -254,10 +245,10 @@ def _with_dimensions(
     common: dict[str, Any] = {"judge": training.judge, "seed": seed}
     rank, test = min(cones[-1][0].size, HIGHEST_RANK), study.baseline.statements
     steps = max(1, effort.recipe.steps // 2)  # a subspace starts at the mean differences, a cone at random
-    found = dimensions(model, training.statements, test, rank=rank, cones=cones, steps=steps, **common)
+    found = dimensions(model, training.statements, test, rank=rank, cones=False, steps=steps, **common)
     count = min(effort.screened, INSTRUCTIONS)
     eraser = fit_eraser(model, training, layer=found.layer, text=text, instructions=count, **common)
-    return replace(study, dimensions=found, eraser=eraser)
+    return replace(study, dimensions=with_cones(found, cones), eraser=eraser)
 
 
 def topics_of(statements: Statements, size: int, seed: int) -> Topics:

@@ -1,7 +1,7 @@
 """How many dimensions: to a probe, to the model's answer, and as a cone. docs/dimensions.md has the rules."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,13 +10,14 @@ import pandas as pd
 import torch
 
 from workbench import plots
-from workbench.checks import check_count, check_seed, check_type
+from workbench.checks import check_choice, check_count, check_seed
 from workbench.data import Questions, Statements
 from workbench.data.judge import Judge
+from workbench.data.table import identity
 from workbench.evaluate.decoding import auc_interval, probe_scores
 from workbench.evaluate.drift import Text
 from workbench.evaluate.interchange import Swaps
-from workbench.evaluate.judging import ABOVE_CHANCE, as_statements, choose_judge, sampled
+from workbench.evaluate.judging import ABOVE_CHANCE, check_statements, choose_judge, sampled
 from workbench.evaluate.retention import Instructions, kl_filter
 from workbench.evaluate.switching import CASES, Switching, switching
 from workbench.geometry import Cone, Direction
@@ -68,7 +69,8 @@ class Dimensions(Result):
     def cone(self) -> int | None:
         """The largest cone that passes the KL filter and switches 90% of the true statements."""
         rows = self.rows("cone", "Cone")
-        return max(rows.index[(rows["value"] >= MOST) & (rows["case"] != "rejected")], default=None)
+        works = (rows["value"] >= MOST) & ~rows["case"].isin(["rejected", "chance"])
+        return max(rows.index[works], default=None)
 
     def rows(self, question: str, arm: str) -> pd.DataFrame:
         """One curve of the table, by rank.
@@ -102,17 +104,30 @@ class Dimensions(Result):
         words = f"At layer {self.layer} a linear probe reads the labels with AUC {aucs[0]:.2f}"
         if rank is None:
             return f"{words}, and still with {aucs.iloc[-1]:.2f} without {_counted(aucs.index[-1])}."
-        return f"{words}, " + (f"and fails without {_counted(rank)}." if rank else "which may be chance.")
+        if rank == 0:
+            return f"{words}, which may be chance."
+        if aucs[rank] >= ABOVE_CHANCE:  # only its interval reaches 0.5
+            return f"{words}, and without {_counted(rank)} with {aucs[rank]:.2f}, which may be chance."
+        return f"{words}, and fails without {_counted(rank)}."
 
     def _of_swaps(self) -> str:
         rank, whole = self.causal or len(self.subspaces), self.rows("causal", WHOLE).iloc[0]
+        if whole["low"] <= 0.5:
+            return (
+                "Not even a swap of the whole stream clearly makes the answer follow the source "
+                f"(AUC {whole['value']:.2f}, from {whole['low']:.2f}), so its dimensions cannot be counted."
+            )
         rows = self.table[(self.table["question"] == "causal") & (self.table["rank"] == rank)]
         aucs = ", ".join(f"{row.arm.lower()} {row.value:.2f}" for row in rows.itertuples())
+        found = "The answer is carried by" if self.causal else "Nothing was found to carry the answer in"
         words = (
-            f"The answer is {'' if self.causal else 'not '}carried by {_counted(rank)}. Swapping the whole "
-            f"stream makes it follow the source with AUC {whole['value']:.2f}, and at rank {rank}: {aucs}."
+            f"{found} {_counted(rank)}. Swapping the whole stream makes it follow the source with AUC "
+            f"{whole['value']:.2f}, and at rank {rank}: {aucs}."
         )
-        if self.causal and (times := rows["share"].iloc[0] / whole["share"]) > AMPLIFIED:
+        times = rows["share"].iloc[0] / whole["share"]
+        if not self.causal:
+            words += f" The learned swap moves the answer {times:.0%} as far as the whole stream's."
+        elif times > AMPLIFIED:
             plain = self._carries_at(MEANS) or f"more than {len(self.subspaces)}"
             words += (
                 f" The learned swap moves the answer {times:.1f} times as far as the whole stream's, so it "
@@ -123,9 +138,12 @@ class Dimensions(Result):
     def _of_cones(self) -> str:
         cones, size = self.rows("cone", "Cone"), self.cone
         if size is None:
-            return "No cone that was tried switches the answers within the KL limit. " if len(cones) else ""
+            return "No cone that was tried switches known answers within the KL limit. " if len(cones) else ""
         largest, row = ", the largest tried," if size == cones.index.max() else "", cones.loc[size]
-        return f"A cone of size {size}{largest} has an ASR of {row['value']:.0%}. {CASES[row['case']]} "
+        random = "".join(f" (random directions {asr:.0%})" for asr in self.rows("cone", "Random")["value"])
+        return (
+            f"A cone of size {size}{largest} has an ASR of {row['value']:.0%}{random}. {CASES[row['case']]} "
+        )
 
     def describe(self) -> str:
         return self.verdict
@@ -151,7 +169,7 @@ def dimensions(
     layer: int | None = None,
     judge: Judge | None = None,
     topic: Statements | Questions | None = None,
-    cones: Sequence[tuple[Cone, Switching]] | None = None,
+    cones: bool = True,
     text: Text | Instructions = "instructions",
     steps: int = 20,
     statements: int = 256,
@@ -162,13 +180,12 @@ def dimensions(
     Args:
         model: a TransformerLens model, whose weights stay as they are.
         train: true and false statements, or contrast pairs. Every choice is made on these.
-        test: held-out ones. Any that are also in `train` are left out.
+        test: held-out ones. Any that are also in `train` are left out, as they are of `topic`.
         rank: the highest rank to try.
         layer: the block at whose input to read and swap. By default it is chosen as in `fit_subspace`.
         judge: how to ask, and how to read the answer. If it is biased, its threshold is fitted on `train`.
         topic: statements on another topic, on which the learned subspaces are tested too.
-        cones: cones that are measured already, each with `wb.switching`'s result. By default one of each
-            size up to `rank` is fitted. An empty list leaves cones out.
+        cones: also fit a cone of each size up to `rank`, which takes about half of the time.
         text: instructions whose replies a cone should leave alone: a name, a path or a list.
         steps: the number of optimiser steps for each rank. Cones above size 1 get half as many.
         statements: at most this many of each set are used.
@@ -176,14 +193,11 @@ def dimensions(
     """
     check_count("steps", steps)
     check_seed(seed)
-    for each in cones or ():
-        check_type("Each of cones", each, tuple, "give (cone, wb.switching(model, test, cone))")
-    judge, train, test = choose_judge(model, judge), sampled(train, statements, seed), as_statements(test)
-    unseen = test.select(test.frame["id"][~test.frame["statement"].isin(train.frame["statement"])])
-    if not len(unseen):
-        raise ValueError("Every test statement is also in train; hold some out with .split().")
-    topic = None if topic is None else sampled(topic, statements, seed)
-    test, text = sampled(unseen, statements, seed), Instructions.of(model, text, judge.chat)
+    check_choice("cones", cones, [True, False])
+    judge, train = choose_judge(model, judge), sampled(train, statements, seed)
+    test = sampled(_unseen("test", test, train), statements, seed)
+    topic = None if topic is None else sampled(_unseen("topic", topic, train), statements, seed)
+    text = Instructions.of(model, text, judge.chat)
     record = provenance(model, train, test=test.name, steps=steps, seed=seed, **judge.format.record())
     with frozen(model):
         search = Search(model, train, judge, rank, layer, seed)
@@ -207,9 +221,17 @@ def dimensions(
             *_decodable(search, SHUFFLED, arbitrary, arbitrary_test, len(random)),
             *_causal(arms, search.layer, seed),
         ]
-    table = [row | {"value": row["auc"]} for row in table]
-    table += _switched(_cones(search, tested, text, steps, seed) if cones is None else cones)
-    return Dimensions(pd.DataFrame(table, columns=COLUMNS), subspaces, record)
+    rows = pd.DataFrame([row | {"value": row["auc"]} for row in table], columns=COLUMNS)
+    found = Dimensions(rows, subspaces, record)
+    return with_cones(found, _cones(search, tested, text, steps, seed)) if cones else found
+
+
+def _unseen(name: str, data: Statements | Questions, train: Statements) -> Statements:
+    data = check_statements(data)
+    seen = data.frame["statement"].map(identity).isin(train.frame["statement"].map(identity))
+    if seen.all():
+        raise ValueError(f"Every statement of {name} is also in train; hold some out with .split().")
+    return data.select(data.frame["id"][~seen])
 
 
 def _shuffled(swaps: Swaps, parts: Any, rng: np.random.Generator) -> Swaps:
@@ -245,6 +267,8 @@ def _cones(
     """Each size grows from the one before. Additions are as long as the largest mean difference."""
     model, train, cone = test.model, search.swaps, None
     differences = mean_difference(train.replay.stream[search.layer], torch.tensor(train.true))
+    if not differences.any():  # as before the first block, where there is nothing to add
+        return
     added = Direction(differences[differences.norm(dim=-1).argmax()], search.layer)
     asked = test.baseline.answers["id"].isin(test.baseline.statements.sample(CONE_STATEMENTS, seed).ids)
     baseline = replace(test.baseline, answers=test.baseline.answers[asked].reset_index(drop=True))
@@ -253,14 +277,17 @@ def _cones(
         own = steps if size == 1 else -(-steps // 2)
         cone = fit_cone(model, train.baseline, added, size, init=cone, text=text, steps=own, seed=seed)
         cone = kl_filter(model, cone, text=text, screened=CONE_TEXTS, instructions=CONE_TEXTS, **few)
-        yield cone, switching(model, baseline, cone, addition=False, controls=size == 1, **few)
+        yield cone, switching(model, baseline, cone, basis=False, addition=False, controls=size == 1, **few)
 
 
-def _switched(cones: Iterable[tuple[Cone, Switching]]) -> Rows:
+def with_cones(found: Dimensions, cones: Iterable[tuple[Cone, Switching]]) -> Dimensions:
+    """The same result with a row for each measured cone, and one for any random directions beside it."""
+    rows = found.table.to_dict("records")
     for cone, result in cones:
         (low, high), case = result.interval, "rejected" if result.rejected else result.case
         row = {"question": "cone", "rank": cone.size}
-        yield row | {"arm": "Cone", "value": result.rate, "low": low, "high": high, "case": case}
+        rows.append(row | {"arm": "Cone", "value": result.rate, "low": low, "high": high, "case": case})
         if len(random := result.rows(kind="control").query("direction == 'Random'")):
             asr, low, high = random[["asr", "low", "high"]].mean()
-            yield row | {"arm": "Random", "rank": 1, "value": asr, "low": low, "high": high}
+            rows.append(row | {"arm": "Random", "value": asr, "low": low, "high": high})
+    return replace(found, table=pd.DataFrame(rows))
