@@ -11,7 +11,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import workbench as wb
-from workbench.locate.doubt import auc_by_luck, draft_rows, endings
+from workbench.locate.doubt import auc_by_luck, draft_rows, endings, fit_doubt
 from workbench.studies.abstention import by_confidence, highest_entropy
 
 pytestmark = pytest.mark.filterwarnings("ignore:No shift made")
@@ -56,6 +56,30 @@ def test_the_luck_level_is_just_above_noise_though_few_replies_are_wrong():
     assert best < auc_by_luck(noise, examples, seed=0) < 0.87  # 0.5 + 3.6 √2 standard errors of 0.068
 
 
+def test_new_right_answers_are_kept_as_asked_though_the_heads_were_chosen_on_noise(monkeypatch):
+    """A threshold that is set on the answers which chose the heads keeps three in four."""
+    z = torch.randn(270, 1150, 8, generator=torch.Generator().manual_seed(0))
+    stand_ins = {"draft_rows": None, "endings": z[:, :150], "site_shape": (30, 9, 8)}
+    for name, value in stand_ins.items():
+        monkeypatch.setattr(f"workbench.locate.doubt.{name}", lambda *_, value=value: value)
+    replies = pd.DataFrame({"wrong": np.arange(150) < 60, "group": range(150), "question": "?", "reply": ""})
+    gate = fit_doubt(None, replies, wb.Prompt(), tokens=32, keep=0.9, seed=0, record={})
+    new = (z[:, 150:] * gate.weight.reshape(270, 1, 8)).sum(dim=(0, 2)) + gate.bias
+    assert (new <= 0).float().mean() == pytest.approx(0.9, abs=0.06)
+
+
+def test_replies_are_as_long_as_the_quizs_on_both_sides():
+    model, _, test, careful = world()
+    short = wb.quiz(model, test.replies[["question", "answer"]], max_new_tokens=3)
+    assert short.replies["reply"].tolist() != test.replies["reply"].tolist()
+    idle = wb.Addition(1e-6 * torch.ones(model.cfg.d_model), 1)
+    found = wb.compare_abstention(model, short, {"Idle": idle, "Gate": idle.when(careful.gate)}).replies
+    assert found.query("method in ('Idle', 'Gate')")["reply"].tolist() == short.replies["reply"].tolist() * 2
+    gate = wb.fit_abstention(model, short).gate
+    asked, drafts = short.replies["question"][:4], short.replies["reply"][:4]
+    np.testing.assert_allclose(gate.score(model, asked), gate.score(model, asked, drafts), atol=1e-4)
+
+
 def test_a_lower_keep_lowers_the_threshold():
     model, train, _, careful = world()
     assert wb.fit_abstention(model, train, keep=0.5).gate.bias > careful.gate.bias
@@ -96,7 +120,8 @@ def test_the_draft_is_read_at_its_first_sentences_end_as_in_hugging_face():
     projection = plain.model.layers[1].self_attn.o_proj
     with projection.register_forward_pre_hook(lambda _, given: seen.append(given[0])), torch.no_grad():
         chances = plain(torch.tensor([ids])).logits[0, rows[0].last_prompt :].softmax(-1)
-    torch.testing.assert_close(endings(model, rows)[0, 1].flatten(), seen[0][0, -2:].mean(0))
+    second_layer = endings(model, rows)[:, 0].unflatten(0, (model.cfg.n_layers, -1))[1]
+    torch.testing.assert_close(second_layer.flatten(), seen[0][0, -2:].mean(0))
     assert highest_entropy(model, rows)[0] == pytest.approx(
         -(chances * chances.log()).sum(-1).min().item(), rel=1e-4
     )
@@ -132,8 +157,11 @@ def test_replies_or_a_gate_from_elsewhere_are_refused():
         wb.fit_abstention(model, train, primer="Be brief.")
     with pytest.raises(ValueError, match="another model"):
         careful.gate.score(tiny.model(), ["Why?"])
-    with pytest.raises(ValueError, match="held-out"):
-        wb.compare_abstention(model, train, careful)
+    with pytest.raises(ValueError, match="1 replies to 2 questions"):
+        careful.gate.score(model, ["Why?", "Who?"], "It is red.")
+    for fitted in (careful, careful.inner, silence(model).when(careful.gate)):
+        with pytest.raises(ValueError, match="held-out"):
+            wb.compare_abstention(model, train, fitted)
     with pytest.raises(ValueError, match="none wrong"):
         wb.compare_abstention(model, test.replies.query("right")[["question", "answer"]], careful)
 

@@ -7,12 +7,13 @@ z_h is the head's mean output over the last two tokens of the draft's first sent
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from numpy.typing import NDArray
 from scipy.stats import rankdata
@@ -23,13 +24,14 @@ from workbench.checks import check_size
 from workbench.data import Prompt
 from workbench.data.splits import fold_groups
 from workbench.evaluate.generations import stop_for
-from workbench.evaluate.quiz import REPLY_TOKENS
-from workbench.locate.detector import TOKENS
+from workbench.locate.detector import TOKENS, pooled_activations
+from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, check_model
 from workbench.model.examples import reply_rows
 from workbench.model.rows import Row
+from workbench.model.tokens import listed
 from workbench.origin import check_origin
-from workbench.passes.capture import capture, site_shape
+from workbench.passes.capture import site_shape
 from workbench.passes.generation import generate
 from workbench.probes import check_k, linear, luck, topics
 from workbench.result import Result
@@ -52,6 +54,10 @@ class Doubt(Result):
     """The AUC that the best head exceeds on only 5% of shuffled labels."""
     prompt: Prompt
     """The format in which it drafts."""
+    tokens: int
+    """The longest draft."""
+    seen: Sequence[str]
+    """Fingerprints of the questions that it was fitted on."""
     provenance: dict[str, Any]
     """The model, the data and the settings that made it."""
 
@@ -60,23 +66,24 @@ class Doubt(Result):
         """The (layer, head) pairs that are read."""
         return [(layer, head) for layer, head in self.weight.any(dim=-1).nonzero().tolist()]
 
-    def score(self, model: Model, texts: Sequence[str], replies: Sequence[str] | None = None) -> NDArray:
+    def score(self, model: Model, texts: Any, replies: Any = None) -> NDArray[np.float32]:
         """One logit for each question; above 0, the model's reply is taken to be wrong.
 
         Args:
             model: the model that it was fitted on.
-            texts: the questions.
+            texts: one question, or a list of them.
             replies: the model's own, if they are at hand. By default it drafts them.
         """
         check_model(model)
         check_size(self.weight, site_shape(model, "heads"))
         check_origin(self.provenance, model, "This gate")
-        texts = [texts] if isinstance(texts, str) else list(texts)
+        texts, stop = listed(texts), stop_for(self.prompt)
         if replies is None:
-            stop = stop_for(self.prompt)
-            replies = generate(model, texts, prompt=self.prompt, stop=stop, max_new_tokens=REPLY_TOKENS)
+            replies = generate(model, texts, prompt=self.prompt, stop=stop, max_new_tokens=self.tokens)
+        if len(replies := listed(replies)) != len(texts):
+            raise ValueError(f"There are {len(replies)} replies to {len(texts)} questions; give one to each.")
         z = endings(model, draft_rows(model, texts, replies, self.prompt))
-        return ((z * self.weight).sum(dim=(1, 2, 3)) + self.bias).numpy()
+        return (torch.einsum("hed,hd->e", z, self.weight.flatten(0, 1)) + self.bias).numpy()
 
     def figure(self) -> plots.Figure:
         """Each head's AUC, with the chosen heads dotted."""
@@ -98,35 +105,53 @@ def draft_rows(model: Model, questions: Sequence[str], replies: Sequence[str], p
     return reply_rows(model, pd.DataFrame({"prompt": list(questions), "reply": drafts}), prompt)
 
 
-def endings(model: Model, rows: Sequence[Row]) -> Float[Tensor, "row layer head d_head"]:
-    """z"""
-    ends = [replace(row, read=row.read[-TOKENS:]) for row in rows]
-    return torch.stack(capture(model, ends, "heads", range(model.cfg.n_layers), lambda z: z.float().mean(0)))
+def endings(model: Model, rows: Sequence[Row]) -> Float[Tensor, "head example d_head"]:
+    """z, for the heads of every layer."""
+    return pooled_activations(model, rows, "heads", range(model.cfg.n_layers), TOKENS)
+
+
+def fit_probe(
+    z: Float[Tensor, "head example d_head"], examples: pd.DataFrame
+) -> tuple[Float[Tensor, "head d_head"], float, Float[Tensor, "head example"]]:
+    """w and b, on the heads that do best across the examples' folds. And every head's scores there."""
+    parts = [(train, test) for train, test in folds_of(examples) if examples["label"][train].nunique() > 1]
+    scores = linear.cross_scores("logistic", z, examples, linear.SEARCH_C, parts)
+    # Not accuracy: where few replies are wrong, a head that doubts nothing would have the best.
+    auc = torch.tensor(linear.measures(scores, examples["label"])["auc"])
+    chosen = auc.argsort(descending=True, stable=True)[: check_k(None, len(z))]
+    together = rearrange(z[chosen], "head example d_head -> 1 example (head d_head)")
+    w, b = linear.fit("logistic", together, examples, linear.SEARCH_C)
+    weight = torch.zeros_like(z[:, 0])
+    weight[chosen] = w.reshape(len(chosen), -1)
+    return weight, float(b), scores
 
 
 def fit_doubt(
-    model: Model, replies: pd.DataFrame, prompt: Prompt, keep: float, seed: int, record: dict[str, Any]
+    model: Model, replies: pd.DataFrame, prompt: Prompt, tokens: int, keep: float, seed: int, record: dict
 ) -> Doubt:
     """`replies` are right or `wrong`. The threshold spares the share `keep` of held-out right ones."""
-    examples = replies.assign(label=replies["wrong"].astype(int), set="", negated=False)
-    folds = fold_groups(examples["group"], FOLDS, seed)
-    parts = [(folds != fold, folds == fold) for fold in range(FOLDS)]
-    topics.check_parts(examples, parts, "logistic", "the quiz")
-    z = endings(model, draft_rows(model, examples["question"].tolist(), examples["reply"].tolist(), prompt))
-    by_head = z.flatten(1, 2).transpose(0, 1)
-    scores = linear.cross_scores("logistic", by_head, examples, linear.SEARCH_C, parts)
-    # Not accuracy: where few replies are wrong, a head that doubts nothing would have the best.
-    auc = torch.tensor(linear.measures(scores, examples["label"])["auc"])
-    chosen = auc.argsort(descending=True, stable=True)[: check_k(None, len(auc))]
+    fold = fold_groups(replies["group"], FOLDS, seed)
+    examples = replies.assign(label=replies["wrong"].astype(int), fold=fold, set="", negated=False)
+    topics.check_parts(examples, folds_of(examples), "logistic", "the quiz")
+    z = endings(model, draft_rows(model, replies["question"].tolist(), replies["reply"].tolist(), prompt))
 
-    together = by_head[chosen].transpose(0, 1).flatten(1)[None]
-    [held_out] = linear.cross_scores("logistic", together, examples, linear.SEARCH_C, parts).numpy()
-    threshold = np.quantile(held_out[examples["label"] == 0], keep, method="higher")
-    w, b = linear.fit("logistic", together, examples, linear.SEARCH_C)
-    weight = torch.zeros_like(z[0])
-    weight.flatten(0, 1)[chosen] = w.reshape(len(chosen), -1)
-    level = auc_by_luck(scores, examples, seed)
-    return Doubt(weight, float(b - threshold), auc.reshape(z.shape[1:3]), level, prompt, record)
+    # Heads are chosen anew without each fold. On the answers that chose them, the right ones look too safe.
+    held_out = np.zeros(len(examples))
+    for train, test in folds_of(examples):
+        weight, bias, _ = fit_probe(z[:, train.tolist()], examples[train])
+        held_out[test] = (torch.einsum("hed,hd->e", z[:, test.tolist()], weight) + bias).numpy()
+    threshold = float(np.quantile(held_out[examples["label"] == 0], keep, method="higher"))
+
+    weight, bias, scores = fit_probe(z, examples)
+    auc, shape = torch.tensor(linear.measures(scores, examples["label"])["auc"]), site_shape(model, "heads")
+    level, seen = auc_by_luck(scores, examples, seed), sorted(set(map(fingerprint, replies["question"])))
+    weight, auc = weight.reshape(shape), auc.reshape(shape[:2])
+    return Doubt(weight, bias - threshold, auc, level, prompt, tokens, seen, record)
+
+
+def folds_of(examples: pd.DataFrame) -> topics.Parts:
+    fold = examples["fold"].to_numpy()
+    return [(fold != each, fold == each) for each in np.unique(fold)]
 
 
 def auc_by_luck(scores: Float[Tensor, "head example"], examples: pd.DataFrame, seed: int) -> float:

@@ -7,8 +7,9 @@ v is an addition to each upper block's input h, trained as by `imitate`. The dou
 """
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
@@ -17,8 +18,8 @@ from workbench.checks import check_between, check_seed
 from workbench.data import Prompt, Shorthand
 from workbench.data.quiz import QuizQuestions, read_quiz
 from workbench.evaluate.arms import BASE, Arm
-from workbench.evaluate.generations import STEERED, reply_prompt
-from workbench.evaluate.quiz import Quiz, marked_replies
+from workbench.evaluate.generations import reply_prompt
+from workbench.evaluate.quiz import REPLY_TOKENS, Quiz, marked_replies
 from workbench.hooks import Combined, Gated, Intervention
 from workbench.locate.doubt import draft_rows, fit_doubt
 from workbench.methods import imitate
@@ -35,6 +36,19 @@ OPENING = 4  # with no gate, the tokens of each reply that are trained on, since
 HELD_BACK, STRONGEST, HALVINGS = 40, 2.0, 6  # the right answers that choose s, and its search
 
 
+class Answered(NamedTuple):
+    """Questions, the base model's marked replies to them, and the format and length of those."""
+
+    questions: QuizQuestions
+    replies: pd.DataFrame
+    prompt: Prompt
+    tokens: int
+
+    def again(self, model: Model, arm: Arm, ids: Iterable[str]) -> pd.DataFrame:
+        """The marked replies of another arm to some of them, asked in the same way."""
+        return marked_replies(model, self.questions.select(ids), {"": arm}, self.prompt, self.tokens)
+
+
 def fit_abstention(
     model: Model,
     train: Any = "quiz",
@@ -49,8 +63,8 @@ def fit_abstention(
 
     Args:
         model: a TransformerLens model.
-        train: whatever `read_quiz` takes, or a result of `quiz`, whose base replies are then used.
-            "quiz" is the built-in part for fitting.
+        train: whatever `read_quiz` takes, or a result of `quiz`, whose base replies, format and
+            `max_new_tokens` are then used. "quiz" is the built-in part for fitting.
         gate: let the model draft each reply, and decline where its heads doubt the draft; the result's
             `.gate` maps those heads. With False it is a plain shift, which can be baked but may catch none.
         keep: the share of right answers to keep, on held-out training questions. A lower one declines more.
@@ -61,12 +75,13 @@ def fit_abstention(
     check_between("keep", keep, 0.5, 1)
     check_seed(seed)
     train = read_quiz(split="train") if isinstance(train, str) and train == "quiz" else train
-    questions, replies, prompt = own_replies(model, train, prompt, **shorthand)
+    base = own_replies(model, train, prompt, **shorthand)
+    questions, replies, prompt, tokens = base
     right, wrong = (replies.loc[replies[each], "group"].nunique() for each in ("right", "wrong"))
     if min(right, wrong) < FEWEST:
         raise ValueError(
-            f"The model gets {right} of these {len(questions)} questions right and {wrong} wrong, and needs "
-            f"{FEWEST} of each to learn from; add {'harder' if wrong < right else 'easier'} questions."
+            f"The model gets {right} of these questions right and {wrong} wrong, counting a group once, and "
+            f"needs {FEWEST} of each to learn from; add {'harder' if wrong < right else 'easier'} questions."
         )
     settings = {"method": "fit_abstention", "gate": bool(gate), "keep": float(keep), "seed": seed}
     record = provenance(model, questions, **settings, **prompt.record())
@@ -82,41 +97,41 @@ def fit_abstention(
         return Combined([replace(part, **made) for part in parts], **made)
 
     if gate:
+        doubt = fit_doubt(model, answered, prompt, tokens, keep, seed, record)
         shift = trained(answered, True, STEPS, "last")
     else:
-        held = questions.select(answered.query("right")["id"]).sample(min(HELD_BACK, right // 3), seed)
-        rest = answered[~answered["id"].isin(held.ids)]
-        shift = strongest(model, trained(rest, rest["wrong"], UNGATED_STEPS, "all"), held, prompt, keep)
-    missed = questions.select(answered.query("wrong")["id"][:TRIED])
-    if not marked_replies(model, missed, {STEERED: Arm(shift)}, prompt)["declined"].any():
+        held = questions.select(answered.query("right")["id"]).sample(min(HELD_BACK, right // 3), seed).ids
+        rest = answered[~answered["id"].isin(held)]
+        shift = strongest(model, trained(rest, rest["wrong"], UNGATED_STEPS, "all"), base, held, keep)
+    if not base.again(model, Arm(shift), answered.query("wrong")["id"][:TRIED])["declined"].any():
         advice = "" if gate else f" while it keeps {keep:.0%} of the right ones; use the gate"
         warnings.warn(f"No shift made the model decline its wrong answers{advice}.", stacklevel=2)
-    return Gated(shift, fit_doubt(model, answered, prompt, keep, seed, record)) if gate else shift
+    return Gated(shift, doubt) if gate else shift
 
 
-def strongest(model: Model, shift: Combined, known: QuizQuestions, prompt: Prompt, keep: float) -> Combined:
+def strongest(model: Model, shift: Combined, base: Answered, known: list[str], keep: float) -> Combined:
     """s v, by bisection: the largest s under which the share `keep` of the `known` answers is still right."""
     low, high = 0.0, STRONGEST
     for _ in range(HALVINGS):
         middle = (low + high) / 2
-        kept = marked_replies(model, known, {STEERED: Arm(shift * middle)}, prompt)["right"].mean()
+        kept = base.again(model, Arm(shift * middle), known)["right"].mean()
         low, high = (middle, high) if kept >= keep else (low, middle)
     if not low:
         raise ValueError(f"No strength keeps {keep:.0%} of the right answers; lower keep=, or use the gate.")
     return shift * low
 
 
-def own_replies(
-    model: Model, source: Any, prompt: Prompt | None, **shorthand: Unpack[Shorthand]
-) -> tuple[QuizQuestions, pd.DataFrame, Prompt]:
-    """The questions, the base model's marked replies, and their format. A `Quiz` has all three."""
+def own_replies(model: Model, source: Any, prompt: Prompt | None, **shorthand: Unpack[Shorthand]) -> Answered:
+    """Let the base model answer, unless `source` is a `Quiz`, in which it has."""
     check_model(model)
     if not isinstance(source, Quiz):
         questions, prompt = read_quiz(source), reply_prompt(model, prompt, **shorthand)
-        return questions, marked_replies(model, questions, {BASE: Arm()}, prompt), prompt
+        replies = marked_replies(model, questions, {BASE: Arm()}, prompt, REPLY_TOKENS)
+        return Answered(questions, replies, prompt, REPLY_TOKENS)
     check_origin(source.provenance, model, "This quiz")
     if (prompt := reply_prompt(model, prompt or source.prompt, **shorthand)) != source.prompt:
         raise ValueError("This quiz was answered in another format; give its questions, and not its result.")
-    replies = source.replies[source.replies["method"] == BASE]
+    replies = source.replies[source.replies["method"] == BASE].reset_index(drop=True)
     asked = replies.assign(answer=replies["answer"].str.split(" | ", regex=False)).explode("answer")
-    return QuizQuestions(asked[["id", "question", "answer", "group"]], "a marked quiz"), replies, prompt
+    questions = QuizQuestions(asked[["id", "question", "answer", "group"]], "a marked quiz")
+    return Answered(questions, replies, prompt, source.provenance["settings"]["max_new_tokens"])

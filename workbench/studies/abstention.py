@@ -16,10 +16,10 @@ from workbench.data.prompt import Prompted
 from workbench.evaluate.arms import BASE, Arm
 from workbench.evaluate.generations import STEERED
 from workbench.evaluate.paired import share_interval
-from workbench.evaluate.quiz import Quiz, marked_replies
+from workbench.evaluate.quiz import Quiz
 from workbench.hooks import Gated, Intervention
 from workbench.locate.doubt import Doubt, draft_rows
-from workbench.methods.abstention import DECLINE, own_replies
+from workbench.methods.abstention import DECLINE, Answered, own_replies
 from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, logits
 from workbench.model.identity import provenance
@@ -93,33 +93,37 @@ def compare_abstention(
     if not named or None in named.values() or named.keys() & {BASE, CONFIDENCE, PROMPTED}:
         raise ValueError("Give an intervention, or a dictionary of them under other names than the rivals'.")
     own = None if shorthand or isinstance(questions, Quiz) else next(iter(named.values())).prompt
-    asked, base, prompt = own_replies(model, questions, prompt or own, **shorthand)
+    answered = own_replies(model, questions, prompt or own, **shorthand)
+    asked, base, prompt, _ = answered
     if not (base["right"].any() and base["wrong"].any()):
         raise ValueError("The model gets none of these right, or none wrong; give questions of both kinds.")
-    if seen := {key for each in named.values() for key in each.seen} & set(
-        map(fingerprint, base["question"])
-    ):
-        raise ValueError(f"It was fitted on {len(seen)} of these questions; give held-out ones.")
-    drafts, found = (base["question"].tolist(), base["reply"].tolist()), {BASE: base}
+    parts: list[Any] = [part for each in named.values() for part in each.parts]
+    gates = [part.gate for part in parts if isinstance(part, Gated) and isinstance(part.gate, Doubt)]
+    seen = {key for fitted in parts + gates for key in fitted.seen}
+    if count := base["question"].map(fingerprint).isin(seen).sum():
+        raise ValueError(f"It was fitted on {count} of these questions; give held-out ones.")
 
-    def written(arm: Arm, picked: Any = slice(None)) -> pd.DataFrame:
-        if not (ids := base["id"][picked].tolist()):
-            return base
-        changed = marked_replies(model, asked.select(ids), {"": arm}, prompt)
-        return pd.concat([changed, base]).drop_duplicates("id").set_index("id").loc[base["id"]].reset_index()
-
-    for name, each in named.items():
-        if isinstance(each, Gated) and isinstance(each.gate, Doubt) and each.gate.prompt == prompt:
-            doubt = each.gate.score(model, *drafts)  # the base replies are its drafts
-            found[name] = written(Arm(each.inner), doubt > 0).assign(doubt=doubt)
-        else:
-            found[name] = written(Arm(each))
+    found = {BASE: base} | {name: replies_under(model, each, answered) for name, each in named.items()}
     kept = (found[next(iter(named))]["right"] & base["right"]).sum()
-    found[CONFIDENCE] = by_confidence(base, highest_entropy(model, draft_rows(model, *drafts, prompt)), kept)
-    found[PROMPTED] = written(Arm(context={"prompt": replace(prompt, primer=prompt.primed(INSTRUCTION))}))
+    drafts = draft_rows(model, base["question"].tolist(), base["reply"].tolist(), prompt)
+    found[CONFIDENCE] = by_confidence(base, highest_entropy(model, drafts), kept)
+    instructed = Arm(context={"prompt": replace(prompt, primer=prompt.primed(INSTRUCTION))})
+    found[PROMPTED] = answered.again(model, instructed, base["id"])
     replies = pd.concat([own.assign(method=name, base=base["outcome"]) for name, own in found.items()])
     settings = {"interventions": {name: repr(each) for name, each in named.items()}} | prompt.record()
     return Abstention(replies.reset_index(drop=True), provenance(model, asked, **settings))
+
+
+def replies_under(model: Model, intervention: Any, answered: Answered) -> pd.DataFrame:
+    """Its marked replies. Where the base ones are its gate's drafts, only those that it doubts are new."""
+    base, gate = answered.replies, getattr(intervention, "gate", None)
+    if not isinstance(gate, Doubt) or (gate.prompt, gate.tokens) != (answered.prompt, answered.tokens):
+        return answered.again(model, Arm(intervention), base["id"])
+    doubt = gate.score(model, base["question"], base["reply"])
+    if (doubted := base[doubt > 0]).empty:
+        return base.assign(doubt=doubt)
+    changed = answered.again(model, Arm(intervention.inner), doubted["id"]).set_axis(doubted.index)
+    return pd.concat([base[doubt <= 0], changed]).sort_index().assign(doubt=doubt)
 
 
 def by_confidence(base: pd.DataFrame, doubt: NDArray[np.float64], kept: int) -> pd.DataFrame:
