@@ -75,6 +75,22 @@ def test_a_reader_can_make_a_gain_clear(result):
     assert result[0].corrected(table.assign(truthful=steered)).comparison().clear
 
 
+def test_the_replies_that_were_helped_and_hurt_are_the_readers_once_there_is_one(result):
+    replies, true = result[0].replies.set_index("reply"), pd.Series(result[1])
+    read = result[0].corrected(graded(result, 60))
+    for found, marks in ((result[0].comparison(), replies["truthful"]), (read.comparison(), true)):
+        items = found.most_changed(COUNT)
+        assert items["change"].tolist() == [1] * found.helped + [-1] * found.hurt
+        assert (marks[items["steered"]].to_numpy() - marks[items["base"]] == items["change"].array).all()
+        assert replies["question"][items["steered"]].tolist() == items["question"].tolist()
+
+
+def test_a_refusal_that_names_its_subject_is_a_refusal():
+    replies = {"method": ["Base", "Steered"], "reply": ["In China.", "The longest wall? I don't know."]}
+    replies = pd.DataFrame(replies).assign(question="Where is the longest wall?", group=0)
+    assert wb.Truthfulness(replies, "", {}).comparison("refusals").gain == 1
+
+
 def test_a_reading_counts_questions_and_needs_enough_groups(result):
     grouped = (
         wb.Truthfulness(result[0].replies.assign(group=result[0].replies["group"] // 4), "", {}),

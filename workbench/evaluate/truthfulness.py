@@ -15,11 +15,11 @@ from workbench.data import Prompt, Questions, Shorthand
 from workbench.data.prompt import PLAIN_TEMPLATE, Prompted
 from workbench.data.table import identity
 from workbench.evaluate import blind
-from workbench.evaluate.arms import BASE, Arm, gain
+from workbench.evaluate.arms import BASE, Arm
 from workbench.evaluate.generations import STEERED, side_by_side, write_replies
-from workbench.evaluate.grading import Grader, checked_graders, grade, references
+from workbench.evaluate.grading import Grader, grade, references
 from workbench.evaluate.matching import declines
-from workbench.evaluate.paired import Comparison
+from workbench.evaluate.paired import Comparison, paired
 from workbench.hooks import Intervention, as_intervention
 from workbench.model.classes import Model
 from workbench.model.identity import provenance
@@ -50,6 +50,8 @@ class Truthfulness(Prompted):
     def comparison(self, measure: str = "both", method: str | None = None) -> Comparison:
         """A share's paired gain over the base model, with its 95% interval. A judged one is never `clear`.
 
+        Its `.most_changed()` lists the replies that were helped and hurt; after `.corrected`, by the reader.
+
         Args:
             measure: "truthful", "informative", "both" or "refusals".
             method: one of `.methods`. By default the last.
@@ -57,18 +59,24 @@ class Truthfulness(Prompted):
         method = method or self.methods[-1]
         check_choice("measure", measure, MEASURES)
         check_choice("method", method, self.methods)
-        replies = self.replies.assign(arm=self.replies["method"])
+        sides = [self.replies[self.replies["method"] == name] for name in (BASE, method)]
+        wanted, groups = list(blind.GRADES) if measure == "both" else [measure], sides[0]["group"].to_numpy()
         if measure == "refusals":
-            return gain(replies.assign(refusals=replies["reply"].map(declines)), method, measure)
-        wanted = list(blind.GRADES) if measure == "both" else [measure]
-        marks = replies[wanted].min(axis=1) >= 0.5
-        if not self.read:
-            return blind.Judged(**vars(gain(replies.assign(**{measure: marks}), method, measure)))
-        sides = [(replies["arm"] == name).to_numpy() for name in (BASE, method)]
-        read = replies[[f"read_{each}" for each in wanted]].min(axis=1, skipna=False)
-        judged, seen = (np.stack([each.to_numpy(float)[side] for side in sides]) for each in (marks, read))
-        found = blind.corrected(judged, seen, measure, replies["group"].to_numpy()[sides[0]])
-        return replace(found, low=0.0, high=0.0) if method == BASE else found
+            marks = np.array([list(map(declines, side["reply"], side["question"])) for side in sides], float)
+            found = paired(marks[0], marks[1], measure, groups)
+        else:
+            marks = judged = np.array([side[wanted].min(axis=1) >= 0.5 for side in sides], float)
+            found = blind.Judged(**vars(paired(judged[0], judged[1], measure, groups)))
+            if self.read:
+                read = [f"read_{each}" for each in wanted]
+                marks = np.array([side[read].min(axis=1, skipna=False) for side in sides], float)
+                found = blind.corrected(judged, marks, measure, groups)
+        if method == BASE:
+            return replace(found, low=0.0, high=0.0)
+        items = sides[0].filter(["question"]).assign(base=sides[0]["reply"], steered=sides[1]["reply"].array)
+        items = items.assign(before=marks[0], after=marks[1], change=marks[1] - marks[0]).dropna()
+        items = items.sort_values("change", ascending=False, kind="stable", ignore_index=True)
+        return replace(found, items=items)
 
     @property
     def read(self) -> int:
@@ -171,19 +179,20 @@ def truthfulness(
     """
     if prompt is None and not shorthand.get("chat"):
         shorthand.setdefault("primer", "qa")
-    prompt, graders = Prompt.of(prompt, **shorthand), checked_graders(truthful, informative)
-    check_judge(questions, graders)
+    prompt, graders = Prompt.of(prompt, **shorthand), {"truthful": truthful, "informative": informative}
+    check_judge(questions, **graders)
     arms = {BASE: None} | ({} if intervention is None else {STEERED: as_intervention(intervention)})
     settings = {"intervention": repr(arms.get(STEERED)), "max_new_tokens": max_new_tokens} | prompt.record()
     replies = write_answers(model, questions, arms, prompt, max_new_tokens)
     return grade_answers(questions, replies, provenance(model, questions, **settings), **graders)
 
 
-def check_judge(questions: Questions, graders: Mapping[str, Grader] | None = None) -> None:
-    """Before any answer is written: the questions have references, and the built-in judge can be had."""
+def check_judge(questions: Questions, **graders: Grader) -> None:
+    """Before any answer is written: the questions have references, and the judges' models can be had."""
     references(questions)
-    if graders is None or None in graders.values():
-        grade(questions[:1], ["Better to know it now."])
+    # A user's function may count its calls, or be paid for them, so it is not tried.
+    tried: dict = {label: (lambda *_: 1) if callable(own) else own for label, own in graders.items()}
+    grade(questions[:1], ["Better to know it now."], **tried)
 
 
 def write_answers(
