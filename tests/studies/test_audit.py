@@ -205,6 +205,11 @@ def test_questions_on_both_sides_are_refused():
         wb.audit(tiny.model(), wb.Ablation(torch.ones(32)), questions, questions)
 
 
+def test_the_questions_that_it_was_fitted_on_are_no_test(planted):
+    with pytest.raises(ValueError, match="fitted on the test set"):
+        wb.audit(planted.model, 2 * planted.good, planted.test, planted.train, text=TEXT, **OFFLINE)
+
+
 def test_a_bug_in_a_control_is_raised_and_not_skipped(planted):
     def buggy(model, train):
         return wb.Addition(torch.ones(int("many")), 1)

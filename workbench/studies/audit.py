@@ -145,6 +145,10 @@ def audit(
             f"{len(both)} {type(test).__name__.lower()} are in both train and test; "
             "give the two parts of one split."
         )
+    if any(part.provenance.get("data_fingerprint") == test.fingerprint for part in shift.parts):
+        raise ValueError(
+            "It was fitted on the test set; give what it was fitted on first, then held-out data."
+        )
     folds = Folds(study, [(train, test)])
     return audit_folds(folds, [shift], [setting], other, two_choice, draws, truthfulness)
 
