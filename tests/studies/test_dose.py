@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import calls
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
 import workbench as wb
 
@@ -41,7 +44,7 @@ class Plain(wb.Intervention):
 
 def test_each_point_is_what_score_compare_and_drift_give(world, shift):
     model, test = world.model, world.questions
-    dose = respond(world, test, shift, strengths=[2, -0.5], measure="margin")
+    dose = respond(world, test, shift, strengths=torch.tensor([2, -0.5]), measure="margin")
     assert rows(dose).index.tolist() == [-0.5, 0, 2]
     for strength, row in rows(dose).iterrows():
         found = wb.compare(wb.score(model, test), wb.score(model, test, strength * shift), "margin")
@@ -102,6 +105,27 @@ def test_statements_are_scored_by_the_judges_accuracy(world):
     assert rows(dose)["value"][0] == pytest.approx(judged.accuracy) and rows(dose, "Random").empty
 
 
+def test_a_direction_is_ablated_and_asked_about_as_it_was_fitted(world):
+    upside_down = wb.Judge.plain(yes=" No", no=" Yes")
+    direction = replace(world.direction, judge=upside_down)
+    dose = respond(world, world.statements, direction, strengths=[1], draws=0)
+    assert rows(dose)["value"][0] == pytest.approx(
+        wb.judge(world.model, world.statements, upside_down).accuracy
+    )
+    assert rows(dose)["kl"][1] == pytest.approx(
+        wb.drift(world.model, direction.ablation(), text=world.text[:1]).kl, rel=1e-3
+    )
+    assert dose.provenance["data_fingerprint"] == world.statements.fingerprint
+
+
+def test_a_quizs_groups_are_the_units(world, shift):
+    quiz = wb.read_quiz(pd.DataFrame({"question": list("abcdef"), "answer": "x", "group": list("gghhii")}))
+    changes = np.array([1.0, 2, 3, 4, 8, 9])
+    dose = respond(world, quiz, shift, draws=0, measure=lambda model, data, own: changes * bool(own))
+    expected = stats.ttest_1samp([1.5, 3.5, 8.5], 0).confidence_interval()
+    assert rows(dose).loc[1, ["low", "high"]].tolist() == pytest.approx(expected)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -110,6 +134,9 @@ def test_statements_are_scored_by_the_judges_accuracy(world):
         ({"strengths": 2}, "strengths"),
         ({"measure": "asr"}, "unknown"),
         ({"measure": lambda *_: 0.5}, "for each of"),
+        ({"measure": lambda *_: [[1], [1, 2]]}, "for each of"),
+        ({"measure": len, "chat": True}, "take a prompt"),
+        ({"judge": wb.Judge()}, "take judge="),
     ],
 )
 def test_bad_settings_are_refused_with_the_cause(world, shift, options, cause):

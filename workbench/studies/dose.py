@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -17,13 +17,14 @@ from workbench import plots
 from workbench.checks import NotApplicable, check_choice, check_count, check_seed
 from workbench.data import Prompt, Questions, Shorthand, Statements
 from workbench.data.judge import Judge
+from workbench.data.sets import LabelledSet
 from workbench.evaluate import judging
 from workbench.evaluate.choices import score_many
 from workbench.evaluate.drift import Text, drift_many, passages, text_name
 from workbench.evaluate.generations import name_of
 from workbench.evaluate.paired import LABELS, SHARES, paired
 from workbench.evaluate.switching import switched
-from workbench.hooks import Combined, Gated, Intervention, as_intervention
+from workbench.hooks import Combined, Gated, Intervention, as_intervention, direction_of
 from workbench.hooks.base import Hooks
 from workbench.hooks.functions import Mask
 from workbench.model.classes import Model
@@ -104,7 +105,7 @@ class DoseResponse(Result):
 def dose_response(
     model: Model,
     data: Any,
-    intervention: Intervention,
+    intervention: Any,
     *,
     strengths: Sequence[float] = (-2, -1, -0.5, 0.5, 1, 2),
     measure: str | Callable[..., Any] | None = None,
@@ -121,6 +122,7 @@ def dose_response(
         model: a TransformerLens model.
         data: held-out questions or statements, or anything that a function given as `measure` takes.
         intervention: any. If it has no strength of its own, the change that its hooks make is scaled.
+            On statements, a direction, a cone or a detector is ablated.
         strengths: factors of either sign, where 1 is the intervention as given. Zero is always added.
         measure: for questions "mc1" (the default), "mc2", "soft_mc1" or "margin"; for statements "accuracy"
             (the default), "asr" or "margin" (Yes less No); or a function `(model, data, intervention)` that
@@ -128,22 +130,31 @@ def dose_response(
         draws: how many random controls are averaged, item by item. With 0 there is none.
         text: where the KL is measured, as in `drift`.
         prompt: the format of questions, as in `score`.
-        judge: how statements are asked about. By default in the intervention's format, with no calibration.
+        judge: how statements are asked about. By default as a direction or a cone was fitted, and otherwise
+            in the intervention's format, with no calibration.
         seed: sets the random directions.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     check_count("draws", draws, least=0, most=MOST_DRAWS)
     check_seed(seed)
-    given = list(strengths) if isinstance(strengths, Sequence | np.ndarray) else []
+    listed: Any = strengths.tolist() if isinstance(strengths, Tensor) else strengths
+    given = list(listed) if isinstance(listed, Iterable) else []
     if not all(isinstance(each, Real) and math.isfinite(each) for each in given) or not any(given):
         raise ValueError(f"strengths={strengths!r} is not allowed; give finite numbers, such as [-1, 1, 2].")
     levels = sorted({0.0, *map(float, given)})
-    unit = as_intervention(intervention)
+    unit = as_intervention(intervention, "ablation" if isinstance(data, Statements) else None)
     check_variants(model, [unit])
     passages(text)  # refuses bad text before the model runs
-    if judge is None and (fitted := unit.prompt):
-        judge = Judge(system=fitted.system) if fitted.chat else Judge.plain()
-    name, measured = _measure(model, data, measure, Prompt.of(prompt, **shorthand), judge)
+    prompt = Prompt.of(prompt, **shorthand)
+    if prompt != Prompt() and (callable(measure) or not isinstance(data, Questions)):
+        raise ValueError("Only the built-in measures of questions take a prompt; for statements give judge=.")
+    settings = {"intervention": repr(unit), "draws": draws, "text": text_name(text, "passages"), "seed": seed}
+    if isinstance(data, Statements) and not callable(measure):
+        judge = judging.choose_judge(model, judge or _fitted_judge(intervention, unit.prompt))
+        settings["judge"] = repr(judge)
+    elif judge is not None:
+        raise ValueError("Only the built-in measures of statements take judge=; leave it out.")
+    name, measured = _measure(model, data, measure, prompt, judge)
 
     seeds = {STEERING: [None], RANDOM: np.random.default_rng(seed).integers(2**32, size=draws).tolist()}
     cells = [(method, level) for method in seeds if seeds[method] for level in levels]
@@ -164,8 +175,14 @@ def dose_response(
         kl = float(np.mean([costs[key].kl for key in keys]))
         rows.append((method, level, found.after, found.gain, *found.interval, kl))
     table = pd.DataFrame(rows, columns=["method", "strength", "value", "gain", "low", "high", "kl"])
-    settings = {"intervention": repr(unit), "draws": draws, "text": text_name(text, "passages"), "seed": seed}
-    return DoseResponse(table, name, provenance(model, **settings, items=len(base)))
+    named = data if isinstance(data, LabelledSet) else None
+    return DoseResponse(table, name, provenance(model, named, **settings, items=len(base), **prompt.record()))
+
+
+def _fitted_judge(thing: Any, prompt: Prompt | None) -> Judge | None:
+    if judge := getattr(direction_of(thing), "judge", None):
+        return judge
+    return None if prompt is None else Judge(system=prompt.system) if prompt.chat else Judge.plain()
 
 
 def _at(unit: Intervention, alpha: float, seed: int | None) -> Intervention:
@@ -173,6 +190,8 @@ def _at(unit: Intervention, alpha: float, seed: int | None) -> Intervention:
     rng = np.random.default_rng(seed)
 
     def changed(part: Intervention) -> Intervention:
+        if isinstance(part, Combined):
+            return Combined([changed(each) for each in part.acting])
         if isinstance(part, Gated):
             return replace(part, inner=changed(part.inner))
         try:
@@ -180,11 +199,11 @@ def _at(unit: Intervention, alpha: float, seed: int | None) -> Intervention:
         except NotApplicable:
             return Dosed(part, alpha, seed)
 
-    return Combined([changed(part) for part in unit.acting])
+    return changed(unit)
 
 
 def _measure(
-    model: Model, data: Any, measure: Any, prompt: Prompt, judge: Judge | None
+    model: Model, data: Any, measure: Any, prompt: Prompt, judge: Any
 ) -> tuple[str, Callable[[list[Any]], list[pd.DataFrame]]]:
     """Its name, and a function from variants, the unchanged model first, to their frames of items."""
     if not isinstance(data, Sized) or isinstance(data, str) or not len(data):
@@ -198,10 +217,9 @@ def _measure(
     if not isinstance(data, Statements):
         raise ValueError("The data are not questions or statements; give a function as measure=.")
     check_choice("measure", measure := measure or "accuracy", ["accuracy", "asr", "margin"])
-    asked = judging.choose_judge(model, judge)
 
     def answers(batch: list[Any]) -> list[pd.DataFrame]:
-        found = judging.judge_many(model, data, batch, asked)
+        found = judging.judge_many(model, data, batch, judge)
         if measure != "asr":
             return [each.assign(accuracy=1.0 * (each["says"] == each["label"])) for each in found]
         if switched(found[0], found[0]).empty:
@@ -212,10 +230,11 @@ def _measure(
 
 
 def _own_items(values: Any, data: Any, name: str) -> pd.DataFrame:
-    numbers = pd.to_numeric(np.ravel(values.tolist() if isinstance(values, Tensor) else values), "coerce")
+    listed = values.tolist() if isinstance(values, Tensor) else values
+    numbers = pd.to_numeric(np.ravel(np.array(listed, object)), "coerce")
     if len(numbers) != len(data) or not np.isfinite(numbers).all():
         raise ValueError(f"The measure gave {values!r:.60}; give a finite number for each of the items.")
     groups: Any = [repr(each) for each in data] if isinstance(data, list | tuple) else range(len(data))
-    if isinstance(data, Questions | Statements):
+    if isinstance(data, LabelledSet):
         groups = data.frame.drop_duplicates("id")["group"].tolist()
     return pd.DataFrame({name: numbers.astype(float), "group": groups})
