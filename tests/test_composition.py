@@ -124,3 +124,9 @@ def test_a_block_with_one_misfit_part_adds_no_hook():
 def test_only_a_finite_number_scales(factor):
     with pytest.raises(ValueError, match="finite number"):
         wb.Addition(DIRECTION, 1) * factor
+
+
+def test_an_addition_that_was_scaled_to_nothing_can_be_scaled_again():
+    nothing = wb.Addition(DIRECTION, 1) * 0 * 2
+    assert not nothing.vector.any()
+    assert (wb.Addition(DIRECTION, 1) * 3 * 2).provenance["scaled_by"] == 6

@@ -108,7 +108,8 @@ class Addition(BuiltIn):
         _check_layer(self.layer, cfg.n_layers)
 
     def _scaled(self, factor: float) -> Self:
-        return replace(self, vector=self.vector * factor, provenance={"scaled_by": factor})
+        scaled_by = self.provenance.get("scaled_by", 1.0) * factor
+        return replace(self, vector=self.vector * factor, provenance={"scaled_by": scaled_by})
 
     def randomised(self, rng: np.random.Generator, outputs: HeadOutputs | None = None) -> Self:
         return _turned(self, rng)
