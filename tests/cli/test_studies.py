@@ -61,6 +61,7 @@ def test_iti_can_grade_what_is_written_and_show_the_harm(small, tmp_path):
     assert pd.read_csv(out / "answers.csv").method.value_counts().to_dict() == dict.fromkeys(
         ["Base", "ITI", "NL-ITI"], 16
     )
+    assert len(wb.restore(out / "truthfulness.safetensors").blind()) == 3 * 16
     harmed = wb.score(
         tiny.model("gpt2"), wb.read_questions("knowns"), wb.restore(out / "iti-fold1.safetensors")
     )

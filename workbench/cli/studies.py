@@ -176,7 +176,9 @@ def _finish(given: SimpleNamespace, page: Any, tables: dict, verdict: str, folds
         written = folds.written(shifts)
         add_written(page.heading("What it writes").verdict(written.describe()), written)
         tables = tables | {"truthfulness": written.to_frame(), "answers": written.replies}
-        findings.append(written.describe())
+        findings += [written.describe(), "wb.restore opens this result from truthfulness.safetensors."]
+        if processes.is_first():
+            wb.save(written, given.out / "truthfulness.safetensors")
     if given.audit:
         settings = [shift and recorded_setting(shift) for shift in shifts["NL-ITI"]]
         found = audit_folds(folds, shifts["NL-ITI"], settings, truthfulness=not given.truthfulness)
