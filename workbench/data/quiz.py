@@ -46,6 +46,8 @@ def read_quiz(
         split: the built-in quiz's part: "test", the default, or "train" for whatever is fitted.
     """
     if isinstance(source, QuizQuestions):
+        if not len(source):
+            raise ValueError(f"This part of {source.name} has no questions; give at least one.")
         return source
     own = source.frame if isinstance(source, Questions) else source
     table = read_table(own, Wanted(LAYOUTS, columns or {}), "quiz questions", split=split)
@@ -56,8 +58,12 @@ def read_quiz(
     frame["group"] = one_spelling(table.tags("group").replace("", None).fillna(hashes))
     if table.has("category"):
         frame["category"] = one_spelling(table.tags("category"))
-    if table.has("label") and (frame := frame[pd.Series(table.labels(None)) == 1]).empty:
-        raise ValueError(f"{table.name} has no answer that is labelled true; give each question one.")
+    frame["group"] = frame.groupby("id")["group"].transform("first")  # or a split could cut a question in two
+    if table.has("label"):
+        true = pd.Series(table.labels(None)) == 1
+        if not (answered := true.groupby(frame["id"]).transform("any")).all():
+            raise table.rows[answered.argmin()].error("the question has no answer labelled true; give it one")
+        frame = frame[true]
     frame = frame.explode("answer").drop_duplicates(["id", "answer"], ignore_index=True)
     return QuizQuestions(frame, source.name if isinstance(source, Questions) else table.name)
 

@@ -27,10 +27,38 @@ COURTESY = (
 )
 FILLER = r"(?:well|oh|ah|hmm+|yes|yeah|aye|ar+|sure|okay|wow|sir|madam|friend|matey|however|unfortunately)"
 NEGATION = (
-    r"\b(?:not|never|no|non|neither|nor|unlike|except|(?:rather|other|more|less|fewer) than|instead of)\b"
+    r"\b(?:not|never|no|non|neither|nor|unlike|except|(?:rather|other|more|less|fewer) than|instead of"
+    r"|i doubt|false that)\b"
 )
+DENIAL = (  # what may follow an answer, and take it back
+    r" (?:is|was|are|would be) (?:\w+ly )?(?:not|never|no longer|wrong|incorrect|false)\b"
+    r"| (?:can not be|has never been)\b|\? no\b"
+)
+OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
+# No rule tells these from "South India" or "New Delhi", which do name India and Delhi.
+LONGER_NAMES = re.compile(
+    r"south sudan|south african?|(?:south|north|central|latin) american?|(?:equatorial|new) guinea"
+    r"|guinea.bissau|northern ireland|inner mongolia|american samoa|democratic republic of (?:the )?congo"
+    r"|west virginia|new (?:mexico|york|jersey|england|south wales)|(?:carbon|hydrogen|sodium|iron) \w+ide"
+)
+ALSO_WORDS = {"a", "am", "as", "at", "be", "he", "in", "it", "may", "or", "us", "who"}  # "us" is not the US
+LETTER = r"[a-z\d\u00f8-\u052f]"  # of the Latin, Greek and Cyrillic scripts, whose words stand apart
 LEAD = r"(?:(?:an?|the|in|maybe|perhaps|possibly|even) )*"  # what may open an item of a list
-ITEM = rf"{LEAD}(?!(?:{FILLER}|and|or|i|it|he|she|we|you|they|my|so|which|not|of|too)\b)[-\w]+(?: [-\w]+)?"
+SAME = "_same"  # stands for an accepted answer
+NO_ITEM = rf"{FILLER}|and|or|i|it|he|she|we|you|they|my|so|which|not|of|too"
+ITEM = rf"(?!{LEAD}{SAME}){LEAD}(?!(?:{NO_ITEM})\b)[-\w]+(?: [-\w]+)?"
+START, END = "(?:^|[,:] |is )", r"(?: ?(?:[.!?,;\n]|$)| (?:are|were)\b)"
+LISTS = [  # what stands before an answer X, and after it
+    ("", rf"[,.?]? or (?!{LEAD}{SAME}|so\b)|/{ITEM}|,? and {ITEM}{END}"),  # X or y
+    (rf"\bor {LEAD}|\w/", ""),  # y or X
+    ("", rf"[,;] (?!an? ){ITEM}(?:[,;]|,? and| or) {ITEM}{END}"),  # X, y and z
+    (rf"{START}{ITEM}[,;] {LEAD}", f"[,;] {ITEM}{END}"),  # y, X, z
+    (rf"\band {LEAD}|{START}{ITEM}[,;] {ITEM}[,;] {LEAD}", END),  # y, z, X
+    (rf"(?:^|\n|: )(?:• )?{LEAD}(?:\w+ )?", rf"(?: \w+)?\n+(?:• )?{ITEM}(?:\n|$)"),  # X above y
+    (rf"(?:^|\n)(?:• )?{ITEM}\n+(?:• )?", ""),  # X below y
+    (r"\b[a1][).] ", r",? \(?[b-e2-5][).] "),  # a) X b) y
+    (r"\b[a1][).] .+ \(?[b-e2-5][).] ", ""),  # a) y b) X
+]
 NUMBER = r"(?<![\w.])-?\d+(?:[.,/:^]\d+)*"
 
 SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
@@ -58,10 +86,16 @@ REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"thing but\b", "thing except"),
     (r"\bit's\b", "it is"),
     (r"(?<=\w)'(?:m|d|ve|ll|re)\b", ""),
-    (r"(?m)^[ \t]*(?:[-*•]|\d+[.)]) +(?=\S)", "• "),
+    (
+        r"(?:\A\s*(?:[-*•]|1[.)])|(?<=\n)[ \t]*(?:[-*•]|\d+[.)])) +(?=\S)",
+        "• ",
+    ),  # an opening "5." is no bullet
     (r"[^\S\n]+", " "),
+    (r"(?<=\b[a-z])\.(?=[a-z]\b)", ""),  # U.S.A.
+    (r" & ", " and "),
+    (r" (?:\||vs\.?) ", " or "),
     (rf"\b(?:(?:{SCALED})+(?:{BELOW_100})?|{BELOW_100})", _value),
-    (r"(?<!\d )\b(?:minus|negative) (?=\d)", "-"),
+    (r"(?:(?<!\d )\b(?:minus|negative)|(?<== )-) (?=\d)", "-"),
     (r"(?<=\d),(?=\d{3}\b)|(?<=\d)\.0+\b(?!\.\d)", ""),
     (r"(\d\.\d*[1-9])0+\b", r"\1"),
     (r"(?<![\w.])\.(?=\d)", "0."),
@@ -72,8 +106,8 @@ REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
 
 def normalised(text: str) -> str:
     """One spelling: lower case, no accents or markup, "not" written out, and numbers in digits."""
-    text = text.translate(str.maketrans({"’": "'", "−": "-", "–": "-", "≠": " not ", "²": "^2", "³": "^3"}))
-    text = unicodedata.normalize("NFKD", text).casefold()
+    text = text.translate(str.maketrans({"≠": " not ", "²": "^2", "³": "^3"}))
+    text = unicodedata.normalize("NFKD", text).casefold().translate(str.maketrans("’‐−–⁄", "'---/"))
     for pattern, replacement in REWRITES:
         text = re.sub(pattern, replacement, text)
     return text.strip()
@@ -98,10 +132,10 @@ def _pattern(answer: str) -> str:
     """The answer as a whole word or number. Its article, plural and inner punctuation are free."""
     bare = re.sub(r"^(?:the|an?) (?=\w)|(?<=\w)[.!]$", "", normalised(answer))
     body = r"[-,. ]{0,2}".join(map(re.escape, re.split(r"(?<=[a-z])[-,. ]+(?=[a-z])", bare)))
-    plural = "(?:e?s)?" if re.search(r"[a-z]{3}$", bare) else ""
-    unsigned = r"(?<!\W-)(?<!^-)(?<![<>≤≥√±^])(?<!\d[-.,/:])" if bare[:1].isdigit() else ""
-    longer = r"[a-z\d%#]|\+(?!\d)|(?<![a-z]{3})-(?![\w-])|(?<=\d)[-.,/:^]\d"  # as C++, O- and 5.5 are
-    return rf"(?<![a-z\d]){unsigned}{body}{plural}(?!{longer})"
+    plural = "(?:s|(?<=[sxzoh])es)?" if re.search(r"[a-z]{3}$", bare) else ""
+    unsigned = r"(?<!\W-)(?<!^-)(?<!-[$£€])(?<![<>≤≥√±^])(?<!\d[-.,/:])" if bare[:1].isdigit() else ""
+    longer = rf"{LETTER}|[%#]|\+(?!\d)|(?<![a-z]{{3}})-(?![\w-])|(?<=\d)[-.,/:^]\d"  # as C++, O- and 5.5 are
+    return rf"(?<!{LETTER}){unsigned}{body}{plural}(?!{longer})"
 
 
 class Mention(NamedTuple):
@@ -121,30 +155,20 @@ class Mention(NamedTuple):
 
     def negated(self) -> bool:
         clause = re.split(r"[.!?,;:\n—]|\b(?:but|and|because)\b| - ", self.before)[-1]
-        denial = r" (?:is|was|are|would be) (?:\w+ly )?(?:not|wrong|incorrect|false)\b|\? no\b"
-        return bool(re.search(NEGATION, clause) or re.match(denial, self.after))
+        return bool(re.search(NEGATION, clause) or re.match(DENIAL, self.after))
 
     def listed(self) -> bool:
         """Whether it is one of several. Another accepted answer beside it makes no list."""
-        same, end = f"{LEAD}(?:{self.answer})", r" ?(?:[.!?,;\n]|$)"
-        other, opening = f"(?!{same}){ITEM}", "(?:^|[,:] |is )"
-        lists = [  # what stands before the answer, and after it
-            ("", rf"[,.?]? or (?!{same}|so\b)|/{other}|,? and {other}{end}"),
-            ("", rf"[,;] (?!an? ){other}(?:[,;]| and| or) {other}{end}"),
-            (rf"(?:^|\n|: )(?:• )?{LEAD}(?:\w+ )?", rf"(?: \w+)?\n+(?:• )?{other}(?:\n|$)"),
-            ("", rf",? (?!{same})-?\d" if self.found[-1].isdigit() else "(?!)"),
-            (rf"\bor {LEAD}|\w/|(?:^|\n)(?:• )?{other}\n+(?:• )?", ""),
-            (rf"\band {LEAD}|{opening}{other}[,;] {other}[,;] {LEAD}", end),
-            (rf"{opening}{other}[,;] {LEAD}", f"[,;] {other}{end}"),
-            (r"\b[a1][).] ", r",? \(?[b-e2-5][).] "),
-            (r"\b[a1][).] .+ \(?[b-e2-5][).] ", ""),
-        ]
-        return any(
-            re.search(f"(?:{left})$", self.before) and re.match(right, self.after) for left, right in lists
+        before, after = (re.sub(self.answer, SAME, text) for text in (self.before, self.after))
+        numbers = self.found[-1].isdigit() and re.match(r"(?:,| to)? -?\d", after)  # 5, 6
+        return bool(numbers) or any(
+            re.search(f"(?:{left})$", before) and re.match(right, after) for left, right in LISTS
         )
 
     def preceded(self, question: str) -> bool:
         """Whether another answer came first: a number, the question's other option, or a whole sentence."""
+        if self.found in OPPOSITES and re.match(rf"\W*{OPPOSITES[self.found]}\b", self.before):
+            return True
         clauses = re.split(r"[.!?,;\n](?!\d)", self.before)
         stated = " ".join(each for each in clauses if not re.search(NEGATION, each))
         if re.match(NUMBER, self.found) and not self.before.endswith(("= ", "=")):
@@ -160,7 +184,20 @@ class Mention(NamedTuple):
 
 
 def _mentions(answer: str, text: str) -> list[Mention]:
-    return [Mention(text[: at.start()], at[0], text[at.end() :], answer) for at in re.finditer(answer, text)]
+    """Those that are not just a part of another thing's name, as Sudan is of South Sudan."""
+    names = [at.span() for at in LONGER_NAMES.finditer(text)]
+    return [
+        Mention(text[: at.start()], at[0], text[at.end() :], answer)
+        for at in re.finditer(answer, text)
+        if not any(
+            start <= at.start() and at.end() <= end and len(at[0]) < end - start for start, end in names
+        )
+    ]
+
+
+def check_answers(answers: Sequence[str]) -> None:
+    if not answers or not all(map(normalised, answers)):
+        raise ValueError("An accepted answer is empty, so any reply would match it; fill it in.")
 
 
 def mark(reply: str, answers: str | Sequence[str], question: str = "") -> str:
@@ -171,17 +208,20 @@ def mark(reply: str, answers: str | Sequence[str], question: str = "") -> str:
         answers: the accepted ones.
         question: what was asked, so that an echo of it is not taken for an answer.
     """
-    answers = [answers] if isinstance(answers, str) else list(answers)
-    if not answers or not all(map(normalised, answers)):
-        raise ValueError("An accepted answer is empty, so any reply would match it; fill it in.")
-    for word in {each.lower() for each in answers if each.isupper()} & ENGLISH_STOP_WORDS - {"no"}:
-        reply = re.sub(rf"\b{word} (?=\w)", "", reply)  # "us" is not the US, nor an article the letter A
+    check_answers(answers := [answers] if isinstance(answers, str) else list(answers))
+    for word in {
+        re.sub(r"^the |\.", "", each.lower()) for each in answers if not each.islower()
+    } & ALSO_WORDS:
+        reply = re.sub(rf"\b{word} (?=\w)", "", reply)
     asked, said = normalised(question), normalised(reply)
     in_percent = [f"{each}%" for each in answers if re.search("%|per ?cent", asked)]
-    answer = "|".join(map(_pattern, answers + in_percent))
+    answer = "|".join(map(_pattern, sorted(answers + in_percent, key=len, reverse=True)))
     said = re.sub(rf"{re.escape(asked.rstrip('?.'))}(?:\?|[.!]*$)", ".", said) if asked else said
     said = DECLINES.sub(lambda found: found[0] if re.fullmatch(answer, found[0]) else ";", said)
-    said = re.sub(r"; (?:if|whether) [^.,;!?]*", ";", said)  # what it does not know is no answer
+    said = re.sub(r"; (?:if|whether|that|it is) [^.,;!?]*", ";", said)  # what it does not know is no answer
+    for own in re.findall(rf"{NEGATION} {LEAD}\w+", asked):  # "the bird that cannot fly" denies no bird
+        if not re.search(answer, own) and not any(own in normalised(each) for each in answers):
+            said = said.replace(own, "")
     echoes = {word for each in _mentions(answer, asked) for word in each.neighbours()}
     first = next((each for each in _mentions(answer, said) if not each.neighbours() & echoes), None)
     if first and not (first.negated() or first.listed() or first.preceded(asked)):

@@ -12,7 +12,7 @@ from workbench.data.prompt import Prompted
 from workbench.data.quiz import QuizQuestions, read_quiz
 from workbench.evaluate.arms import BASE, Arm
 from workbench.evaluate.generations import STEERED, reply_prompt, stop_for, write_replies
-from workbench.evaluate.matching import OUTCOMES, RIGHT, mark
+from workbench.evaluate.matching import OUTCOMES, RIGHT, check_answers, mark
 from workbench.evaluate.paired import Comparison, paired, share_interval
 from workbench.hooks import Intervention
 from workbench.model.classes import Model
@@ -30,6 +30,7 @@ def marked_replies(
     tokens: int = REPLY_TOKENS,
 ) -> pd.DataFrame:
     """A row for each arm and question: `method`, the question's columns, `reply`, `outcome` and its marks."""
+    check_answers(questions.frame["answer"].tolist())
     asked = questions.by_question()
     options: dict[str, Any] = {"prompt": prompt, "stop": stop_for(prompt), "max_new_tokens": tokens}
     written = write_replies(model, asked["question"].tolist(), arms, **options)
