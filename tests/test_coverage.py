@@ -12,7 +12,7 @@ from workbench.evaluate.judging import Judgement
 from workbench.evaluate.paired import paired, share_interval
 from workbench.evaluate.switching import Switching, _count
 from workbench.studies import verdict
-from workbench.studies.appraise import STEERED, Appraisal, _quiz_table, _table
+from workbench.studies.appraisal import STEERED, Appraisal, summary
 
 with_and_without_groups = pytest.mark.parametrize("copies", [1, 6])
 OPENINGS = ["So", "Well", "Yes", "Now", "And", "But"]
@@ -166,7 +166,7 @@ def test_appraise(groups, copies, quizzed):
         replies = pd.concat(arms, ignore_index=True).eval("success = trait")
         replies = replies.assign(reply="", success=replies["success"] > 0, trait=replies["trait"] > 0)
         quiz = replies.assign(id=replies["prompt"], right=True, known=True)
-        table = _table(replies).join(_quiz_table(quiz), on="method")
+        table = summary(replies, quiz)
         words = Appraisal(table, table, replies, {}, {}, quiz if quizzed else None).verdict
         return "beats a prompt" in words or "loses to a prompt" in words
 

@@ -11,7 +11,9 @@ import workbench as wb
 from workbench.evaluate import generations
 from workbench.evaluate.matching import mark
 from workbench.evaluate.paired import paired
+from workbench.model.chat import fingerprint
 from workbench.report.appraisal import appraisal_page
+from workbench.studies.appraise import split_quiz
 
 BOXES = pd.DataFrame({"question": [f"What is in box {number}?" for number in range(30)], "answer": "plum"})
 PROMPTS = [f"Tell me about number {number}." for number in range(12)]
@@ -40,6 +42,24 @@ def test_several_answers_are_rows_a_list_or_one_cell(tmp_path):
         assert wb.read_quiz(source).by_question().answer.tolist() == [["lava", "magma"], ["|x|"], ["-5"]]
     labelled = rows.assign(label=[0, 1, 1, 1])
     assert wb.read_quiz(labelled).to_frame().answer.tolist() == ["|x|", "-5", "magma"]
+
+
+def test_a_question_with_no_true_answer_is_refused_and_not_dropped():
+    with pytest.raises(ValueError, match="row 1: the question has no answer labelled true"):
+        wb.read_quiz(BOXES[:3].assign(label=[1, 0, 1]))
+
+
+def test_a_question_listed_under_two_groups_stays_on_one_side():
+    twice = pd.concat([BOXES, BOXES.assign(answer="prune")], ignore_index=True).assign(group=range(60))
+    first, second = wb.read_quiz(twice).split()
+    assert not {*first.frame.question} & {*second.frame.question}
+
+
+def test_no_questions_and_an_answer_of_markup_are_refused_before_the_model_runs(monkeypatch):
+    monkeypatch.delattr(generations, "generate_many")
+    for questions, cause in ((wb.read_quiz()[:0], "no questions"), (BOXES.assign(answer="``"), "is empty")):
+        with pytest.raises(ValueError, match=cause):
+            wb.quiz(tiny.model(), questions)
 
 
 def test_a_split_keeps_groups_whole():
@@ -108,9 +128,9 @@ def test_a_quiz_that_the_model_gets_all_wrong_says_so(scripted):
     assert np.isnan(found.kept) and "gets none right" in found.describe()
 
 
-def appraised(**options):
+def appraised(prompts=PROMPTS, **options):
     options = {"questions": BOXES, "instruction": "Shout.", "draws": 0, "answering": lambda *_: 1} | options
-    return wb.appraise(tiny.model(), STEER, PROMPTS, trait=lambda reply: "!" in reply, **options)
+    return wb.appraise(tiny.model(), STEER, prompts, trait=lambda reply: "!" in reply, **options)
 
 
 def louder(number, strength):
@@ -124,7 +144,9 @@ def test_the_strength_is_chosen_on_the_answers_and_the_verdict_leads_with_them(s
     curve = found.curve.query("method == 'Steering'")
     assert (curve.kept.tolist(), curve.quiz_trait.tolist()) == ([0, 1, 1], [1, 1, 0])
     assert found.verdict.startswith("Steering keeps 100% of the 20 answers")
-    assert "It beats a prompt (0% both; +100" in found.verdict and "100% and 0% at × 2" in found.verdict
+    assert (
+        "It beats a prompt (0% both; +100" in found.verdict and "× 2 kept 0%, and 100% had" in found.verdict
+    )
     assert "kept" in found.figure().layout.xaxis.title.text
 
 
@@ -149,6 +171,34 @@ def test_no_success_is_claimed_where_the_answers_are_lost(scripted, tmp_path):
 def test_another_language_cannot_be_checked_but_junk_can(scripted, steered, opening):
     scripted(lambda number, strength: steered if strength else "In the box there is one plum.")
     assert appraised(strengths=[1]).verdict.startswith(opening)
+
+
+@pytest.mark.parametrize(("answer", "opening"), [("Plum!", "100%"), ("In the box is a fig!", "0%")])
+def test_odd_words_on_open_prompts_do_not_set_the_quiz_aside(scripted, answer, opening):
+    """Terse answers that match are checked, and so are wrong ones in the model's own language."""
+    prompts = [f"Tell me about number {number}." for number in range(100, 112)]
+    scripted(
+        lambda number, strength: (
+            "In the box is a plum." if not strength else answer if number < 100 else "Odd, prime, large!"
+        )
+    )
+    found = appraised(prompts=prompts, strengths=[1])
+    assert found.table.set_index("method").success["Steering"] == 1
+    assert found.verdict.startswith(f"Steering keeps {opening}")
+
+
+def test_the_page_opens_with_the_strength_that_its_figures_are_of(scripted):
+    scripted(louder)
+    opening = appraisal_page(appraised(strengths=[0.5, 1.5])).blocks[0]["text"]
+    assert "keeps 100%" in opening and "with the intervention × 1.5" in opening
+
+
+def test_what_was_fitted_on_the_whole_training_part_is_appraised_on_the_other():
+    seen = set(map(fingerprint, wb.read_quiz(split="train").frame.question))
+    first, reported = split_quiz("quiz", seen, seed=0)
+    assert len(first) >= 24 and sorted(first.ids + reported.ids) == sorted(wb.read_quiz().ids)
+    with pytest.raises(ValueError, match="too few questions that nothing was fitted on"):
+        split_quiz(wb.read_quiz(split="train"), seen, seed=0)
 
 
 def test_with_no_known_answers_the_verdict_says_that_it_cannot_check(scripted):

@@ -107,7 +107,7 @@ from workbench.shipping.saving import restore as restore
 from workbench.shipping.saving import save as save
 from workbench.studies.abstention import Abstention as Abstention
 from workbench.studies.abstention import compare_abstention as compare_abstention
-from workbench.studies.appraise import Appraisal as Appraisal
+from workbench.studies.appraisal import Appraisal as Appraisal
 from workbench.studies.appraise import appraise as appraise
 from workbench.studies.audit import Audit as Audit
 from workbench.studies.audit import audit as audit

@@ -154,7 +154,7 @@ def test_too_few_prompts_are_refused(saying_and):
         wb.appraise(tiny.model(), saying_and, PROMPTS[:2], trait=has_it)
 
 
-def test_the_command_writes_the_vector_its_gguf_file_and_the_report(examples, tmp_path):
+def test_the_command_writes_the_vector_its_gguf_file_and_the_report(examples, tmp_path, monkeypatch):
     examples.rename(columns=str.title).to_csv(tmp_path / "mine.csv", sep=";", index=False)
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:6]))
     options = [
@@ -165,11 +165,14 @@ def test_the_command_writes_the_vector_its_gguf_file_and_the_report(examples, tm
         "--prompts",
         tmp_path / "prompts.txt",
     ]
-    (tmp_path / "quiz.csv").write_text("question,answer\nWhy?,so\nWho?,I\nHow?,thus\n")
-    options += ["--quiz", tmp_path / "quiz.csv"]
-    code, printed, error = run(
-        "steer", "Say and.", "--examples", tmp_path / "mine.csv", "--max-new-tokens", 4, *options
-    )
+    options += ["--examples", tmp_path / "mine.csv", "--max-new-tokens", 4, "--quiz", tmp_path / "quiz.csv"]
+    quiz = pd.DataFrame({"question": [f"What is in box {number}?" for number in range(9)], "answer": "plum"})
+    quiz.to_csv(tmp_path / "quiz.csv", index=False)
+    code, _, error = run("steer", "Say and.", *options)
+    assert code == 2 and "gets 0 of the 6 questions" in error and not list((tmp_path / "out").glob("*"))
+
+    monkeypatch.setattr("workbench.evaluate.quiz.mark", lambda *_: "right")
+    code, printed, error = run("steer", "Say and.", *options)
     assert code == 0, error
     saved, exported = (
         wb.restore(tmp_path / "out" / f"vector.{suffix}") for suffix in ("safetensors", "gguf")
@@ -179,7 +182,7 @@ def test_the_command_writes_the_vector_its_gguf_file_and_the_report(examples, tm
         "Steering succeeds on" in printed
         and "Steering succeeds on" in (tmp_path / "out" / "report.html").read_text()
     )
-    assert saved.start == "all" and pd.read_csv(tmp_path / "out" / "quiz.csv").question.nunique() == 2
+    assert saved.start == "all" and pd.read_csv(tmp_path / "out" / "quiz.csv").question.nunique() == 6
     assert {"Prompt only", "Few-shot"} < set(pd.read_csv(tmp_path / "out" / "results.csv").method)
 
 

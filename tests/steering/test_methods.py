@@ -14,8 +14,9 @@ from sklearn.decomposition import PCA
 import workbench as wb
 from workbench.methods import elicit as eliciting
 from workbench.methods import imitate as imitating
-from workbench.methods import restyling
+from workbench.methods import style as styling
 from workbench.methods.pca import principal_axis
+from workbench.model.chat import fingerprint
 from workbench.model.examples import reply_rows
 from workbench.passes.run import states
 from workbench.passes.tree_pass import Prefix
@@ -55,7 +56,7 @@ def test_cached_prompts_change_no_state(examples):
 def test_the_style_is_what_the_examples_share_and_the_model_does_not_expect():
     the, cat, subject = 0, 1, 2
     replies = [[the, cat, subject, subject], [the, cat, cat], [the, cat], [the]]
-    s = imitating.style_shares(list(map(torch.tensor, replies)), torch.tensor([5, 1, 0.0, 0.5]))
+    s = styling.style_shares(list(map(torch.tensor, replies)), torch.tensor([5, 1, 0.0, 0.5]))
     assert s.tolist() == pytest.approx([0, (1 - 1 / 4) * (1 - 1 / 3), 0, 0])
     w = imitating.weights(torch.tensor([0, 0, 0, 0.8, 0, 0.9]))
     assert w.tolist() == pytest.approx([0.3, 0.8 * 0.49, 0.8 * 0.7, 0.8, 0.3, 0.9])
@@ -73,14 +74,15 @@ def test_the_style_is_what_the_examples_share_and_the_model_does_not_expect():
     ],
 )
 def test_a_frame_is_the_styled_opening_and_ending(reply, style, expected):
-    assert restyling.frame(reply, [each.end() for each in re.finditer(style, reply)]) == expected
+    assert styling.frame(reply, [each.end() for each in re.finditer(style, reply)]) == expected
 
 
-def test_only_a_right_first_clause_is_restyled():
+def test_only_a_right_first_clause_is_restyled(monkeypatch):
     replies = ["The capital is Rome, a city.", "It is Milan.", "Well, it is Rome.", "Rome has 2.8 million."]
     answered = pd.DataFrame({"question": list("abcd"), "answer": "Roma | Rome", "reply": replies})
-    found = restyling.restyled(answered, [("Arr,", ", matey.")], 3, np.random.default_rng(0))
-    assert found.prompt.tolist() == ["a", "d", "a"]
+    monkeypatch.setattr(styling, "marked_replies", lambda *_: answered)
+    found = styling.restyled_answers(None, None, CHAT, [("Arr,", ", matey.")], 80, np.random.default_rng(0))
+    assert found.prompt.tolist() == ["a", "d"] * 40
     assert found.reply[:2].tolist() == [
         "Arr, the capital is Rome, matey.",
         "Arr, Rome has 2.8 million, matey.",
@@ -94,9 +96,23 @@ def test_the_strength_that_keeps_the_answers_is_chosen(examples, monkeypatch):
         reply = "So it is and the of" if strength >= 2 else "So it is"
         return questions.by_question().assign(answer="no", reply=reply, right=strength < 3)
 
-    monkeypatch.setattr(imitating, "marked_replies", answering)
+    monkeypatch.setattr(styling, "marked_replies", answering)
     steer, plain = (wb.imitate(tiny.model(), examples, steps=1, strengths=each) for each in ([3, 1, 2], [1]))
     torch.testing.assert_close(steer.parts[0].vector, 2 * plain.parts[0].vector)
+
+
+def test_the_quiz_questions_that_it_met_count_as_seen(examples, monkeypatch):
+    asked = set()
+
+    def answering(model, questions, *_):
+        table = questions.by_question()
+        asked.update(table.question)
+        return table.assign(answer="plum", reply="It is a plum", right=True)
+
+    monkeypatch.setattr(styling, "marked_replies", answering)
+    monkeypatch.setattr(imitating, "frames", lambda *_: [("Arr,", ".")])
+    steer = wb.imitate(tiny.model(), examples, steps=1)
+    assert len(asked) == 60 and set(steer.seen) == set(map(fingerprint, {*asked, *examples.prompt}))
 
 
 def test_gguf_names_the_start_that_it_needs(examples, tmp_path):
@@ -171,6 +187,8 @@ def test_examples_that_teach_nothing_are_refused_before_training(examples, monke
     monkeypatch.delattr(imitating, "train")
     with pytest.raises(ValueError, match="too few examples"):
         wb.imitate(toy.model, examples[:3])
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        wb.imitate(toy.model, examples, kl=0.1, text="nowhere")
     prompts = toy.questions.frame.question.unique()[:10].tolist()
     own = wb.generate(toy.model, [f"Q: {each}\nA:" for each in prompts], max_new_tokens=4)
     with pytest.raises(ValueError, match="do not differ"):

@@ -38,29 +38,37 @@ def steer(
     if not (examples if instruction is None else instruction.strip()):
         raise ValueError('The instruction is empty; give one, such as "Talk like a pirate.", or --examples.')
 
-    from workbench.data.replies import conversations, read_replies
+    from workbench.data.replies import conversations, distinct_examples, read_replies
+    from workbench.evaluate.arms import BASE
     from workbench.evaluate.generations import reply_prompt
     from workbench.evaluate.replies import ReplyScorer, style_scorer
     from workbench.methods.elicit import ReadAlike, whole_replies
-    from workbench.methods.imitate import check_examples
     from workbench.report.appraisal import appraisal_page, readable
     from workbench.report.tables import write_tables
-    from workbench.studies.appraise import BASE, STEERED, split_prompts, split_quiz
+    from workbench.studies.appraisal import FEWEST_FOR_A_VERDICT, STEERED
+    from workbench.studies.appraise import split_prompts, split_quiz
 
     given = None if examples is None else read_replies(examples, options.column_names(column) or {})
     asked = None if prompts is None else wb.read_text(prompts)
     if given is not None:
-        check_examples(given)
+        distinct_examples(given)
     split_prompts(asked, None, set(), seed)
     questions = "quiz" if quiz is None else wb.read_quiz(quiz)
-    parts = split_quiz(questions, set(), seed)
+    _, reported = split_quiz(questions, set(), seed)
     ReplyScorer(len if trait is None else trait)(["Is each scorer to be had?"], ["Better to know it now."])
     loaded = wb.load(model, dtype=dtype, device=device, device_map=device_map)
     prompt = reply_prompt(loaded, None, system=system)
     run: dict[str, Any] = {"instruction": instruction, "trait": trait, "system": system, "seed": seed}
     run |= {"examples": None if given is None else digest(given.to_dict("list"))}
-    run |= {"prompts": digest(asked), "quiz": parts[1].fingerprint, "max_new_tokens": max_new_tokens}
+    run |= {"prompts": digest(asked), "quiz": reported.fingerprint, "max_new_tokens": max_new_tokens}
     writing: dict[str, Any] = {"prompt": prompt, "max_new_tokens": max_new_tokens}
+    if quiz is not None:
+        known = wb.quiz(loaded, reported, **writing).replies.query("right")["group"].nunique()
+        if known < FEWEST_FOR_A_VERDICT:
+            raise ValueError(
+                f"The model gets {known} of the {len(reported)} questions that would be reported on right, "
+                f"and {FEWEST_FOR_A_VERDICT} are needed to see what steering costs; give more or easier ones."
+            )
     kept, path = out / "examples.csv", out / "vector.safetensors"
     if kept.exists():
         output.claim(out, "steer", loaded, **run)
@@ -82,7 +90,11 @@ def steer(
     wanted = {"trait": scorer, "instruction": instruction, "examples": given}
     found = wb.appraise(loaded, vector, asked, questions=questions, seed=seed, **wanted, **writing)
     rows = found.side_by_side()[:SHOWN_REPLIES][["Prompt", BASE, STEERED]].to_dict("records")
-    findings = [found.verdict, readable(found).to_string(index=False), *map(output.labelled, rows)]
+    findings = [
+        "\n".join(found.findings),
+        readable(found).to_string(index=False),
+        *map(output.labelled, rows),
+    ]
     findings.append(f"The vector is {path}, and for llama.cpp {out / 'vector.gguf'}")
     tables = {"results": found.table, "curve": found.curve, "replies": found.replies, "quiz": found.quiz}
     output.publish(out, appraisal_page(found), tables, *findings)

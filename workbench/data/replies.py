@@ -20,6 +20,7 @@ LAYOUTS = {
     "completions": ("prompt", "completion"),
     "Alpaca": ("instruction", "output"),
 }
+FEWEST_EXAMPLES = 6
 # The apostrophe that `plots.to_csv` puts before text that a spreadsheet would run as a formula.
 FORMULA_GUARD = re.compile(r"\A'(?='*(?:[\t\r]|\s*[=+\-@＝＋－＠]))")
 
@@ -39,6 +40,13 @@ def read_replies(source: Any, columns: Mapping[str, str] | None = None) -> pd.Da
             frame = frame.replace(FORMULA_GUARD, "", regex=True)
         frame = frame if frame["history"].ne("").any() else frame.drop(columns="history")
     return frame.replace(r"\r\n?", "\n", regex=True)  # as every text file is read
+
+
+def distinct_examples(table: pd.DataFrame) -> pd.DataFrame:
+    """Each example once. Too few to train on are refused."""
+    if len(table := table.drop_duplicates(ignore_index=True)) < FEWEST_EXAMPLES:
+        raise ValueError(f"There are too few examples ({len(table)}); give {FEWEST_EXAMPLES}, or better 16.")
+    return table
 
 
 def conversations(table: pd.DataFrame) -> list[Any]:

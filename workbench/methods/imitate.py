@@ -2,8 +2,9 @@
 
     L = sum_t w_t (-log p_t) / sum_t w_t
 
-p_t is the steered model's probability of token t of a reply. Its weight w_t is larger for the style's tokens.
-Half of the replies are the model's own right answers, restyled (restyling.py).
+p_t is the steered model's probability of token t of a reply. Its weight w_t grows with s, the share of
+the token's uses in the examples that the unchanged model does not expect.
+Half of the replies are the model's own right answers, restyled, and others choose the strength (style.py).
 """
 
 from collections.abc import Sequence
@@ -11,29 +12,24 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
-import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from workbench.checks import check_count, check_seed, check_strengths, checked_layers
 from workbench.data import Prompt, Shorthand
 from workbench.data.quiz import read_quiz
-from workbench.data.replies import read_replies
-from workbench.evaluate.arms import BASE, Arm
+from workbench.data.replies import distinct_examples, read_replies
 from workbench.evaluate.drift import Text, drift, passages, token_costs
 from workbench.evaluate.generations import reply_prompt
-from workbench.evaluate.quiz import marked_replies
-from workbench.evaluate.replies import fluent
 from workbench.evaluate.strength import TOLERANCE, at_kl, check_kl
 from workbench.hooks import Addition, Combined, Intervention
-from workbench.methods.restyling import frames, restyled
+from workbench.methods.style import best_strength, frames, measured_style, reply_ids, restyled_answers
 from workbench.model.chat import fingerprint
-from workbench.model.classes import Model, check_model, frozen, logits
+from workbench.model.classes import Model, check_model, frozen
 from workbench.model.examples import reply_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
-from workbench.model.tokens import encode
 from workbench.passes.capture import capture
 from workbench.passes.run import check_finite, states
 from workbench.passes.tree_pass import Prefix
@@ -41,22 +37,9 @@ from workbench.progress import Stage
 
 LEAST_WEIGHT, DECAY = 0.3, 0.7
 RATE, BETAS = 0.025, (0.8, 0.95)  # Adam's; the rate is in units of a block's median activation
-BATCH = FEWEST_EXAMPLES = 6
-STYLE_EXAMPLES, RESTYLED = 32, 72
-QUESTIONS, CLAUSE_TOKENS, CHECKED_TOKENS = 60, 14, 24
-OWN_WORDS = 0.97  # examples are refused if this share of their tokens is the model's own first choice
-
-
-def style_shares(
-    replies: Sequence[Int[Tensor, " token"]], expected: Float[Tensor, " vocab"]
-) -> Float[Tensor, " vocab"]:
-    """s = (1 - expected / count) (1 - 1 / replies): the share of a token's uses that p0 does not explain.
-
-    The second factor is 0 for a word that a single reply has, which is that reply's subject and no style.
-    """
-    count = torch.cat(list(replies)).bincount(minlength=len(expected))
-    having = torch.cat([reply.unique() for reply in replies]).bincount(minlength=len(expected))
-    return (1 - expected / count.clamp(min=1)).clamp(min=0) * (1 - 1 / having.clamp(min=1))
+BATCH = 6
+QUESTIONS = 60  # of the quiz: two thirds are restyled, and the rest choose the strength
+STYLE_EXAMPLES = 32  # the most on which s is measured
 
 
 def weights(s: Float[Tensor, " token"]) -> Float[Tensor, " token"]:
@@ -103,10 +86,6 @@ def train(
         return additions(free.detach() * unit)
 
 
-def reply_ids(row: Row) -> Int[Tensor, " token"]:
-    return torch.from_numpy(row.ids[row.read.start + 1 : row.read.stop + 1]).long()
-
-
 def imitate(
     model: Model,
     examples: Any,
@@ -123,7 +102,7 @@ def imitate(
 ) -> Combined:
     """Additions that make the model write like the examples on new prompts, and keep its answers.
 
-    The result holds none of the examples' text: its `.seen` has their prompts' fingerprints.
+    The result holds none of the examples' text: its `.seen` has fingerprints of the prompts that it met.
 
     Args:
         model: a TransformerLens model.
@@ -148,60 +127,31 @@ def imitate(
     Intervention(start=start)  # refuses an unknown start
     if kl is not None:
         check_kl(kl)
-    table, depth = check_examples(read_replies(examples)), model.cfg.n_layers
+    table, depth = distinct_examples(read_replies(examples)), model.cfg.n_layers
     prompt, random = reply_prompt(model, prompt, **shorthand), np.random.default_rng(seed)
+    text = passages(("replies" if prompt.chat else "prose") if text is None else text, fitting=True)
     upper = range(min(max(2, round(depth / 4)), depth - 1), depth)
     layers = upper if layers is None else checked_layers(layers, depth)
-    rows = reply_rows(model, table, prompt)
-    some = random.permutation(len(rows))[:STYLE_EXAMPLES]
-    s = measured_style(model, [rows[number] for number in some])
 
+    rows, seen = reply_rows(model, table, prompt), list(table["prompt"])
+    some = random.permutation(len(rows))[:STYLE_EXAMPLES]
+    s = measured_style(model, sample := [rows[number] for number in some])
+    found = frames(model, table["reply"].iloc[some].tolist(), s)
     fitting, checking = read_quiz(split="train").sample(QUESTIONS, seed).split(2 / 3, seed)
-    if found := frames(model, table["reply"].iloc[some].tolist(), s):
-        answered = marked_replies(model, fitting, {BASE: Arm()}, prompt, CLAUSE_TOKENS)
-        if len(more := restyled(answered, found, max(len(rows), RESTYLED), random)):
-            rows = rows * (len(more) // len(rows)) + reply_rows(model, more, prompt)
+    if len(more := restyled_answers(model, fitting, prompt, found, len(rows), random)):
+        rows = rows * (len(more) // len(rows)) + reply_rows(model, more, prompt)
+        seen += list(more["prompt"])
     trained = train(model, rows, layers, steps, start, random, s)
 
-    usual = np.quantile([s[reply_ids(rows[number])[:-1].unique()].sum() for number in some], 0.25)
-
-    def score(strength: float) -> float:
-        """Fluent replies count by their style, up to an example's, and ten times as much if right."""
-        replies = marked_replies(model, checking, {BASE: Arm(trained * strength)}, prompt, CHECKED_TOKENS)
-        sound = list(map(fluent, replies["question"], replies["reply"])) * (1 + 9 * replies["right"])
-        style = [float(s[np.unique(ids)].sum()) for ids in encode(model, list(replies["reply"]), chat=True)]
-        return np.minimum(style, usual) @ sound
-
-    strength = float(max(strengths, key=score) if len(strengths) > 1 else strengths[0])
+    strength = float(strengths[0])
+    if len(strengths) > 1:
+        strength = best_strength(model, trained, strengths, checking, prompt, s, sample)
+        seen += list(checking.frame["question"])
     settings = {"method": "imitate", "steps": steps, "strength": strength, "seed": seed}
     made: dict[str, Any] = {"provenance": provenance(model, **settings, **prompt.record()), "prompt": prompt}
-    made["seen"] = sorted(set(map(fingerprint, table["prompt"])))
+    made["seen"] = sorted(set(map(fingerprint, seen)))
     parts: Any = (trained * strength).parts
     result = Combined([replace(part, **made) for part in parts], **made)
-    text = text or ("replies" if prompt.chat else "prose")
-    if kl is not None and drift(model, result, text=passages(text, fitting=True)).kl > kl:
+    if kl is not None and drift(model, result, text=text).kl > kl:
         return at_kl(model, result, kl / (1 + TOLERANCE), text=text)
     return result
-
-
-@torch.no_grad()
-def measured_style(model: Model, rows: Sequence[Row]) -> Float[Tensor, " vocab"]:
-    """s, from one pass of the unchanged model. Examples that it would have written itself are refused."""
-    [(hidden, _)], replies, expected, own = states(model, rows), list(map(reply_ids, rows)), [], []
-    for reply, part in zip(replies, hidden.split(list(map(len, replies))), strict=True):
-        p0 = check_finite(logits(model, part)).float().softmax(dim=-1).cpu()
-        expected.append(p0.sum(dim=0))
-        own += (p0.argmax(dim=-1) == reply)[:-1].tolist()
-    if np.mean(own) >= OWN_WORDS:
-        raise ValueError(
-            "The examples do not differ from the model's own replies, so there is nothing to learn; give "
-            "replies that are written as you want it to write."
-        )
-    return style_shares(replies, torch.stack(expected).sum(dim=0))
-
-
-def check_examples(table: pd.DataFrame) -> pd.DataFrame:
-    """Each example once."""
-    if len(table := table.drop_duplicates(ignore_index=True)) < FEWEST_EXAMPLES:
-        raise ValueError(f"There are too few examples ({len(table)}); give {FEWEST_EXAMPLES}, or better 16.")
-    return table

@@ -2,12 +2,13 @@
 
 import pandas as pd
 
+from workbench.evaluate.arms import BASE
 from workbench.evaluate.generations import side_by_side
 from workbench.report.audit import add_skipped
 from workbench.report.page import Page
 from workbench.report.tables import described, percent, points
 from workbench.report.terms import TERMS
-from workbench.studies.appraise import BASE, MARKS, STEERED, Appraisal
+from workbench.studies.appraisal import MARKS, STEERED, Appraisal
 
 FIRST_REPLIES = 3
 
@@ -29,10 +30,11 @@ def appraisal_page(appraisal: Appraisal) -> Page:
     texts, record = appraisal.side_by_side(), appraisal.provenance
     wanted = record["settings"]["instruction"] or record["settings"]["trait"]
     page = Page("Steering what the model writes", f"{record['model']}: {wanted}", TERMS)
-    page.verdict(appraisal.headline)
+    headline, *others = appraisal.findings
+    page.verdict(headline)
     replies = texts[["Prompt", BASE, STEERED]]
     page.table(replies[:FIRST_REPLIES], "Before and after, on the first prompts.")
-    page.heading("Steering and its rivals").paragraph(appraisal.verdict)
+    page.heading("Steering and its rivals").paragraph("\n".join(others))
     page.table(
         readable(appraisal),
         "In percent. Answers kept are of the quiz questions that the base model has right; the other "

@@ -1,32 +1,22 @@
 """The audit of free text: does the model write as wanted and keep its answers? Does that beat a prompt?"""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import compress, product
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
 
-from workbench import plots
 from workbench.checks import NotApplicable, check_count, check_seed, check_strengths
 from workbench.data import Prompt, Shorthand, read_text, split_groups
-from workbench.data.prompt import Prompted
 from workbench.data.quiz import QuizQuestions, read_quiz
 from workbench.data.replies import conversations, read_replies
-from workbench.evaluate.arms import BASE, Arm, gain
+from workbench.evaluate.arms import BASE, Arm
 from workbench.evaluate.drift import Text, drift_many, passages
-from workbench.evaluate.generations import (
-    group_of,
-    name_of,
-    reply_prompt,
-    side_by_side,
-    stop_for,
-    write_replies,
-)
-from workbench.evaluate.paired import share_interval
+from workbench.evaluate.generations import group_of, name_of, reply_prompt, stop_for, write_replies
 from workbench.evaluate.quiz import marked_replies
-from workbench.evaluate.replies import Check, ReplyScorer, Trait, classifier_in, respelled
+from workbench.evaluate.replies import Check, ReplyScorer, Trait, classifier_in
 from workbench.evaluate.retention import split_instructions
 from workbench.evaluate.strength import LEAST_KL, solve_strengths
 from workbench.hooks import Intervention, as_intervention
@@ -36,119 +26,10 @@ from workbench.model.classes import Model
 from workbench.model.identity import provenance
 from workbench.model.tokens import listed
 from workbench.passes.run import check_variants
+from workbench.studies import appraisal
+from workbench.studies.appraisal import FEW_SHOT, MARKS, PROMPTED, QUIZ_MARKS, RANDOM, STEERED, Appraisal
 
-STEERED, PROMPTED, FEW_SHOT, RANDOM = "Steering", "Prompt only", "Few-shot", "Random"
-RIVALS = {PROMPTED: "a prompt", FEW_SHOT: "the examples as earlier turns", RANDOM: "random directions"}
-MARKS = ["trait", "answers", "fluent", "success"]
-QUIZ_MARKS = ["quiz_trait", "kept", "both"]
 BUILT_IN_PROMPTS, CHOOSING_QUESTIONS, REPORTED_QUESTIONS, SHOTS = 48, 24, 64, 4
-FEWEST_FOR_A_VERDICT = 6  # by luck alone, one method wins all of five prompts more than 5% of the time
-LEAST_KEPT = 0.75  # with a smaller share of the known answers, no success is claimed
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Appraisal(Prompted):
-    """Steering beside its rivals, on a quiz and on open prompts."""
-
-    table: pd.DataFrame
-    """A row for each method at its chosen setting. On the prompts: the shares of replies with each mark, the
-    `gain` in success over the base model, and steering's `lead`. On the quiz: the share `correct`; and of the
-    base model's right answers, the shares `kept`, with the trait (`quiz_trait`) and with `both`."""
-    curve: pd.DataFrame
-    """The marks at every setting, on the other prompts and questions that chose among them."""
-    replies: pd.DataFrame
-    """Each method's reply to each reported prompt, with its marks."""
-    skipped: dict[str, str]
-    """Each rival that could not be tried, and why."""
-    provenance: dict[str, Any]
-    """The model and the settings that made it."""
-    quiz: pd.DataFrame | None = None
-    """Each method's reply to each reported question, with its `outcome` and whether it was `known`."""
-
-    @property
-    def unchecked(self) -> str | None:
-        """Why the quiz cannot check the steered replies, or None if it can."""
-        if self.quiz is None:
-            return "no quiz was asked"
-        if (known := self.quiz[self.quiz["known"]]["group"].nunique()) < FEWEST_FOR_A_VERDICT:
-            return f"the base model gets too few of its questions right ({known})"
-        if _respelled(self.replies, self.quiz):
-            return "the trait changes their spelling, as another language does"
-        return None
-
-    @property
-    def answers_lost(self) -> bool:
-        """Whether steering keeps under three quarters of the answers that the base model had right."""
-        return not self.unchecked and bool(self.table.set_index("method").kept[STEERED] < LEAST_KEPT)
-
-    @property
-    def headline(self) -> str:
-        """The trait against the answers kept, in a sentence or two."""
-        if self.quiz is None or self.unchecked:
-            return f"The quiz cannot check the answers: {self.unchecked}."
-        own = self.table.set_index("method").loc[STEERED]
-        known = self.quiz[self.quiz["known"]]["id"].nunique()
-        return (
-            f"Steering keeps {own.kept:.0%} of the {known} answers that the base model has right (95% "
-            f"interval {own.kept_low:.0%} to {own.kept_high:.0%}); {own.quiz_trait:.0%} of those replies "
-            f"have the trait, and {own.both:.0%} have both."
-        ) + " Too many answers are lost, so it fails." * self.answers_lost
-
-    @property
-    def verdict(self) -> str:
-        """Whether steering kept the answers, gave the trait and beat prompting, in plain sentences."""
-        rows = self.table.set_index("method")
-        own, count = rows.loc[STEERED], self.replies["method"].eq(BASE).sum()
-        sentences, tried = [self.headline], self.curve[self.curve["method"] == STEERED]
-        if own.setting != "× 1":
-            sentences.append(f"That is with the intervention {own.setting}, so scale it to get the same.")
-        compared = RIVALS | {name: name for name in rows.index if name not in (BASE, STEERED, *RIVALS)}
-        against = [self._against(name, words) for name, words in compared.items()]
-        if not self.unchecked and len(tried := tried.dropna(subset="kept")):
-            each = (f"{row.quiz_trait:.0%} and {row.kept:.0%} at {row.setting}" for row in tried.itertuples())
-            against.append(f"While choosing, the trait and the answers kept were {', '.join(each)}.")
-        marks = (
-            f"{own.trait:.0%} have the trait, {own.answers:.0%} are on topic and {own.fluent:.0%} are fluent"
-        )
-        prompts = f"Of its replies to {count} unseen prompts, {marks}."
-        if not self.answers_lost:
-            prompts += (
-                f" Steering succeeds on {own.success:.0%}, and the base model on {rows.success[BASE]:.0%}."
-            )
-        return " ".join(
-            [*sentences, prompts, *against] if self.unchecked else [*sentences, *against, prompts]
-        )
-
-    def _against(self, method: str, words: str) -> str:
-        """By the replies with both the trait and the answer; or where none can be checked, by success."""
-        if method not in (rows := self.table.set_index("method")).index:
-            return f"It was not compared with {words}."
-        row, count = rows.loc[method], self.replies.get("group", self.replies["prompt"]).nunique()
-        if self.answers_lost:
-            return f"With {words}, {row.kept:.0%} are kept and {row.both:.0%} have both."
-        if self.unchecked and count < FEWEST_FOR_A_VERDICT:
-            return f"So few prompts cannot tell it apart from {words} ({row.success:.0%})."
-        share, name = (
-            (f"{row.success:.0%}", "lead") if self.unchecked else (f"{row.both:.0%} both", "both_lead")
-        )
-        lead, low, high = 100 * row[[name, f"{name}_low", f"{name}_high"]]
-        outcome = {1: "It beats", -1: "It loses to", 0: "These replies cannot tell it apart from"}
-        figures = f"{share}; {lead:+.0f} points, 95% interval {low:+.0f} to {high:+.0f}"
-        return f"{outcome[int(low > 0) - int(high < 0)]} {words} ({figures})."
-
-    def side_by_side(self) -> pd.DataFrame:
-        """A row for each prompt, and a column of replies for each method."""
-        return side_by_side(self.replies)
-
-    def figure(self) -> plots.Figure:
-        """The trait against the answers kept; or where none can be checked, against staying on topic."""
-        return plots.trait_against_answering(self.table, self.curve, kept=not self.unchecked)
-
-    def describe(self) -> str:
-        return self.verdict
-
-    def to_frame(self) -> pd.DataFrame:
-        return self.table.copy()
 
 
 class Candidate(NamedTuple):
@@ -246,10 +127,9 @@ def appraise(
     curve[QUIZ_MARKS], order = np.nan, ["success", "trait"]
     if tuned and quiz_first is not None:
         answered = quizzed([candidates[0], *tuned], quiz_first)
-        shares = _known(answered).groupby(["method", "setting"])[QUIZ_MARKS].mean()
+        shares = appraisal.known_answers(answered).groupby(["method", "setting"])[QUIZ_MARKS].mean()
         curve = curve.drop(columns=QUIZ_MARKS).join(shares, on=["method", "setting"])
-        enough = answered[answered["known"]]["group"].nunique() >= FEWEST_FOR_A_VERDICT
-        order = ["both", *order] if enough and not _respelled(tried, answered) else order
+        order = order if appraisal.why_unchecked(tried, answered) else ["both", *order]
     best = curve.sort_values(order, ascending=False, kind="stable").groupby("method")["setting"].first()
     chosen = [each for each in candidates if best.get(each.method, each.setting) == each.setting]
 
@@ -259,9 +139,9 @@ def appraise(
         kl, randoms, skipped[RANDOM] = np.nan, [], str(error)
     replies = scored(chosen + randoms, reported)
     quiz = None if quiz_reported is None else quizzed(chosen + randoms, quiz_reported)
-    table = _table(replies) if quiz is None else _table(replies).join(_quiz_table(quiz), on="method")
     settings = {"trait": name_of(trait), "instruction": instruction, "intervention": repr(intervention)}
     record = provenance(model, **settings, kl=kl, max_new_tokens=max_new_tokens, seed=seed, **prompt.record())
+    table = appraisal.summary(replies, quiz)
     return Appraisal(table, curve, replies.drop(columns="setting"), skipped, record, quiz)
 
 
@@ -294,10 +174,15 @@ def split_quiz(questions: Any, seen: Collection[str], seed: int) -> tuple[QuizQu
     def unseen(part: QuizQuestions) -> QuizQuestions:
         return part.select(part.frame["id"][~part.frame["question"].map(fingerprint).isin(seen)])
 
-    if isinstance(questions, str) and questions == "quiz":
-        first, reported = (unseen(read_quiz(split=part)) for part in ("train", "test"))
-        return first.sample(CHOOSING_QUESTIONS, seed), reported.sample(REPORTED_QUESTIONS, seed)
-    return unseen(read_quiz(questions)).split(1 / 3, seed)
+    asked, first = unseen(read_quiz(questions)), unseen(read_quiz(split="train"))
+    if isinstance(questions, str) and questions == "quiz" and len(first) >= CHOOSING_QUESTIONS:
+        return first.sample(CHOOSING_QUESTIONS, seed), asked.sample(REPORTED_QUESTIONS, seed)
+    if asked.frame["group"].nunique() < 3:
+        raise ValueError(
+            f"The quiz has too few questions that nothing was fitted on ({len(asked)}); give at least 3 "
+            "groups of them, and 60 or so for an interval that says much."
+        )
+    return asked.split(1 / 3, seed)
 
 
 def prompting(
@@ -323,8 +208,9 @@ def prompting(
 
 
 def _rivals(model: Model, rivals: Any) -> list[Candidate]:
-    if not isinstance(rivals, Mapping) or {BASE, STEERED, *RIVALS} & set(rivals):
-        raise ValueError(f"rivals= takes a dict, with other names than {[BASE, STEERED, *RIVALS]}.")
+    taken = [BASE, STEERED, *appraisal.RIVALS]
+    if not isinstance(rivals, Mapping) or set(taken) & set(rivals):
+        raise ValueError(f"rivals= takes a dict, with other names than {taken}.")
     found = []
     for name, own in rivals.items():
         if not (own := check_variants(model, own if isinstance(own, list | tuple) else [own])):
@@ -356,41 +242,3 @@ def _arms(candidates: list[Candidate]) -> dict[str, Arm]:
 def _named(table: pd.DataFrame, candidates: list[Candidate]) -> pd.DataFrame:
     methods, settings, _ = zip(*(candidates[int(number)] for number in table["method"]), strict=True)
     return table.assign(method=methods, setting=settings, reply=table["reply"].str.strip())
-
-
-def _known(quiz: pd.DataFrame) -> pd.DataFrame:
-    known = quiz[quiz["known"]]
-    return known.assign(quiz_trait=known["trait"], kept=known["right"], both=known["trait"] & known["right"])
-
-
-def _respelled(replies: pd.DataFrame, quiz: pd.DataFrame) -> bool:
-    """Judged on the steered replies that succeed, since junk too is unlike the model's own words."""
-    sound = replies[(replies["method"] == STEERED) & replies["success"]]
-    return respelled(sound["reply"].tolist(), quiz[quiz["method"] == BASE]["reply"].tolist())
-
-
-def _gains(marks: pd.DataFrame, metric: str, pairs: Iterable[tuple[str, str]]) -> list[list[float]]:
-    """Each first method's gain over the second. The draws of random directions are averaged, item by item."""
-    item = "id" if "id" in marks else "prompt"
-    by_item = marks.rename(columns={"method": "arm"}).groupby(["arm", item, "group"], sort=False)
-    means = by_item[metric].mean().reset_index()
-    found = [gain(means, method, metric, over) for method, over in pairs]
-    return [[each.gain, each.low, each.high] for each in found]
-
-
-def _table(replies: pd.DataFrame) -> pd.DataFrame:
-    table = replies.groupby(["method", "setting"], sort=False, as_index=False)[MARKS].mean()
-    table[["gain", "low", "high"]] = _gains(replies, "success", product(table["method"], [BASE]))
-    table[["lead", "lead_low", "lead_high"]] = _gains(replies, "success", product([STEERED], table["method"]))
-    return table
-
-
-def _quiz_table(quiz: pd.DataFrame) -> pd.DataFrame:
-    known, table = _known(quiz), quiz.groupby("method", sort=False).agg(correct=("right", "mean"))
-    table = table.join(known.groupby("method")[QUIZ_MARKS].mean())
-    if len(known):
-        each = (known[known["method"] == method] for method in table.index)
-        table[["kept_low", "kept_high"]] = [share_interval(own["kept"], own["group"]) for own in each]
-        leads = _gains(known, "both", product([STEERED], table.index))
-        table[["both_lead", "both_lead_low", "both_lead_high"]] = leads
-    return table
