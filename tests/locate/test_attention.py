@@ -56,6 +56,11 @@ def test_the_toys_fact_head_looks_at_the_thing_and_is_among_those_drawn():
     assert "Looks at &#x27; frog&#x27; 100%" in found._repr_html_()
 
 
+def test_restored_heads_are_still_pairs(tmp_path):
+    wb.save(wb.attention(tiny.model(), PROMPTS, (1, 0)), tmp_path / "looks")
+    assert wb.restore(tmp_path / "looks").heads == [(1, 0)]
+
+
 def test_a_long_pattern_is_whole_and_tokens_stay_text():
     found = wb.attention(tiny.model(), "<img src=x>$y$ " * 8, (1, 0))
     [tokens], figure = found.tokens, found.figure()
@@ -85,6 +90,7 @@ def test_pointing_at_a_token_shows_where_it_looks():
     [
         (lambda m: wb.attention(m, PROMPTS, [(0, 99)]), "no head 99"),
         (lambda m: wb.attention(m, ["a " * 200] * 400), "GB; give heads="),
+        (lambda m: wb.attention(m, PROMPTS, [(0, 1), 2]), "give a list of"),
         (lambda m: wb.attention(m, PROMPTS).figure(2), "prompt=2"),
         (lambda m: wb.head_scores(m, "copy"), "kind='copy' is unknown"),
         (lambda m: wb.head_scores(m, "induction", "No"), "repeats none"),

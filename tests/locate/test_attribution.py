@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import families
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -161,6 +162,17 @@ def test_the_toys_causal_head_writes_the_answer_and_the_belief(toy):
     assert bare.top(1) == [causal] and torch.equal(bare.by_head, asked.by_head)
 
 
+def test_each_prompt_is_put_in_the_directions_judges_prompt_once():
+    model, judge = tiny.model(), wb.Judge.plain("Is it so? {statement} Say:")
+    whole = list(map(judge.ask, PROMPTS))
+    mixed = wb.attribute(model, [whole[0], *PROMPTS[1:]], onto=wb.Direction(VECTOR, -1, judge=judge))
+    answers = pd.Series(ANSWERS)  # a table's column
+    torch.testing.assert_close(
+        mixed.by_head, wb.attribute(model, whole, onto=wb.Direction(VECTOR, 2)).by_head
+    )
+    assert torch.equal(*(wb.attribute(model, whole, answers=own).totals for own in (answers, ANSWERS)))
+
+
 def test_a_detector_is_read_where_it_scores(toy):
     detector = wb.fit_detector(toy.model, toy.statements[:80], layer=2)
     found = wb.attribute(toy.model, TRUE + FALSE, onto=detector)
@@ -260,7 +272,7 @@ def test_a_map_has_intervals_and_is_drawn_beside_the_probes(toy):
         (lambda m: wb.attribute(m, PROMPTS, answers=ANSWERS[:2]), "one such pair for each"),
         (lambda m: wb.attribute(m, PROMPTS, answers=(" Yes", " Yes indeed")), "one token"),
         (lambda m: wb.attribute(m, PROMPTS, onto=torch.ones(7)), "wrong width"),
-        (lambda m: wb.attribute(m, PROMPTS, onto=wb.Direction(VECTOR, 9)), "layer=9"),
+        (lambda m: wb.attribute(m, PROMPTS, onto=wb.Direction(VECTOR, 9)), "no layer 9"),
         (lambda m: wb.attribute(m, PROMPTS, onto=wb.Direction(VECTOR, 1, -99)), "no position -99"),
         (lambda m: wb.logit_lens(m, PROMPTS, answers=(" Yes", " Yes indeed")), "one token"),
         (lambda m: wb.logit_lens(m, PROMPTS, top=0), "top=0"),

@@ -257,6 +257,32 @@ def test_a_pair_and_its_mirror_image_are_held_out_together():
     )
 
 
+def test_no_held_out_true_prompt_helped_to_rank_the_heads(found):
+    sides = found.pairs.groupby("true")["held_out"]
+    assert (sides.size() >= 2).all() and (sides.nunique() == 1).all() and 0 < sides.first().mean() < 1
+
+
+def test_the_share_by_means_is_what_the_intervention_keeps():
+    model = tiny.model()
+    found = wb.circuit(model, TRUE, FALSE, answers=ANSWERS, size=5)
+    [texts] = found.pairs.query("held_out")[["true", "false"]].to_numpy()
+    pair = ByHand("llama", *texts)
+    yes, no = model.run_with_hooks(torch.tensor([pair.base]), fwd_hooks=found.hooks())[0, -1, pair.answers]
+    empty = pair.keeping([])
+    assert found.share_by_means == pytest.approx(
+        ((yes - no - empty) / (pair.margin - empty)).item(), abs=1e-3
+    )
+
+
+def test_one_head_a_circuit_and_statements_go_wherever_their_lists_do(toy, found):
+    texts = [side[:2] for side in claims(toy)]
+    sets = [wb.read_statements(pd.DataFrame({"statement": own, "label": [1, 0]})) for own in texts]
+    alone = wb.patch(toy.model, *sets, judge=toy.judge, site="heads", to=(2, 3))
+    assert alone.path == "the inputs of 2.3" and alone.top(1) == [(0, 4)]
+    assert wb.faithfulness(toy.model, *sets, (2, 3), judge=toy.judge).heads == [(2, 3)]
+    assert wb.attention(toy.model, texts[0], found).heads == found.heads
+
+
 def test_a_circuit_is_the_same_off_the_fast_pass(monkeypatch):
     fast = wb.circuit(tiny.model(), TRUE, FALSE, answers=ANSWERS, size=6)
     families.without_the_fast_pass(monkeypatch)
@@ -283,11 +309,12 @@ def test_the_figures_hold_the_heads_the_paths_and_both_curves(found):
         *[(wb.circuit, (TRUE, FALSE), {"size": size}, "size=") for size in (0, 25, 2.0)],
         *[(wb.circuit, (TRUE, FALSE), {"held_out": share}, "held_out=") for share in (0, 0.9, 1)],
         (wb.faithfulness, (TRUE, FALSE), {"heads": [(3, 0)]}, "no head 0 in layer 3"),
-        (wb.faithfulness, (TRUE, FALSE), {"heads": (1, 2)}, "No heads"),
+        (wb.circuit, (TRUE[:1] * 3, FALSE), {}, "more true prompts"),
+        (wb.faithfulness, (TRUE, FALSE), {"heads": [1, 2, 3]}, "No heads"),
     ],
 )
 def test_bad_input_is_refused_before_the_model_runs(call, sides, options, message, monkeypatch):
-    monkeypatch.setattr("workbench.locate.circuits.map_runs", None)
+    monkeypatch.setattr("workbench.locate.prompt_pairs.map_runs", None)
     with pytest.raises(ValueError, match=message):
         call(tiny.model(), *sides, **options)
 

@@ -152,7 +152,8 @@ def test_the_views_keep_markup_as_text():
         (torch.ones(32), {"layer": 3}, "no layer 3"),
         (torch.ones(32), {"example": "Hi"}, "example="),
         ((0, 0), {"layer": 1}, "layer="),
-        *[((0, 0), {"position": value}, "position=") for value in (0, -999, -1.5)],
+        *[((0, 0), {"position": value, "texts": ["Hi"]}, "position=") for value in (0, -999, -1.5)],
+        ((0, 0), {"position": -1}, "give prompts"),
         *[
             ((0, 0), {name: value}, f"{name}=")
             for name in ("top", "passages", "seed")
@@ -213,3 +214,17 @@ def test_a_head_that_does_nothing_promotes_nothing(toy):
         f" {each}" for each in toy_weights.COLOURS
     }
     assert idle.promoted == []
+
+
+def test_a_position_is_read_in_the_texts_and_in_their_format(toy):
+    prompts = [toy.judge.ask(each) for each in ("The lemon is yellow.", "My old frog is green.")]
+    assert wb.explain(toy.model, (2, 3), prompts, position=-1).promoted == [" Yes"]
+    model, (plain, tokenizer) = tiny.model(), tiny.reference("llama")
+    talk = [{"role": "user", "content": "Nobody knew"}]
+    ids = tokenizer.apply_chat_template(talk, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    shift = tiny.random_shift(model)
+    before = plain(ids).logits[0, -1].log_softmax(dim=-1)
+    with tiny.shifted(plain, shift.vector, ids.shape[1] - 1):
+        after = plain(ids).logits[0, -1].log_softmax(dim=-1)
+    found = wb.explain(model, shift, text=["Nobody knew"], position=-1, chat=True)
+    assert found.kl == pytest.approx((before.exp() * (before - after)).sum().item(), abs=1e-4)

@@ -126,6 +126,8 @@ def test_the_largest_effect_may_be_negative_and_has_students_interval():
     assert found.top(2) == [(0, 1), (0, 0)] and "head 1 restores -45%" in repr(found)
     wanted = stats.ttest_1samp(changes[:, 0, 1].numpy() / 2, 0).confidence_interval()
     assert found.to_frame().loc[0, ["low", "high"]].tolist() == pytest.approx(wanted, abs=1e-6)
+    with pytest.raises(ValueError, match="is no map"):
+        found.correlation(found.effect)
     # An effect that is the same share of every pair's own gap leaves no doubt.
     in_step = replace(found, pairs=pairs.assign(true_margin=[1.0, 3.0, 2.0]))
     assert in_step.interval[:, 0, 0] == pytest.approx([0.1, 0.1], abs=1e-6)

@@ -21,9 +21,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from workbench import plots
-from workbench.checks import check_choice, check_count, check_seed, checked_heads
+from workbench.checks import check_choice, check_count, check_seed
 from workbench.data import Prompt, Shorthand
 from workbench.data.judge import Judge
+from workbench.locate.paths import chosen_heads
 from workbench.locate.prompt_pairs import Asked, Prompts
 from workbench.locate.unit_maps import UnitMap
 from workbench.model.classes import Model, check_model, context_length, forward
@@ -87,6 +88,9 @@ class Attention(Result):
     prompt: Prompt | None = None
     """The prompts' format."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "heads", [tuple(head) for head in self.heads])
+
     def figure(self, prompt: int = 0) -> plots.Figure:
         """A heat map for each head. Of more than 12, those that look most at other tokens than the first.
 
@@ -136,21 +140,19 @@ def attention(
     Args:
         model: a TransformerLens model.
         prompts: one or more texts or conversations, of any lengths.
-        heads: one (layer, head) pair or several; by default all.
+        heads: one (layer, head) pair, several, or a circuit; by default all.
         judge: take the prompts as statements, and put them in this judge's prompt.
         prompt: the prompts' format.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
-    check_model(model)
-    shape = model.cfg.n_layers, model.cfg.n_heads
-    given: Any = list(np.ndindex(shape)) if heads is None else heads
-    chosen = checked_heads([given] if np.shape(given) == (2,) else given, *shape)
     asked = Asked(model, prompts, None, judge, Prompt.of(prompt, **shorthand))
-    if (size := len(chosen) * sum(len(row.ids) ** 2 for row in asked.rows)) > MOST_WEIGHTS:
+    chosen = chosen_heads(
+        model, np.ndindex(model.cfg.n_layers, model.cfg.n_heads) if heads is None else heads
+    )
+    if (size := len(chosen) * sum(len(ids) ** 2 for ids in asked.ids)) > MOST_WEIGHTS:
         raise ValueError(f"These patterns need {size / 2**28:.1f} GB; give heads=, or less text.")
-    patterns, tokens = zip(*(patterns_of(model, row.ids, chosen) for row in asked.rows), strict=True)
-    record = provenance(model, **asked.prompt.record())
-    return Attention(list(patterns), chosen, list(tokens), record, prompt=asked.prompt)
+    patterns, tokens = zip(*(patterns_of(model, ids, chosen) for ids in asked.ids), strict=True)
+    return Attention(list(patterns), chosen, list(tokens), asked.record(), prompt=asked.prompt)
 
 
 @torch.no_grad()
@@ -171,7 +173,7 @@ def head_scores(model: Model, kind: str, prompts: Prompts | None = None, *, seed
         rng = np.random.default_rng(seed)
         texts = [_said_twice(model, rng) for _ in range(RANDOM_TEXTS)]
     else:
-        texts = [row.ids for row in Asked(model, prompts, None, None, Prompt()).rows]
+        texts = Asked(model, prompts, None, None, Prompt()).ids
     keys = [wanted_keys(kind, torch.from_numpy(ids)) for ids in texts]
     if not all(own.any() for own in keys):
         raise ValueError(f"A prompt has one token or repeats none, so it has no {kind} score.")

@@ -9,6 +9,7 @@
 Sigma keeps its value for the whole stream, so a share leaves out what a part does through later layers.
 """
 
+import re
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -17,14 +18,14 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.checks import check_count, check_size
+from workbench.checks import check_size, checked_layer
 from workbench.data import Prompt, Shorthand
 from workbench.data.judge import SLOT, Judge
 from workbench.geometry import Direction, as_direction
 from workbench.hooks import residual_site, site_name, z_site
 from workbench.locate.detector import Detector
 from workbench.locate.patching import margin
-from workbench.locate.prompt_pairs import Answers, Asked, Prompts
+from workbench.locate.prompt_pairs import Answers, Asked, Prompts, as_list
 from workbench.locate.unit_maps import Attribution
 from workbench.model.classes import Model, check_model, logits, unembedding
 from workbench.model.examples import text_rows
@@ -105,8 +106,8 @@ def attribute(
     [(final, seen)] = states(model, rows, sites=sites)
     x = check_finite(seen.get(residual_site(depth), final[:, : model.cfg.d_model]).cpu().double())
     if onto is None:
-        ids = torch.tensor(asked.answer_ids)
-        v, totals = margin_reading(model, x, ids), margins(model, final, ids)
+        assert asked.answers is not None
+        v, totals = margin_reading(model, x, asked.answers), margins(model, final, asked.answers)
     else:
         v = direction.unit.cpu().double().expand_as(x)
         totals = (v * x).sum(dim=-1)
@@ -133,6 +134,7 @@ def margins(model: Model, hidden: Tensor, answers: Int[Tensor, "read 2"]) -> Flo
 
 
 def checked_direction(model: Model, thing: Any) -> Direction:
+    check_model(model)
     if isinstance(thing, Detector) and thing.head is not None:
         raise ValueError("This detector reads one head, and not the stream; fit it with site='resid'.")
     if getattr(thing, "rank", 1) > 1:
@@ -140,20 +142,29 @@ def checked_direction(model: Model, thing: Any) -> Direction:
     direction = as_direction(thing)
     check_size(direction.vector, (model.cfg.d_model,))
     check_origin(direction.provenance, model, "This direction")
-    if direction.layer is not None:
-        check_count("layer", direction.layer, least=0, most=model.cfg.n_layers)
-    return direction
+    if direction.layer in (None, model.cfg.n_layers):  # both are read after the last block
+        return direction
+    return replace(direction, layer=checked_layer(direction.layer, model.cfg.n_layers))
 
 
-def as_fitted(model: Model, prompts: Prompts, direction: Direction) -> Asked:
-    """The prompts in the direction's own format, and as statements in its judge's prompt if it has one."""
-    if (judge := direction.judge) is None:
-        return Asked(model, prompts, None, None, direction.prompt or Prompt())
+def as_fitted(
+    model: Model,
+    prompts: Prompts,
+    direction: Direction,
+    answers: Answers | None,
+    judge: Judge | None,
+    prompt: Prompt | None,
+) -> Asked:
+    """With no answers, judge or format, each statement is put in the direction's judge's prompt, once."""
+    if answers is not None or judge is not None or prompt is not None or (judge := direction.judge) is None:
+        return Asked(model, prompts, answers, judge, prompt or Prompt())
     before, _, after = judge.prompt.partition(SLOT)
-    prompts = Asked(model, prompts, None, None, judge.format).given
-    if all(not isinstance(own, str) or (own.startswith(before) and own.endswith(after)) for own in prompts):
-        return Asked(model, prompts, (judge.yes, judge.no), None, judge.format)  # they are whole prompts
-    return Asked(model, prompts, None, judge, Prompt())
+    texts = as_list(prompts)
+    if not all(isinstance(own, str) for own in texts):  # a conversation is a whole prompt
+        return Asked(model, texts, (judge.yes, judge.no), None, judge.format)
+    whole = re.compile(f"{re.escape(before)}(.*){re.escape(after)}", re.DOTALL)
+    statements = [found[1] if (found := whole.fullmatch(own)) else own for own in texts]
+    return Asked(model, statements, None, judge, Prompt())
 
 
 def _where_fitted(
@@ -164,12 +175,7 @@ def _where_fitted(
         prompt = given or direction.prompt
         rows = text_rows(model, prompts, prompt)  # the texts' own tokens, which in chat are not the last
     else:
-        own = judge is None and given is None
-        asked = (
-            as_fitted(model, prompts, direction)
-            if own
-            else Asked(model, prompts, None, judge, given or Prompt())
-        )
+        asked = as_fitted(model, prompts, direction, None, judge, given)
         rows, prompt = [replace(row, read=range(len(row.ids))) for row in asked.rows], asked.prompt
     if isinstance(onto, Detector):
         return [replace(row, read=row.read[-onto.window :]) for row in rows], prompt

@@ -10,8 +10,7 @@ With m the margin, z a head's output and e the embeddings, on the true prompt (t
                          heads between them are held. To the logits it is that run's loss of margin.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Unpack
 
@@ -21,145 +20,106 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from workbench.checks import check_between, check_count, check_seed, checked_heads
+from workbench.checks import check_between, check_count, check_seed
 from workbench.data import Prompt, Shorthand
 from workbench.data.judge import Judge
-from workbench.hooks import Hooks, residual_site, z_site
+from workbench.hooks import Hooks, residual_site
 from workbench.locate.circuit_result import CURVE, Circuit, Faithfulness, ablating_all_but, path_table
-from workbench.locate.patching import first_order, gradients, margin, paste, unit_masks, unpatched
+from workbench.locate.patching import Cache, first_order, gradients, margin, paste
 from workbench.locate.patching_result import ratio
-from workbench.locate.paths import Heads, holding
-from workbench.locate.prompt_pairs import LEAST_GAP, Answers, PromptPairs, Prompts
-from workbench.model.classes import Model, check_model, recording
-from workbench.model.identity import provenance
-from workbench.passes.pairs import Run, map_runs
+from workbench.locate.paths import Heads, chosen_heads, holding
+from workbench.locate.prompt_pairs import LEAST_GAP, Answers, Batch, PromptPairs, Prompts
+from workbench.model.classes import Model, recording
+from workbench.passes.pairs import Rows
 from workbench.passes.run import check_finite
 
 STEPS = 5
 ENOUGH = 0.8  # by default, a circuit is the smallest that keeps this share on the pairs that ranked it
 PATH_PAIRS = 12  # paths cost a run for each head of the circuit, so they are measured on a sample
-Kept = Bool[Tensor, "*pair layer head"]
+EMBEDDINGS = residual_site(0)
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Both runs of some pairs, with the heads' outputs and the embeddings cached."""
+def integrated(batch: Batch) -> Cache:
+    """Equation 1. Here a batch's base run is the true prompts', and its source the false ones'."""
+    e_t, e_f = batch.base.cache[EMBEDDINGS], batch.source.cache[EMBEDDINGS]
+    g: Cache = {}
+    for k in range(STEPS):
+        between = partial(paste, source=e_t.lerp(e_f, (k + 0.5) / STEPS), mask=batch.span)
+        for name, gradient in gradients(batch, [(EMBEDDINGS, between)]).items():
+            g[name] = g.get(name, 0) + gradient.float() / STEPS
+    return g
 
-    true: Run
-    false: Run
-    answers: Tensor
-    span: Bool[Tensor, "pair pos"]
-    random_ranks: Int[Tensor, "pair layer head"]
-    names: list[str]  # each layer's `hook_z`
 
-    def integrated(self) -> list[Tensor]:
-        """Equation 1, for each layer."""
-        start, total = residual_site(0), [torch.zeros_like(self.true.cache[name]) for name in self.names]
-        for step in range(STEPS):
-            between = self.true.cache[start].lerp(self.false.cache[start], (step + 0.5) / STEPS)
-            hooks: Hooks = [(start, partial(paste, source=between, mask=self.span))]
-            found = gradients(self.true, self.answers, self.names, hooks)
-            total = [each + own.float() / STEPS for each, own in zip(total, found, strict=True)]
-        return total
+def scores_of(batch: Batch) -> Float[Tensor, "pair layer head"]:
+    """Equation 2."""
+    return -first_order(batch, batch.source.cache, integrated(batch))
 
-    def scores(self, others: dict[str, Tensor], gradient: list[Tensor]) -> Float[Tensor, "pair layer head"]:
-        """Equation 2, with `others` for z_f."""
-        masks, own = unit_masks(self.span, gradient[0].shape[2]), self.true.cache
-        layers = zip(self.names, gradient, strict=True)
-        return torch.stack(
-            [first_order(own[at], others.get(at, own[at]), g, masks) for at, g in layers], dim=1
+
+def keeping(batch: Batch, kept: Bool[Tensor, "*pair layer head"]) -> Hooks:
+    """The hooks of equation 3."""
+    outside = batch.span[:, None, :, None] & ~kept[..., None, :]
+    return [
+        (name, partial(paste, source=batch.source.cache[name], mask=outside[:, layer]))
+        for layer, name in enumerate(batch.names)
+    ]
+
+
+def shares(
+    pairs: PromptPairs, chosen: Rows, circuits: Callable[[Batch], list[Hooks]]
+) -> Float[np.ndarray, "circuit 3"]:
+    """Equation 4 and its interval on the `chosen` pairs, for each of the `circuits`' hooks."""
+
+    def margins(batch: Batch) -> Float[Tensor, "pair circuit"]:
+        no_head = keeping(batch, torch.zeros(len(batch.names), 1, dtype=torch.bool))
+        runs = (batch.base.again(hooks) for hooks in (no_head, *circuits(batch)))
+        return torch.stack([margin(logits, batch.answers) for logits in runs], dim=1)
+
+    found = torch.cat(pairs.run(margins, chosen))
+    empty, kept = found[:, :1], found[:, 1:]
+    whole = pairs.margins[chosen, None]
+    if (whole - empty).mean().abs() < LEAST_GAP:
+        raise ValueError(
+            "The margin is the same with no head as with all, so no head carries it; give pairs that "
+            "differ before their last token."
         )
-
-    def swap(self, layer: int, heads: Bool[Tensor, "*pair head"]) -> tuple[str, Callable[..., Tensor]]:
-        """The hook that gives these heads z_f."""
-        name, mask = self.names[layer], self.span[..., None] & heads[..., None, :]
-        return name, partial(paste, source=self.false.cache[name], mask=mask)
-
-    def margin(self, hooks: Hooks) -> Float[Tensor, " pair"]:
-        return margin(self.true.again(range(len(self.span)), hooks), self.answers)
-
-    def keeping(self, kept: Kept) -> Float[Tensor, " pair"]:
-        """Equation 3."""
-        return self.margin([self.swap(layer, ~heads) for layer, heads in enumerate(kept.unbind(dim=-2))])
-
-    def at_random(self, size: int) -> Float[Tensor, " pair"]:
-        return self.keeping(self.random_ranks < size)
-
-    def sums(self) -> Float[Tensor, "pos layer head d_head"]:
-        """Of z_f, over the pairs whose span has that position."""
-        z = torch.stack([self.false.cache[name].float().cpu() for name in self.names], dim=2)
-        return torch.where(self.span[..., None, None, None], z, 0).sum(dim=0)
-
-    def paths(self, senders: Heads) -> Float[Tensor, "pair sender receiver"]:
-        """Equation 5. The receivers are the same heads, and then the logits."""
-        gradient, rows, found = self.integrated(), torch.arange(len(self.span)), []
-        layers, heads = torch.tensor(senders).T
-        for layer, head in senders:
-            computed: dict[str, Tensor] = {}
-            held = holding(self.true, rows, range(layer, len(self.names)), self.true.width)
-            sender = self.swap(layer, torch.arange(gradient[0].shape[2]) == head)
-            after = self.margin([*recording(self.names[layer + 1 :], computed), *held, sender])
-            lost = margin(self.true.logits, self.answers) - after
-            found.append(torch.cat([self.scores(computed, gradient)[:, layers, heads], lost[:, None]], dim=1))
-        return torch.stack(found, dim=1)
+    return ratio((kept - empty).numpy(), (whole - empty).flatten().numpy()).T
 
 
-class Experiment:
-    """Pairs of prompts that have been run once and checked. Each measure is then taken on some of them."""
+def path_effects(batch: Batch, heads: Heads) -> Float[Tensor, "pair sender receiver"]:
+    """Equation 5 among these `heads`. The last receiver is the logits."""
+    source, base, answers, names, masks, _ = batch
+    g, receivers, found = integrated(batch), torch.tensor(heads), []
+    for layer, head in heads:
+        computed = dict(base.cache)  # each later head's z_r', which is recorded before it is held
+        held = holding(base, base.rows, range(layer, len(names)), base.width)
+        sender = partial(paste, source=source.cache[names[layer]], mask=masks[:, head])
+        after = base.again([*recording(names[layer + 1 :], computed), *held, (names[layer], sender)])
+        to_heads = -first_order(batch, computed, g)[:, receivers[:, 0], receivers[:, 1]]
+        found.append(torch.column_stack([to_heads, margin(base.logits, answers) - margin(after, answers)]))
+    return torch.stack(found, dim=1)
 
-    def __init__(self, model: Model, pairs: PromptPairs, batch_tokens: int | None, seed: int) -> None:
-        self.pairs, self.shape = pairs, (model.cfg.n_layers, model.cfg.n_heads)
-        self.run = partial(map_runs, model, batch_tokens=batch_tokens)
-        baselines = self.run([pairs.true, pairs.false], pairs.width, partial(unpatched, pairs))
-        self.table, self.answers = pairs.table(baselines), torch.cat([each["answers"] for each in baselines])
-        # Every pair has its own random circuits, so that one pass averages over many.
-        drawn = np.random.default_rng(seed).random((len(self.table), *self.shape))
-        self.random_ranks = _ranks(torch.from_numpy(drawn))
 
-    def over(self, chosen: Any, measure: Callable[[Batch], Any], gradients: bool = False) -> list[Any]:
-        """`measure` of each batch of the pairs with these numbers."""
-        numbers, span = torch.tensor(chosen), self.pairs.patchable(None)
-        names = [z_site(layer) for layer in range(self.shape[0])]
+def _scores_and_means(pairs: PromptPairs, chosen: Rows) -> tuple[Tensor, Tensor]:
+    """`Circuit.scores` and `Circuit.means`. A position's mean is over the pairs whose span has it."""
 
-        def work(which: slice, true: Run, false: Run) -> Any:
-            own = numbers[which]
-            return measure(Batch(true, false, self.answers[own], span[own], self.random_ranks[own], names))
+    def measure(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        z_f = torch.stack([batch.source.cache[name].float().cpu() for name in batch.names], dim=2)
+        return scores_of(batch), z_f.where(batch.span[..., None, None, None], 0).sum(dim=0), batch.span
 
-        sides = [[side[number] for number in chosen] for side in (self.pairs.true, self.pairs.false)]
-        return self.run(sides, self.pairs.width, work, [residual_site(0), *names], gradients=gradients)
+    scores, sums, spans = zip(*pairs.run(measure, chosen, also=[EMBEDDINGS], gradients=True), strict=True)
+    counts = torch.cat(spans).sum(dim=0)
+    return _of_gap(pairs, chosen, torch.cat(scores)), (sum(sums) / counts.view(-1, 1, 1, 1))[counts > 0]
 
-    def scores_and_means(self, chosen: Any) -> tuple[Float[Tensor, "layer head"], Tensor]:
-        """Equation 2 as a share of the gap, and `Circuit.means`."""
 
-        def measure(batch: Batch) -> tuple[Tensor, Tensor]:
-            return batch.scores(batch.false.cache, batch.integrated()), batch.sums()
+def _of_gap(pairs: PromptPairs, chosen: Rows, changes: Float[Tensor, "pair ..."]) -> Tensor:
+    return check_finite(changes.mean(dim=0)) / max(pairs.gaps[chosen].mean().item(), LEAST_GAP, key=abs)
 
-        scores, sums = zip(*self.over(chosen, measure, gradients=True), strict=True)
-        counts = self.pairs.patchable(None)[chosen].sum(dim=0)
-        return self.of_gap(chosen, scores), (sum(sums) / counts.view(-1, 1, 1, 1))[counts > 0]
 
-    def paths(self, chosen: Any, heads: Heads) -> Float[Tensor, "sender receiver"]:
-        """Equation 5 as a share of the gap."""
-        return self.of_gap(chosen, self.over(chosen, lambda batch: batch.paths(heads), gradients=True))
-
-    def of_gap(self, chosen: Any, batches: Sequence[Tensor]) -> Tensor:
-        gaps = self.table["true_margin"] - self.table["false_margin"]
-        return check_finite(torch.cat(list(batches)).mean(dim=0)) / max(
-            gaps[chosen].mean(), LEAST_GAP, key=abs
-        )
-
-    def shares(self, chosen: Any, margins: Callable[[Batch], list[Tensor]]) -> Float[np.ndarray, "circuit 3"]:
-        """Equation 4 and its interval, for each of the circuits whose `margins` these are."""
-        none = torch.zeros(self.shape, dtype=torch.bool)
-        found = self.over(chosen, lambda batch: torch.stack([batch.keeping(none), *margins(batch)], dim=1))
-        empty, kept = np.split(torch.cat(found).numpy(), [1], axis=1)
-        whole = self.table["true_margin"].to_numpy()[chosen] - empty[:, 0]
-        if abs(whole.mean()) < LEAST_GAP:
-            raise ValueError(
-                "The margin is the same with no head as with all, so no head carries it; give pairs that "
-                "differ before their last token."
-            )
-        return ratio(kept - empty, whole).T
+def _random_ranks(model: Model, pairs: PromptPairs, seed: int) -> Int[Tensor, "pair layer head"]:
+    """Every pair has its own random circuits, so that one pass averages over many."""
+    check_seed(seed)
+    shape = len(pairs.spans), model.cfg.n_layers, model.cfg.n_heads
+    return _ranks(torch.from_numpy(np.random.default_rng(seed).random(shape)))
 
 
 def _ranks(scores: Float[Tensor, "*pair layer head"]) -> Int[Tensor, "*pair layer head"]:
@@ -196,20 +156,20 @@ def faithfulness(
         batch_tokens: tokens in a batch. The default suits the device.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
-    check_model(model)
-    check_seed(seed)
-    given = heads.heads if isinstance(heads, Circuit) else heads
+    sides, prompt = [true_prompts, false_prompts], Prompt.of(prompt, **shorthand)
+    pairs = PromptPairs(model, sides, answers, judge, prompt, batch_tokens)
+    heads = [] if isinstance(heads, list | tuple) and not heads else chosen_heads(model, heads)
     kept = torch.zeros(model.cfg.n_layers, model.cfg.n_heads, dtype=torch.bool)
-    chosen = [] if isinstance(given, list) and not given else checked_heads(given, *kept.shape)
-    for head in chosen:
+    for head in heads:
         kept[head] = True
-    pairs = PromptPairs(model, [true_prompts, false_prompts], answers, judge, Prompt.of(prompt, **shorthand))
-    experiment = Experiment(model, pairs, batch_tokens, seed)
-    own, random = experiment.shares(
-        np.arange(len(pairs.true)), lambda batch: [batch.keeping(kept), batch.at_random(len(chosen))]
-    ).tolist()
-    record = provenance(model, seed=int(seed), **pairs.prompt.record())
-    return Faithfulness(chosen, own[0], own[1], own[2], random[0], experiment.table, record)
+    at_random = _random_ranks(model, pairs, seed) < len(heads)
+    pairs.run()
+
+    def both(batch: Batch) -> list[Hooks]:
+        return [keeping(batch, kept), keeping(batch, at_random[batch.numbers])]
+
+    (share, low, high), (random, _, _) = shares(pairs, torch.arange(len(pairs.spans)), both).tolist()
+    return Faithfulness(heads, share, low, high, random, pairs.table, pairs.true.record(seed=int(seed)))
 
 
 def circuit(
@@ -245,34 +205,35 @@ def circuit(
         batch_tokens: tokens in a batch. The default suits the device.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
-    check_model(model)
-    check_seed(seed)
     check_between("held_out", held_out, 0, 1)
+    sides, prompt = [true_prompts, false_prompts], Prompt.of(prompt, **shorthand)
+    pairs = PromptPairs(model, sides, answers, judge, prompt, batch_tokens)
     total = model.cfg.n_layers * model.cfg.n_heads
     if size is not None:
         check_count("size", size, most=total)
-    sizes = sorted(
-        {min(total, round(2 ** (step / 2))) for step in range(2 * total.bit_length() + 1)} | {int(size or 1)}
-    )
-    pairs = PromptPairs(model, [true_prompts, false_prompts], answers, judge, Prompt.of(prompt, **shorthand))
+    ladder = (min(total, round(2 ** (step / 2))) for step in range(2 * total.bit_length() + 1))
+    sizes, random_ranks = sorted({*ladder, int(size or 1)}), _random_ranks(model, pairs, seed)
     train, test = pairs.split(held_out, seed)
-    experiment = Experiment(model, pairs, batch_tokens, seed)
-    scores, means = experiment.scores_and_means(train)
+    pairs.run()
+
+    scores, means = _scores_and_means(pairs, train)
     ranks = _ranks(scores)
     if size is None:
-        kept = experiment.shares(train, lambda batch: [batch.keeping(ranks < each) for each in sizes])
-        size = next(each for each, own in zip(sizes, kept, strict=True) if own[0] >= ENOUGH or each == total)
+        kept = shares(pairs, train, lambda batch: [keeping(batch, ranks < each) for each in sizes[:-1]])
+        size = next((each for each, own in zip(sizes, kept, strict=False) if own[0] >= ENOUGH), total)
     heads = [divmod(at, model.cfg.n_heads) for at in ranks.flatten().argsort()[:size].tolist()]
-    by_means = [hook for part in ablating_all_but(heads, means) for hook in part.hooks()]
+    sample = train[:PATH_PAIRS]
+    effects = pairs.run(partial(path_effects, heads=heads), sample, also=[EMBEDDINGS], gradients=True)
+    paths = path_table(heads, _of_gap(pairs, sample, torch.cat(effects)))
 
-    def margins(batch: Batch) -> list[Tensor]:
-        best = [batch.keeping(ranks < each) for each in sizes]
-        return [*best, *map(batch.at_random, sizes), batch.margin(by_means)]
+    def tested(batch: Batch) -> list[Hooks]:
+        rankings = ranks, random_ranks[batch.numbers]
+        curves = [keeping(batch, own < each) for own in rankings for each in sizes]
+        return [*curves, [hook for part in ablating_all_but(heads, means) for hook in part.hooks()]]
 
-    best, random, alone = np.split(experiment.shares(test, margins), [len(sizes), -1])
+    best, random, by_means = np.split(shares(pairs, test, tested), [len(sizes), -1])
     curve = pd.DataFrame(np.hstack([best, random]), pd.Index(sizes, name="size"), CURVE).reset_index()
-    paths = path_table(heads, experiment.paths(train[:PATH_PAIRS], heads))
-    table = experiment.table.assign(held_out=np.isin(experiment.table.index, test))
-    record = provenance(model, method="circuit", seed=int(seed), **pairs.prompt.record())
-    fields: dict[str, Any] = {"prompt": pairs.prompt, "provenance": record}
-    return Circuit(heads, means, scores, curve, paths, table, float(alone[0, 0]), **fields)
+    table = pairs.table.assign(held_out=np.isin(pairs.table.index, test))
+    record = pairs.true.record(method="circuit", seed=int(seed))
+    fields: dict[str, Any] = {"prompt": pairs.true.prompt, "provenance": record}
+    return Circuit(heads, means, scores, curve, paths, table, float(by_means[0, 0]), **fields)

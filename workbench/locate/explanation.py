@@ -28,11 +28,12 @@ from workbench.geometry import Cone, Direction
 from workbench.hooks import Ablation, Addition, HeadAblation, HeadShift, Hooks, Intervention, as_intervention
 from workbench.locate.attention import Head, patterns_of
 from workbench.locate.explanation_result import Explanation
-from workbench.model.classes import Model, check_model, context_length, device_of, forward
+from workbench.locate.prompt_pairs import as_list
+from workbench.model.classes import Model, check_model, context_length, forward
 from workbench.model.examples import text_rows
 from workbench.model.identity import provenance
 from workbench.model.rows import Row
-from workbench.model.tokens import Messages, check_length, encode, listed, tokenizer_of
+from workbench.model.tokens import Messages, encode, listed, prompt_rows, tokenizer_of
 from workbench.passes.capture import capture
 from workbench.passes.run import check_finite, check_variants
 
@@ -84,8 +85,8 @@ def explain(
             labels, and otherwise the first principal component of its outputs.
         text: ordinary text, on which the thing acts at every position: a name, a path or a list of strings.
         passages: how many passages of `text` are used, each up to 64 tokens.
-        position: act and read only at this token of each whole passage, counted from the end, so -1 is the
-            last. Use it with a task's prompts as `text`.
+        position: act and read only at this token of each passage, counted from the end, so -1 is the last.
+            The passages are then whole prompts, in their format: those of `text`, or by default `texts`.
         top: how many promoted tokens are listed at most, and as many suppressed ones.
         layer: the block at whose input a direction is added and read, if not its own.
         example: the text on which a head's attention is shown; by default the one that projects highest.
@@ -103,12 +104,20 @@ def explain(
         raise ValueError("example= is one text to show a head's attention on; give it with a (layer, head).")
     own_format = prompt is None and not shorthand and texts is not None
     prompt = Prompt.of(subject.change.prompt if own_format else prompt, **shorthand)
-    ordinary = _passages(model, read_text(text)[:passages], position)
+    judge = subject.concept.judge if own_format and subject.concept else None
+    if position is None:
+        length = min(PASSAGE_TOKENS, context_length(model))
+        ordinary = [ids[:length] for ids in encode(model, read_text(text)[:passages])]
+    elif isinstance(text, str) and text == "prose":  # the default, whose last tokens ask for nothing
+        ordinary = _prompts(
+            model, [] if texts is None else as_list(texts)[:passages], prompt, judge, position
+        )
+    else:
+        ordinary = _prompts(model, read_text(text)[:passages], prompt, None, position)
     if texts is None:
         cut = tokenizer_of(model).batch_decode([ids.tolist() for ids in ordinary], skip_special_tokens=True)
         texts = [each for passage in cut for each in SENTENCE_END.split(passage.strip()) if each]
 
-    judge = subject.concept.judge if own_format and subject.concept else None
     ranked, rows = _ranked_texts(model, subject, texts, prompt, judge)
     attention, attention_tokens = None, list[str]()
     if subject.head is not None and (rows := rows if example is None else text_rows(model, example, prompt)):
@@ -121,15 +130,14 @@ def explain(
     return Explanation(subject.name, tokens, kl[0], kl[1], ranked, attention, attention_tokens, record)
 
 
-def _passages(model: Model, texts: list[str], position: Any) -> list[np.ndarray]:
-    encoded = encode(model, texts)
-    if position is None:
-        return [ids[: min(PASSAGE_TOKENS, context_length(model))] for ids in encoded]
-    if not (isinstance(position, Integral) and -min(map(len, encoded)) <= int(position) < 0):
-        raise ValueError(f"position={position!r} is not in every passage; count from the end, as in -1.")
-    for text, ids in zip(texts, encoded, strict=True):
-        check_length(model, text, len(ids))
-    return encoded
+def _prompts(
+    model: Model, texts: list, prompt: Prompt, judge: Judge | None, position: Any
+) -> list[np.ndarray]:
+    ask = judge.ask if judge and all(isinstance(own, str) for own in texts) else None
+    ids = [row.ids for row in prompt_rows(model, texts, prompt, ask=ask)]
+    if not (ids and isinstance(position, Integral) and -min(map(len, ids)) <= int(position) < 0):
+        raise ValueError(f"position={position!r} counts from the end; give prompts that have it, as texts=.")
+    return ids
 
 
 def _subject(model: Model, thing: Any, layer: int | None) -> Subject:
@@ -194,8 +202,7 @@ def _with_random_twin(hooks: Hooks, scramble: Callable[[int], Tensor]) -> tuple[
 
 def _run(model: Model, ids: np.ndarray, hooks: Hooks) -> Float[Tensor, "token vocab"]:
     """Log-probabilities along one whole text with no padding, which any hook can follow."""
-    tokens = torch.from_numpy(ids).long()[None].to(device_of(model))
-    scores = forward(model, tokens, hooks, to_logits=True)[0]
+    scores = forward(model, torch.from_numpy(ids).long()[None], hooks, to_logits=True)[0]
     return scores.float().log_softmax(dim=-1).clamp(min=BANNED)
 
 

@@ -18,8 +18,7 @@ from workbench.data.judge import Judge
 from workbench.hooks import Intervention, residual_site
 from workbench.locate.patching import margin
 from workbench.locate.prompt_pairs import Answers, Asked, Prompts
-from workbench.model.classes import Model, check_model, logits
-from workbench.model.identity import provenance
+from workbench.model.classes import Model, logits
 from workbench.model.tokens import tokenizer_of
 from workbench.passes.run import check_finite, check_variants, states
 from workbench.plots.reading import lens_by_layer
@@ -100,13 +99,13 @@ def logit_lens(
         prompt: the prompts' format.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
-    check_model(model)
-    check_count("top", top, most=model.cfg.d_vocab)
     asked = Asked(model, prompts, answers, judge, Prompt.of(prompt, **shorthand))
+    check_count("top", top, most=model.cfg.d_vocab)
     decode = tokenizer_of(model).decode
     variants = check_variants(model, [None, *[intervention] * (intervention is not None)], asked.prompt.chat)
     sites = [residual_site(layer) for layer in range(model.cfg.n_layers)]
-    pairs, margins, table = dict(enumerate(asked.answer_ids or [])), [], []
+    pairs = {} if asked.answers is None else dict(enumerate(asked.answers.tolist()))
+    margins, table = [], []
     for run, (final, seen) in zip(RUNS, states(model, asked.rows, variants, sites), strict=False):
         for number, last in enumerate(final):
             earlier = torch.stack([seen[site][number].to(last.device) for site in sites])
@@ -123,6 +122,6 @@ def logit_lens(
         torch.stack(margins).unflatten(0, (len(variants), -1)),
         pd.DataFrame(table, columns=["run", "prompt", "layer", "rank", "token", "probability"]),
         [[decode([token]) for token in pair] for pair in pairs.values()],
-        provenance(model, **asked.prompt.record()),
+        asked.record(),
         prompt=asked.prompt,
     )

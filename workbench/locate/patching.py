@@ -20,18 +20,15 @@ from torch import Tensor
 from workbench.checks import check_choice
 from workbench.data import Prompt, Shorthand
 from workbench.data.judge import Judge
-from workbench.hooks import Hooks, site_name, z_site
+from workbench.hooks import Hooks, z_site
 from workbench.locate.patching_result import Patching
 from workbench.locate.paths import Heads, Path
-from workbench.locate.prompt_pairs import Answers, PromptPairs, Prompts
-from workbench.model.classes import Model, check_model
-from workbench.model.identity import provenance
-from workbench.passes.pairs import Run, map_runs
+from workbench.locate.prompt_pairs import Answers, Batch, PromptPairs, Prompts
+from workbench.model.classes import Model
 from workbench.passes.run import check_finite
 from workbench.progress import Stage
 
-Masks = Bool[Tensor, "pair unit pos head"]
-"""What each unit patches. Outside the heads, the last axis has length 1."""
+Cache = dict[str, Tensor]  # by hook point
 Cells = Bool[Tensor, "pair layer unit"]
 Changes = Float[Tensor, "pair layer unit"]
 
@@ -55,79 +52,49 @@ def paste(activation: Tensor, hook: Any, *, source: Tensor, mask: Tensor) -> Ten
     return torch.where(mask, source.to(activation), activation)
 
 
-def first_order(
-    source: Float[Tensor, "pair pos ..."], base: Float[Tensor, "pair pos ..."], gradient: Tensor, masks: Masks
-) -> Float[Tensor, "pair unit"]:
-    """Equation 3 for one layer, from both runs' activations and the gradient of the margin."""
-    products = ((source.float() - base.float()) * gradient).sum(dim=-1).float().cpu().view_as(masks[:, 0])
-    return einsum(products, masks.float(), "pair pos head, pair unit pos head -> pair unit")
+def by_patching(batch: Batch, cells: Cells, path: Path | None = None) -> Changes:
+    """Equation 2, with one run of the base prompt for each of the `cells`."""
+    source, base, answers, names, masks, _ = batch
+    changes, before = torch.zeros(cells.shape), margin(base.logits, answers)
+    for layer, name in Stage("Layers", enumerate(names)):
+        for pair, unit, width in base.batches(masks.any(dim=-1) & cells[:, layer, :, None]):
+            hook = partial(paste, source=source.cache[name][pair, -width:], mask=masks[pair, unit, -width:])
+            hooks: Hooks = [(name, hook)]
+            after = path.follow(base, hooks, pair, width, layer) if path else base.again(hooks, pair, width)
+            changes[pair, layer, unit] = margin(after, answers[pair]) - before[pair]
+    return changes
 
 
-def unit_masks(patchable: Bool[Tensor, "pair pos"], heads: int | None) -> Masks:
-    """A head is patched at all the patchable positions together. With no `heads`, each of those is a unit."""
-    if heads is None:
-        return (patchable[:, None] & torch.eye(patchable.shape[1], dtype=torch.bool))[..., None]
-    return patchable[:, None, :, None] & torch.eye(heads, dtype=torch.bool)[:, None]
-
-
-def gradients(run: Run, answers: Tensor, names: list[str], hooks: Hooks) -> tuple[Tensor, ...]:
-    """dm/da at the points `names`, in a run under `hooks`."""
-    seen: dict[str, Tensor] = {}
+def gradients(batch: Batch, hooks: Hooks) -> Cache:
+    """dm/da in each layer, in the base run under `hooks`."""
+    seen: Cache = {}
 
     def keep(name: str, activation: Tensor, hook: Any) -> Tensor:
         seen[name] = activation.clone().requires_grad_()
         return seen[name]
 
-    scores = run.again(range(len(answers)), [*hooks, *((name, partial(keep, name)) for name in names)])
-    return torch.autograd.grad(margin(scores, answers).sum(), [seen[name] for name in names])
+    logits = batch.base.again([*hooks, *((name, partial(keep, name)) for name in batch.names)])
+    found = torch.autograd.grad(margin(logits, batch.answers).sum(), list(seen.values()))
+    return dict(zip(seen, found, strict=True))
 
 
-def by_patching(
-    source: Run,
-    base: Run,
-    answers: Tensor,
-    masks: Masks,
-    names: list[str],
-    cells: Cells,
-    path: Path | None = None,
-) -> Changes:
-    """Equation 2, with one run of the base prompt for each of the `cells`."""
-    changes, before = torch.zeros(cells.shape), margin(base.logits, answers)
-    reach = masks.any(dim=-1).cummax(dim=-1).values.sum(dim=-1)  # the positions that a patch can change
-    for layer, name in Stage("Layers", enumerate(names)):
-        waiting = (cells[:, layer] & (reach > 0)).nonzero()
-        waiting = waiting[reach[tuple(waiting.T)].argsort()]
-        for pair, unit in (batch.T for batch in waiting.split(base.batch_size) if len(batch)):
-            width = int(reach[pair, unit].max())
-            hook = partial(paste, source=source.cache[name][pair, -width:], mask=masks[pair, unit, -width:])
-            hooks: Hooks = [(name, hook)]
-            after = path.follow(base, pair, layer, hooks, width) if path else base.again(pair, hooks, width)
-            changes[pair, layer, unit] = margin(after, answers[pair]) - before[pair]
-    return changes
+def first_order(batch: Batch, source: Cache, gradient: Cache) -> Changes:
+    """Equation 3, for a patch of the base run from the activations `source`."""
+    base, masks = batch.base.cache, batch.masks.float()
+    products = [((source[at].float() - base[at].float()) * gradient[at]).sum(dim=-1) for at in batch.names]
+    by_place = torch.stack([each.float().cpu().view_as(masks[:, 0]) for each in products])
+    return einsum(by_place, masks, "layer pair pos head, pair unit pos head -> pair layer unit")
 
 
-def by_gradient(
-    source: Run, base: Run, answers: Tensor, masks: Masks, names: list[str], run: Cells
-) -> Changes:
+def by_gradient(batch: Batch, cells: Cells) -> Changes:
     """Equation 3, from one backward pass. A large patch saturates, so those take equation 2 after all.
 
-    They are the cells `run`, and of each pair's other cells the largest, as many as there are layers.
+    They are the `cells`, and of each pair's other cells the largest, as many as there are layers.
     """
-    layers = zip(names, gradients(base, answers, names, []), strict=True)
-    estimate = torch.stack(
-        [first_order(source.cache[at], base.cache[at], own, masks) for at, own in layers], 1
-    )
-    largest = (estimate.abs() * ~run).flatten(1).topk(len(names)).indices
-    run = run.flatten(1).scatter(1, largest, True).view_as(run)
-    return torch.where(run, by_patching(source, base, answers, masks, names, run), estimate)
-
-
-def unpatched(pairs: PromptPairs, which: slice, true: Run, false: Run) -> dict[str, Tensor]:
-    """What `PromptPairs.table` needs of one batch."""
-    chosen = pairs.answers(which, true.logits, false.logits)
-    distance = (true.logits.softmax(dim=-1) - false.logits.softmax(dim=-1)).abs().sum(dim=-1) / 2
-    margins = {"true": margin(true.logits, chosen), "false": margin(false.logits, chosen)}
-    return margins | {"answers": chosen, "distance": distance}
+    estimate = first_order(batch, batch.source.cache, gradients(batch, []))
+    largest = (estimate.abs() * ~cells).flatten(1).topk(len(batch.names)).indices
+    cells = cells.flatten(1).scatter(1, largest, True).view_as(cells)
+    return torch.where(cells, by_patching(batch, cells), estimate)
 
 
 def patch(
@@ -161,8 +128,8 @@ def patch(
             wrong are run: at the tokens that differ, and the largest. Paths are always run.
         into: "false" asks which activations restore the true answer. "true" copies the false prompts'
             activations into the true ones, and asks which remove it.
-        to: patch only the paths that end at these (layer, head) pairs, or at the "logits". Paths go through
-            MLPs, and through no other head. A cell that lies below no receiver is 0.
+        to: patch only the paths that end at one or more (layer, head) pairs, or at the "logits". They pass
+            MLPs, and no other head. A cell that lies below no receiver is 0.
         via: the receivers' "q", "k" or "v". By default a path enters through all three.
         answers: the true and the false prompts' answers, one token each, as words such as `(" Yes", " No")`
             or as ids; or one such pair for each pair of prompts. By default they are the prompts' likeliest
@@ -174,33 +141,21 @@ def patch(
         batch_tokens: tokens in a batch. The default suits the device.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
-    check_model(model)
     check_choice("into", into, ["false", "true"])
-    layers = range(model.cfg.n_layers)
-    names, path = [site_name(site, layer) for layer in layers], Path.checked(model, site, to, via)
-    pairs = PromptPairs(model, [true_prompts, false_prompts], answers, judge, Prompt.of(prompt, **shorthand))
-    masks = unit_masks(pairs.patchable(position), model.cfg.n_heads if site == "heads" else None)
-    over_pairs = partial(map_runs, model, [pairs.true, pairs.false], pairs.width, batch_tokens=batch_tokens)
-    exact, cells = bool(exact or path), torch.zeros(len(masks), len(layers), masks.shape[1], dtype=torch.bool)
-    if exact:
+    sides, prompt = [true_prompts, false_prompts], Prompt.of(prompt, **shorthand)
+    pairs = PromptPairs(model, sides, answers, judge, prompt, batch_tokens, site, into, position)
+    layers, path = range(model.cfg.n_layers), Path.checked(model, site, to, via)
+    cells = torch.zeros(len(pairs.masks), len(layers), pairs.masks.shape[1], dtype=torch.bool)
+    if exact := bool(exact or path):
+        pairs.run()  # refuses prompts with no gap, before the slow part
         cells[:, path.senders(site) if path else layers] = True
-    elif site != "heads":
-        cells[:] = pairs.differing()[:, None]
-
-    def patched(which: slice, true: Run, false: Run) -> tuple[dict[str, Tensor], Changes]:
-        before, runs = (
-            unpatched(pairs, which, true, false),
-            (true, false) if into == "false" else (false, true),
-        )
-        method: Any = partial(by_patching, path=path) if exact else by_gradient
-        return before, method(*runs, before["answers"], masks[which], names, cells[which])
-
-    # Exact patching is slow, so its prompts are checked first.
-    table = pairs.table(over_pairs(partial(unpatched, pairs))) if exact else None
-    kept = list(dict.fromkeys([*names, *map(z_site, layers)])) if path else names
-    baselines, changes = zip(*over_pairs(patched, kept, gradients=not exact), strict=True)
-    table = pairs.table(baselines) if table is None else table
+        held = [z_site(layer) for layer in layers if path]
+        changes = pairs.run(lambda batch: by_patching(batch, cells[batch.numbers], path), also=held)
+    else:
+        if site != "heads":
+            cells[:] = pairs.differing()[:, None]
+        changes = pairs.run(lambda batch: by_gradient(batch, cells[batch.numbers]), gradients=True)
     fields: dict[str, Any] = {"site": site, "exact": exact, "into": into, "path": path and path.describe()}
-    record = provenance(model, **fields, position=position and int(position), **pairs.prompt.record())
-    tokens = [] if site == "heads" else pairs.token_names()
-    return Patching(check_finite(torch.cat(changes)), table, tokens, record, prompt=pairs.prompt, **fields)
+    record = pairs.true.record(**fields, position=position and int(position))
+    tokens, found = [] if site == "heads" else pairs.token_names(), check_finite(torch.cat(changes))
+    return Patching(found, pairs.table, tokens, record, prompt=pairs.true.prompt, **fields)

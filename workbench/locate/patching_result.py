@@ -27,9 +27,8 @@ def ratio(parts: ArrayLike, wholes: ArrayLike) -> Float[np.ndarray, "3 ..."]:
     part, whole = np.moveaxis(np.asarray(parts, dtype=float), 0, -1), np.asarray(wholes, dtype=float)
     share, count = part.mean(axis=-1) / whole.mean(), len(whole)
     squares = ((part - share[..., None] * whole) ** 2).sum(axis=-1)
-    half = (
-        special.stdtrit(count - 1, 0.975) * np.sqrt(squares / max(count - 1, 1) / count) / abs(whole.mean())
-    )
+    error = np.sqrt(squares / max(count - 1, 1) / count) / abs(whole.mean())
+    half = special.stdtrit(count - 1, 0.975) * error
     return np.stack([share, share - half, share + half])
 
 
@@ -93,6 +92,10 @@ class Patching(Result):
         Args:
             other: a patching, such as the exact one, or the probes' accuracies.
         """
+        if not isinstance(other, HeadMap) and not hasattr(other, "effect"):
+            raise ValueError(
+                f"A {type(other).__name__} is no map; give a patching, or the result of wb.probe."
+            )
         return rank_correlation(self.effect, other.accuracy if isinstance(other, HeadMap) else other.effect)
 
     def figure(self, beside: HeadMap | None = None) -> plots.Figure:

@@ -8,6 +8,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -15,12 +16,20 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench.checks import check_choice, checked_heads
-from workbench.hooks import Hooks, z_site
+from workbench.hooks import Hooks, Intervention, z_site
 from workbench.model.classes import Model, recording
 from workbench.passes.pairs import Rows, Run
 
 Heads = Sequence[tuple[int, int]]
 INPUTS = {"q": "queries", "k": "keys", "v": "values"}
+
+
+def chosen_heads(model: Model, heads: Any) -> list[tuple[int, int]]:
+    """One (layer, head) pair, several, or those of a circuit."""
+    if isinstance(heads, Intervention):
+        heads = getattr(heads, "heads", None)
+    alone = isinstance(heads, tuple | list) and all(isinstance(each, Integral) for each in heads)
+    return checked_heads([heads] if alone else heads, model.cfg.n_layers, model.cfg.n_heads)
 
 
 def hold(z: Tensor, hook: Any, *, unpatched: Tensor) -> Tensor:
@@ -65,7 +74,7 @@ class Path:
             raise ValueError(
                 f'to={to!r} with via={via!r} is no path; give to=[(9, 9)] with via="q", or to="logits".'
             )
-        path = cls(checked_heads(to, model.cfg.n_layers, model.cfg.n_heads), via or "qkv", model.cfg.n_layers)
+        path = cls(chosen_heads(model, to), via or "qkv", model.cfg.n_layers)
         if site != "resid" and (lowest := min(path.receivers))[0] == 0:
             raise ValueError(f"The receiver {lowest} lies above no sender; give heads from layer 1 up.")
         if missing := set(path.points) - set(model.hook_dict):
@@ -84,19 +93,19 @@ class Path:
         return range(max(self.receivers)[0] + (site == "resid") if self.receivers else self.layers)
 
     def follow(
-        self, run: Run, rows: Rows, layer: int, patch: Hooks, width: int
+        self, run: Run, patch: Hooks, rows: Rows, width: int, layer: int
     ) -> Float[Tensor, "row vocab"]:
         """The logits when the hooks `patch`, which act in `layer`, go only along this path."""
         recorded: dict[str, Tensor] = {}
         held = holding(run, rows, range(layer, self.layers), width)
-        direct = run.again(rows, [*held, *patch, *recording(self.points, recorded)], width)
+        direct = run.again([*held, *patch, *recording(self.points, recorded)], rows, width)
         if not self.receivers:
             return direct
         hooks: Hooks = [(name, partial(feed, recorded=recorded[name])) for name in self.points]
         for own in {layer for layer, _ in self.receivers}:
             heads = [head for at, head in self.receivers if at == own]
             hooks.append((z_site(own), partial(receive, heads=heads)))
-        return run.again(rows.repeat(2), hooks, width)[: len(rows)]
+        return run.again(hooks, rows.repeat(2), width)[: len(rows)]
 
     def describe(self) -> str:
         if not self.receivers:

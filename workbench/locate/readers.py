@@ -16,11 +16,10 @@ from workbench.data import Prompt, Shorthand
 from workbench.data.judge import Judge
 from workbench.hooks import Ablation, site_name
 from workbench.locate.attribution import as_fitted, checked_direction
-from workbench.locate.patching import Changes, Masks, by_patching, first_order, gradients, unit_masks
-from workbench.locate.prompt_pairs import Answers, Asked, Prompts
+from workbench.locate.patching import Changes, by_patching, first_order, gradients
+from workbench.locate.prompt_pairs import Answers, Batch, Prompts, unit_masks
 from workbench.locate.unit_maps import UnitMap
-from workbench.model.classes import Model, check_model, recording
-from workbench.model.identity import provenance
+from workbench.model.classes import Model, recording
 from workbench.passes.pairs import Run, map_runs
 
 
@@ -29,17 +28,16 @@ def blinded(run: Run, ablation: Ablation, inputs: list[str], outputs: list[str])
     [(_, project_out)], blind = ablation.hooks(), copy.copy(run)
     hooks: Any = [(name, lambda _, hook, x=run.cache[name]: project_out(x, hook)) for name in inputs]
     blind.cache = {}
-    run.again(range(len(run.logits)), hooks + recording(outputs, blind.cache))
+    run.again(hooks + recording(outputs, blind.cache))
     return blind
 
 
-def losses(blind: Run, run: Run, answers: Tensor, masks: Masks, names: list[str], exact: bool) -> Changes:
-    """Equation 2 or 3, for the readers whose outputs have these `names`."""
+def losses(batch: Batch, exact: bool) -> Changes:
+    """Equation 2 or 3. The batch's source is the blind run."""
     if exact:
-        every = torch.ones(len(masks), len(names), masks.shape[1], dtype=torch.bool)
-        return -by_patching(blind, run, answers, masks, names, every)
-    layers = zip(names, gradients(run, answers, names, []), strict=True)
-    return torch.stack([first_order(run.cache[at], blind.cache[at], g, masks) for at, g in layers], dim=1)
+        shape = len(batch.masks), len(batch.names), batch.masks.shape[1]
+        return -by_patching(batch, torch.ones(shape, dtype=torch.bool))
+    return -first_order(batch, batch.source.cache, gradients(batch, []))
 
 
 def readers(
@@ -69,36 +67,30 @@ def readers(
         prompt: the prompts' format.
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
-    check_model(model)
     direction = checked_direction(model, direction)
     ablation = Ablation(direction.vector.detach())
     ablation.check(model)
-    if answers is None and judge is None and prompt is None and not shorthand:
-        asked = as_fitted(model, prompts, direction)
-    else:
-        asked = Asked(model, prompts, answers, judge, Prompt.of(prompt, **shorthand))
-    if asked.answer_ids is None:
+    given = None if prompt is None and not shorthand else Prompt.of(prompt, **shorthand)
+    asked = as_fitted(model, prompts, direction, answers, judge, given)
+    if (ids := asked.answers) is None:
         raise ValueError("There is no margin to measure; give answers= or judge=.")
-    lengths, ids = torch.tensor([len(row.ids) for row in asked.rows]), asked.answer_ids
-    check_count("tokens", tokens := int(lengths.max()) if tokens is None else tokens)
-    width, cfg = min(int(tokens), int(lengths.max())), model.cfg
-    resid, attn, heads, mlps = (
-        [site_name(site, layer) for layer in range(cfg.n_layers)]
-        for site in ("resid", "attn", "heads", "mlp")
-    )
-    units = [(heads, cfg.n_heads)] if cfg.attn_only else [(heads, cfg.n_heads), (mlps, 1)]
-    inputs, outputs = resid + attn, [name for names, _ in units for name in names]
+    lengths, cfg = torch.tensor(list(map(len, asked.ids))), model.cfg
+    width = int(lengths.max())
+    if tokens is not None:
+        check_count("tokens", tokens)
+        width = min(width, int(tokens))
+    real = torch.arange(width, 0, -1) <= lengths[:, None]  # a shorter text starts with padding
+    units = {"heads": cfg.n_heads} if cfg.attn_only else {"heads": cfg.n_heads, "mlp": 1}
+    names = {at: [site_name(at, layer) for layer in range(cfg.n_layers)] for at in ("resid", "attn", *units)}
+    inputs, outputs = names["resid"] + names["attn"], [name for site in units for name in names[site]]
 
     def measure(which: slice, run: Run) -> Tensor:
-        real = torch.arange(width, 0, -1) <= lengths[which, None]  # a shorter text starts with padding
-        blind, own = (
-            blinded(run, ablation, inputs, outputs),
-            torch.tensor(ids[which], device=run.logits.device),
-        )
-        return torch.cat([losses(blind, run, own, unit_masks(real, n), at, exact) for at, n in units], dim=2)
+        blind, own = blinded(run, ablation, inputs, outputs), torch.arange(len(ids))[which]
+        pair = ids[own].to(run.logits.device)
+        batches = [Batch(blind, run, pair, names[at], unit_masks(real[own], units[at]), own) for at in units]
+        return torch.cat([losses(batch, exact) for batch in batches], dim=2)
 
-    texts = [row.ids for row in asked.rows]
-    lost = torch.cat(map_runs(model, [texts], width, measure, inputs + outputs, gradients=not exact))
+    lost = torch.cat(map_runs(model, [asked.ids], width, measure, inputs + outputs, gradients=not exact))
     by_head, by_mlp = lost[..., : cfg.n_heads], None if cfg.attn_only else lost[..., -1]
-    record = provenance(model, tokens=width, exact=bool(exact), **asked.prompt.record())
+    record = asked.record(tokens=width, exact=bool(exact))
     return UnitMap(by_head, by_mlp, "Margin lost without the direction", record, prompt=asked.prompt)

@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from scipy import special
 from torch import Tensor
 
 from workbench import plots
 from workbench.checks import check_type
 from workbench.data import Prompt
+from workbench.locate.patching_result import ratio
 from workbench.plots.reading import unit_map
 from workbench.probes.maps import HeadMap, check_k
 from workbench.result import Result
@@ -70,9 +70,8 @@ class UnitMap(Result):
         if self.by_mlp is not None:
             values, units = np.dstack([values, self.by_mlp.numpy()]), [*units, "MLP"]
         places = pd.MultiIndex.from_product([range(values.shape[1]), units], names=["layer", "head"])
-        cells = pd.DataFrame(values.reshape(len(values), -1), columns=places)
-        mean, half = cells.mean(), cells.sem() * special.stdtrit(len(cells) - 1, 0.975)
-        table = pd.DataFrame({"value": mean, "value_low": mean - half, "value_high": mean + half})
+        means = ratio(values.reshape(len(values), -1), np.ones(len(values)))
+        table = pd.DataFrame(means.T, places, ["value", "value_low", "value_high"])
         return table.sort_values("value", key=abs, ascending=False, kind="stable").reset_index()
 
     def describe(self) -> str:
@@ -81,13 +80,9 @@ class UnitMap(Result):
         return f"{self.measure} on {len(self.by_head)} prompt{'s' * (len(self.by_head) > 1)}: {named}"
 
     def __sub__(self, other: Self) -> Self:
-        if type(other) is not type(self) or (other.measure, other.by_head.shape) != (
-            self.measure,
-            self.by_head.shape,
-        ):
-            raise ValueError(
-                "Maps are subtracted prompt by prompt; give two of one kind, with as many prompts."
-            )
+        alike = type(other) is type(self) and other.measure == self.measure
+        if not alike or other.by_head.shape != self.by_head.shape:
+            raise ValueError("Maps are subtracted prompt by prompt; give two of one kind and one size.")
         values = {name: own for name, own in vars(self).items() if isinstance(own, Tensor)}
         changes: dict[str, Any] = {name: own - getattr(other, name) for name, own in values.items()}
         return replace(self, **changes)

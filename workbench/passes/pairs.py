@@ -5,14 +5,14 @@ positions, so texts of any length line up at the end. Where a text has fewer, th
 A hook may be at any of the `SITES`, or at the heads' `hook_q`, `hook_k` or `hook_v`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from einops import einsum
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from workbench.hooks import Hooks
@@ -37,16 +37,24 @@ class Run:
     """One side of a batch, unpatched: its `logits`, and a `cache` of the points `names`."""
 
     def __init__(self, ends: "OwnForward | OnStack", width: int, size: int, names: Sequence[str]) -> None:
-        self.ends, self.width, self.batch_size, self.cache = ends, width, size, dict[str, Tensor]()
-        self.logits = self.again(range(len(ends.texts)), recording(names, self.cache))
+        self.ends, self.width, self.batch_size = ends, width, size
+        self.rows, self.cache = torch.arange(len(ends.texts)), dict[str, Tensor]()
+        self.logits = self.again(recording(names, self.cache))
 
-    def again(self, numbers: Any, hooks: Hooks, width: int | None = None) -> Float[Tensor, "number vocab"]:
-        """The logits after the texts with these numbers, which may repeat, under `hooks`.
+    def again(self, hooks: Hooks, rows: Rows | None = None, width: int = 0) -> Float[Tensor, "row vocab"]:
+        """The logits under `hooks`, after all the texts or those of these `rows`, which may repeat.
 
         With a smaller `width` the hooks see fewer last positions, and the earlier ones need not run again.
         """
-        hidden = self.ends.run(torch.as_tensor(numbers), hooks, width or self.width)
+        hidden = self.ends.run(self.rows if rows is None else rows, hooks, width or self.width)
         return check_finite(logits(self.ends.model, hidden))
+
+    def batches(self, changed: Bool[Tensor, "row edit pos"]) -> Iterator[tuple[Rows, Rows, int]]:
+        """Rows and their edits, a batch at a time, with the `width` that covers the positions `changed`."""
+        reach = changed.cummax(dim=-1).values.sum(dim=-1)
+        waiting = reach.nonzero()[reach[reach > 0].argsort()]  # so that a batch's edits have like widths
+        for rows, edits in (batch.T for batch in waiting.split(self.batch_size) if len(batch)):
+            yield rows, edits, int(reach[rows, edits].max())
 
 
 class OwnForward:
@@ -61,9 +69,8 @@ class OwnForward:
         tokens = padded([*texts, np.zeros(width)])[:-1]
         last = (torch.tensor([[len(ids)] for ids in texts]) + torch.arange(-width, 0)) % tokens.shape[1]
         hooks = [(name, partial(_at, last, function)) for name, function in hooks]
-        return self.prefix.select([0] * len(texts)).extend(tokens, hooks)[
-            torch.arange(len(rows)), last[:, -1]
-        ]
+        hidden = self.prefix.select([0] * len(texts)).extend(tokens, hooks)
+        return hidden[torch.arange(len(rows)), last[:, -1]]
 
 
 def _at(last: Tensor, function: Callable[..., Any], activation: Tensor, hook: Any) -> Tensor | None:
@@ -112,9 +119,8 @@ class OnStack:
             scores = einsum(q, k, "row query kv group d, row key kv d -> row kv group query key")
             bias = torch.where((behind >= 0) & (behind < (block.window or FAR)), 0.0, -torch.inf).to(q)
             pattern = block.pattern(scores, bias)
-            return einsum(pattern, v, "row kv group query key, row key kv d -> row query kv group d").flatten(
-                2, 3
-            )
+            z = einsum(pattern, v, "row kv group query key, row key kv d -> row query kv group d")
+            return z.flatten(2, 3)
 
         top = len(stack.blocks) - 1
         lowest = 0 if first_run else min((layer for layer, _ in edits), default=top)
@@ -140,7 +146,6 @@ def map_runs(
     width: int,
     measure: Callable[..., T],
     names: Sequence[str] = (),
-    *,
     gradients: bool = False,  # whether `measure` takes any, through `Run.again`
     batch_tokens: int | None = None,
 ) -> list[T]:
