@@ -28,7 +28,7 @@ def main() -> None:
     print(table)
 
     others = {*np.ndindex(12, 12)} - {tuple(map(int, head.split("."))) for head in PAPER.split()}
-    activations = wb.collect(model, false, window=20)
+    activations = wb.collect(model, false)
     for by_position in (True, False):
         ablation = wb.mean_ablation(activations, sorted(others), by_position=by_position)
         kept = wb.logit_lens(model, true, answers=answers, intervention=ablation, top=1)

@@ -10,9 +10,10 @@ SOURCES = ["The old man had gone to the house by the water.", "Nobody knew", "Th
 PROMPT, HEAD = "Q: Who had gone to the house?\nA:", slice(16, 24)  # head 2 of the tiny GPT-2
 
 
-def logprobs(text, end=None, window=8):
+def logprobs(text, end=None):
     """Plain Hugging Face, with head 1.2 set by hand to the sources' means, back from the token `end`."""
     plain, tokenizer = tiny.reference("gpt2")
+    window = max(len(tokenizer(source).input_ids) for source in SOURCES)
     out, ids, seen = tiny.output_projections(plain)[1], tokenizer(text).input_ids, []
     with out.register_forward_pre_hook(lambda _, z: seen.append(z[0][0, :, HEAD].flip(0))):
         for source in SOURCES:
@@ -36,6 +37,12 @@ def test_prompts_get_each_positions_own_mean(ablation):
     theirs, ids = logprobs(PROMPT)
     ours = tiny.model("gpt2").run_with_hooks(torch.tensor([ids]), fwd_hooks=ablation.hooks())[0]
     torch.testing.assert_close(ours.log_softmax(-1), theirs, atol=1e-4, rtol=0)
+
+
+def test_a_head_is_not_left_working_in_the_start_of_a_long_prompt():
+    activations = wb.collect(tiny.model("gpt2"), SOURCES, window=4)
+    with pytest.raises(ValueError, match="collect with window="):
+        wb.mean_ablation(activations, [(1, 2)])
 
 
 def test_an_answer_does_not_move_the_positions(ablation):

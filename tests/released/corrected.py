@@ -73,4 +73,9 @@ CORRECTED = {
 }
 
 # Defaults that changed with those, each with its step in the changelog.
-DEFAULTS = ["explore.: alpha was 2.0", "imitate.: steps was 32", "imitate.: strengths was (1.0, 1.15)"]
+DEFAULTS = [
+    "collect.: window was 8",
+    "explore.: alpha was 2.0",
+    "imitate.: steps was 32",
+    "imitate.: strengths was (1.0, 1.15)",
+]

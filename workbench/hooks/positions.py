@@ -59,9 +59,8 @@ class PositionAblation(BuiltIn):
         check_size(self.means[0], (cfg.n_layers, cfg.n_heads, cfg.d_head))
 
     def describe(self) -> str:
-        return (
-            f"{len(self.heads)} heads set to their means at each of a prompt's last {len(self.means)} tokens"
-        )
+        heads = f"{len(self.heads)} head{'s' * (len(self.heads) != 1)}"
+        return f"{heads} set to the mean at each of a prompt's last {len(self.means)} tokens"
 
 
 def before_answer(variant: Intervention | None, tokens: int) -> Intervention | None:

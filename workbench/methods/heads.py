@@ -94,6 +94,12 @@ def mean_ablation(
     chosen = choose_heads(activations, heads, k)
     if by_position is None:
         by_position = tokens is None and "label" not in activations.examples
+    longest = activations.examples["length"].max()
+    if by_position and tokens is None and longest > activations.window:
+        raise ValueError(
+            f"Only the last {activations.window} of up to {longest} tokens were kept, so the heads would act "
+            f"before them; collect with window={longest}, or give tokens= to change only the last ones."
+        )
     tokens = activations.window if tokens is None else tokens
     settings = activations.provenance.get("settings", {}) | {"method": "mean ablation", "tokens": tokens}
     fields: dict[str, Any] = {"prompt": activations.prompt, "seen": activations.seen}

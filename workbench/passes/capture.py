@@ -27,6 +27,7 @@ from workbench.probes import Activations, Slab
 from workbench.probes.slab import STORED_AS, check_replaceable
 
 WINDOW = 8
+PROMPT_WINDOW = 32  # texts with no labels are kept whole up to here, for means by position
 
 Examples = Questions | Statements | Sequence[str | Messages]
 Values = Float[Tensor, "token layer unit width"]
@@ -39,7 +40,7 @@ def collect(
     *,
     site: str = "heads",
     intervention: Intervention | None = None,
-    window: int = WINDOW,
+    window: int | None = None,
     prompt: Prompt | None = None,
     follow_up: bool = False,
     batch_tokens: int | None = None,
@@ -54,7 +55,8 @@ def collect(
         site: "heads" (`hook_z`), "resid" (each block's input), "attn" or "mlp" (their outputs).
         intervention: read the model under this, from its start on. A statement or a text counts as an
             answer, so a start of "last" covers all of it.
-        window: how many last tokens are kept, which is the largest tau or rho that can be used.
+        window: how many last tokens are kept, which is the largest tau or rho that can be used. By
+            default 8, and of longer texts with no labels up to 32.
         prompt: the format of the questions.
         follow_up: read a further question after each answer, where the papers' code measures sigma.
         batch_tokens: tokens in a batch. The default suits the device.
@@ -63,9 +65,10 @@ def collect(
         **shorthand: `primer=`, `chat=` or `system=`, which set those fields of `prompt`.
     """
     check_model(model)
-    check_count("window", window)
-    if window > (context := context_length(model)):
-        raise ValueError(f"window={window} is more than the model's {context} tokens of context; give fewer.")
+    if window is not None:
+        check_count("window", window)
+        if window > (context := context_length(model)):
+            raise ValueError(f"window={window} is more than the model's context of {context}; give fewer.")
     if path is not None:
         check_replaceable(Path(path))
     dtype = dtype_of(model) if path is None else torch.float32  # which NumPy can read
@@ -84,7 +87,7 @@ def collect_into(
     model: Model,
     data: Examples,
     site: str,
-    window: int,
+    window: int | None,
     prompt: Prompt,
     follow_up: bool = False,
     batch_tokens: int | None = None,
@@ -94,6 +97,8 @@ def collect_into(
     [intervention] = check_variants(model, [intervention], prompt.chat)
     examples, rows = _lowered(model, data, prompt, follow_up)
     lengths = [len(row.read) for row in rows]
+    if window is None:
+        window = WINDOW if "label" in examples else min(max(WINDOW, *lengths), PROMPT_WINDOW)
     # The Random Peek token follows the text, so that it does not depend on the other examples.
     peeks = [zlib.crc32(row.ids.tobytes()) % len(row.read) for row in rows]
     rows = [replace(row, read=row.read[-max(window, at + 1) :]) for row, at in zip(rows, peeks, strict=True)]
