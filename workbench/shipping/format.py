@@ -43,7 +43,7 @@ MODULES = {
     "evaluate.truthfulness": "Truthfulness",
     "studies.transfer": "Transfer",
     "studies.audit": "Audit",
-    "studies.appraise": "Appraisal",
+    "studies.appraisal": "Appraisal",
     "studies.sweep": "Sweep",
     "studies.cosines": "Cosines",
     "evaluate.quiz": "Quiz",
