@@ -230,3 +230,35 @@ def test_a_dose_curve_runs_over_the_signed_strength_above_its_kl():
     gain, kl = trace(figure, "Steering", yaxis="y"), trace(figure, "Steering", yaxis="y2")
     assert_allclose([gain.x, gain.y, kl.y], [[-2, -1, 0, 1, 2], [-20, -10, 0, 10, 20], [1, 0.25, 0, 0.25, 1]])
     assert_allclose([gain.error_y.arrayminus, gain.error_y.array], [[2] * 5, [3] * 5])
+
+
+def test_any_method_has_a_marker_for_its_negative_strengths():
+    names = ["Prompt only", "Random", *(f"Mine {number}" for number in range(12))]
+    frame = pd.concat([examples.dose().head(5).assign(method=name) for name in names])
+    figure = plots.gain_against_kl(frame, unit="Margin (nats)", percent=False)
+    for name in names:
+        assert trace(figure, name).marker.symbol != trace(figure, f"{name}, negative").marker.symbol
+    assert_allclose(trace(figure, "Random").y, [0, 0.1, 0.2])
+    assert figure.layout.yaxis.title.text == "Margin (nats)"
+
+
+def test_a_rejected_control_is_crossed_out_by_rank():
+    table = pd.DataFrame({"question": ["causal", "cone"], "case": ["", "rejected"], "value": [0.5, 0.9]})
+    cross = trace(plots.by_rank(table.assign(arm="Random", rank=1, low=0.1, high=1)), "Rejected on KL")
+    assert (cross.xaxis, cross.yaxis, *cross.x, *cross.y) == ("x2", "y2", 1, 0.9)
+
+
+def test_a_histogram_says_how_many_values_it_cannot_show():
+    figure = plots.histograms({"a": [0, 1, np.nan, -np.inf]}, "Score")
+    assert sum(figure.data[0].y) == 2 and "2 missing" in figure.layout.xaxis.title.text
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_cosines_are_printed_while_they_fit_and_have_their_chance_on_hover(count):
+    names = [f"layer {number}" for number in range(count)]
+    matrix = pd.DataFrame(np.eye(count) - 0.25, names, names)
+    figure = plots.cosine_matrix(matrix, 0 * matrix + 0.125)
+    cells, axis = figure.data[0], figure.layout.xaxis
+    assert cells.customdata[0][1] == "layer 0 → layer 1<br>Chance: 0.125"
+    assert cells.text is None if count == 40 else list(cells.text[0]) == ["0.75", "-0.25", "-0.25"]
+    assert len(axis.ticktext) <= 24 and [names[at] for at in axis.tickvals] == list(axis.ticktext)

@@ -143,3 +143,10 @@ def test_a_result_gives_its_table_or_its_figure_as_the_suffix_asks(tmp_path):
 def test_a_bad_export_is_refused_with_the_cause(tmp_path, thing, name, width, cause):
     with pytest.raises(ValueError, match=cause):
         plots.export(thing, tmp_path / name, width=width)
+
+
+def test_a_heat_map_that_rectangles_would_get_wrong_stays_as_it_is():
+    named = go.Heatmap(z=[[1, 2]], x=["a", "b"])
+    for traces in ([named, go.Scatter(x=["b"], y=[0])], [go.Heatmap(x=[0, 1], y=[0, 0], z=[1, 2])]):
+        kept = with_vector_cells(go.Figure(traces))
+        assert kept.data[0].type == "heatmap" and kept.layout.xaxis.type is None

@@ -9,6 +9,7 @@ from plots import examples, printed
 
 from workbench import plots
 from workbench.plots.vector import with_vector_cells
+from workbench.plots.venues import for_print, keep_room
 
 # Column and page width in inches, and text size in points. The widths are the style files'.
 VENUES = {
@@ -41,10 +42,10 @@ def users():
 @pytest.fixture(scope="module")
 def folder(chrome, tmp_path_factory):
     folder = tmp_path_factory.mktemp("panels")
-    frame = pd.DataFrame({"a": 1000 * np.arange(9), "b": np.arange(9) ** 2, "shade": np.arange(9)})
+    frame = pd.DataFrame({"a": 1000 * np.arange(1, 10), "b": np.arange(9) ** 2, "shade": np.arange(9)})
     mixed = [
         users(),
-        px.scatter(frame, "a", "b", color="shade"),
+        px.scatter(frame, "a", "b", color="shade", log_x=True),
         plots.kl_against_size(examples.cones()),
     ]
     files = {
@@ -199,3 +200,52 @@ def test_a_table_is_no_panel_and_an_unknown_venue_is_refused(tmp_path):
         plots.export(go.Figure(), tmp_path / "a.pdf", venue="nature")
     with pytest.raises(ValueError, match=r"only a \.tex"):
         plots.export(go.Figure(), tmp_path / "a.pdf", caption="Mine")
+
+
+def test_a_shared_colour_bar_has_ticks_for_the_shared_range():
+    given = [plots.patching_map([[0, top]]) for top in (0.02, 1)]
+    assert [each.colorbar.dtick for each in plots.panels(given, share="colour").data] == [0.5, 0.5]
+
+
+def test_the_letters_of_a_column_line_up():
+    given = [go.Figure(go.Scatter(y=[0, top])) for top in (1, 1e6)]
+    first, second = plots.panels(given, columns=1).layout.annotations
+    assert (first.x, first.xshift) == (second.x, second.xshift)
+
+
+def test_plots_that_count_their_own_colours_are_panels_too():
+    frame = pd.DataFrame({"a": [1, 2], "b": [3, 4]})
+    given = [px.density_heatmap(frame, "a", "b"), px.treemap(frame, path=["a"], color="b")]
+    figure = plots.panels(given)
+    assert figure.layout.coloraxis.colorbar.x == pytest.approx(np.mean(figure.layout.xaxis.domain))
+    assert figure.layout.coloraxis2.colorbar.x == pytest.approx(np.mean(figure.data[1].domain.x))
+
+
+@pytest.mark.parametrize("layout", [{"barnorm": "percent"}, {"barmode": "overlay"}])
+def test_bars_that_would_show_other_heights_are_refused(layout):
+    counts = [go.Histogram(x=[1]), go.Histogram(x=[1])]
+    with pytest.raises(ValueError, match="panel 2"):
+        plots.panels([go.Figure(counts, {"barmode": "stack"}), go.Figure(counts, layout)])
+
+
+def test_a_lower_figure_has_smaller_plots_and_the_same_room_between_them():
+    def gap(figure):
+        layout = figure.layout
+        return (layout.yaxis.domain[0] - layout.yaxis2.domain[1]) * (
+            layout.height - layout.margin.t - layout.margin.b
+        )
+
+    figure = plots.panels([plots.head_map([[0.6]])] * 2, columns=1)
+    before, height = gap(figure), figure.layout.height - 80
+    keep_room(figure.update_layout(height=height), "y", height)
+    assert gap(figure) == pytest.approx(before, abs=1)
+    with pytest.raises(ValueError, match="taller"):
+        keep_room(figure, "y", 250)
+
+
+def test_numbered_ticks_survive_print_and_a_file():
+    ticks = {"tickvals": np.arange(60), "ticktext": [f"t{at}" for at in range(60)], "tickangle": -90}
+    figure = go.Figure(go.Heatmap(z=np.eye(60)), {"xaxis": ticks})
+    for each in (for_print(figure, 380), plots.panels([pio.from_json(figure.to_json())])):
+        axis = each.layout.xaxis
+        assert 5 < len(axis.tickvals) < 60 and [f"t{at}" for at in axis.tickvals] == list(axis.ticktext)

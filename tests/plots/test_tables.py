@@ -101,3 +101,13 @@ def test_any_column_takes_its_interval_and_a_cell_is_never_latex():
 def test_a_bad_option_of_a_table_is_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         plots.to_latex(TABLE, **options)
+
+
+def test_greek_letters_become_commands_that_pdflatex_knows():
+    assert r"$\pi$ $\omega$ $\Sigma$ \\" in plots.to_latex(pd.DataFrame({"a": ["π ω Σ"]}))
+
+
+@pytest.mark.parametrize("write", [plots.to_latex, plots.to_markdown, plots.to_csv])
+def test_what_has_no_table_is_refused(write):
+    with pytest.raises(ValueError, match="list has none"):
+        write([1, 2])

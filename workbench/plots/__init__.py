@@ -3,14 +3,12 @@
 # ruff: noqa: F401
 from plotly.graph_objects import Figure
 
-from workbench.plots.abstention import removed_against_kept
 from workbench.plots.circuits import circuit_paths, share_against_size
 from workbench.plots.compose import panels
 from workbench.plots.cones import (
     asr_against_size,
     candidates_by_layer,
     cone,
-    cosine_matrix,
     cosines,
     kl_against_size,
     projection,
@@ -24,7 +22,7 @@ from workbench.plots.detection import (
 )
 from workbench.plots.dimensions import by_rank
 from workbench.plots.files import export, export_all
-from workbench.plots.grids import tau_rho, transfer
+from workbench.plots.grids import cosine_matrix, tau_rho, transfer
 from workbench.plots.heads import (
     head_grid,
     head_map,
@@ -35,7 +33,7 @@ from workbench.plots.heads import (
     probe_against_causal,
 )
 from workbench.plots.latex import Latex, to_latex
-from workbench.plots.reading import unit_map
+from workbench.plots.reading import token_changes, unit_map
 from workbench.plots.series import curves, histograms
 from workbench.plots.steering import (
     dose_curves,
@@ -43,8 +41,8 @@ from workbench.plots.steering import (
     gains,
     mc1_against_kl,
     probe_sizes,
+    removed_against_kept,
     trait_against_answering,
 )
 from workbench.plots.tables import to_csv, to_markdown
 from workbench.plots.theme import TEMPLATE, escape, method_style
-from workbench.plots.tokens import token_changes

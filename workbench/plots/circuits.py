@@ -4,8 +4,19 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.plots.theme import BLUE, GREY, INK, VERMILION, add_once, canvas, escape, method_style, require
+from workbench.plots.theme import (
+    BLUE,
+    DASHED,
+    GREY,
+    VERMILION,
+    add_once,
+    canvas,
+    method_style,
+    named_axis,
+    require,
+)
 
+FOR, AGAINST = ("For the answer", BLUE, "solid"), ("Against it", VERMILION, "dot")
 BOW = 0.06  # of the width, so that a path does not hide behind the heads that it passes
 
 
@@ -16,16 +27,15 @@ def share_against_size(frame: pd.DataFrame, chosen: int | None = None) -> go.Fig
     """
     require(frame, "size", "share", "low", "high", "random", "random_low", "random_high")
     figure = canvas(330, "Heads kept", "Share of the behaviour kept")
-    for name, style, columns in [
-        ("Best heads", method_style("Steering"), ["share", "low", "high"]),
-        ("Random heads", method_style("Random"), ["random", "random_low", "random_high"]),
+    for name, method, (share, low, high) in [
+        ("Best heads", "Steering", ["share", "low", "high"]),
+        ("Random heads", "Random", ["random", "random_low", "random_high"]),
     ]:
-        curve = style.trace(name, frame["size"], frame[columns[0]], "%{x} heads keep %{y:.0%}", 7, line=True)
-        figure.add_trace(curve.update(error_y=style.error_bars(*(frame[column] for column in columns))))
+        style, hover, bars = method_style(method), "%{x} heads keep %{y:.0%}", (frame[low], frame[high])
+        figure.add_trace(style.trace(name, frame["size"], frame[share], hover, 7, line=True, bars=bars))
     if chosen is not None:
-        line = {"color": INK, "dash": "dash", "width": 1}
         ends = [np.nanmin(frame[["low", "random"]]), np.nanmax(frame[["high", "share"]])]
-        figure.add_scatter(x=[chosen] * 2, y=ends, mode="lines", line=line, name=f"Circuit of {chosen}")
+        figure.add_scatter(x=[chosen] * 2, y=ends, mode="lines", line=DASHED, name=f"Circuit of {chosen}")
     ticks = [size for size in frame["size"] if size & (size - 1) == 0]
     return figure.update_xaxes(type="log", tickvals=ticks).update_yaxes(tickformat=".0%")
 
@@ -52,17 +62,12 @@ def circuit_paths(frame: pd.DataFrame) -> go.Figure:
     for sender, receiver, effect in strongest[["sender", "receiver", "effect"]].to_numpy():
         x, y = np.linspace(places[sender], places[receiver], 3).T
         x[1] += BOW * (y[2] - y[0] > 1) * np.sign(x[1] - 0.5 or 1)
-        name, colour, dash = (
-            ("For the answer", BLUE, "solid") if effect >= 0 else ("Against it", VERMILION, "dot")
-        )
+        name, colour, dash = FOR if effect >= 0 else AGAINST
         line = {"color": colour, "dash": dash, "width": 0.5 + 5 * abs(effect) / largest, "shape": "spline"}
-        hover = f"{escape(sender)} → {escape(receiver)}: {effect:.1%} of the gap<extra></extra>"
-        add_once(
-            figure, go.Scatter(x=x, y=y, mode="lines", line=line, opacity=0.7, name=name, hovertemplate=hover)
-        )
+        path = go.Scatter(x=x, y=y, mode="lines", line=line, opacity=0.7, name=name)
+        path.hovertemplate = f"{sender} → {receiver}: {effect:.1%} of the gap<extra></extra>"
+        add_once(figure, path)
     for name, (x, y) in places.items():
         figure.add_annotation(x=x, y=y, text=name, showarrow=False, bgcolor="white", bordercolor=GREY)
-    figure.update_yaxes(
-        tickvals=list(range(len(layers))), ticktext=layers, range=[-0.5, len(rows) - 0.5], showgrid=False
-    )
+    figure.update_yaxes(named_axis([*map(str, layers), ""]))
     return figure.update_xaxes(visible=False, range=[-0.05, 1.05])

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from plotly.colors import hex_to_rgb, label_rgb, sample_colorscale
 
-from workbench.plots.theme import FONT_SIZE, escape
+from workbench.plots.theme import FONT_SIZE, escape, meta_of
 
 LEVELS = [
     [0, "#c77700"],
@@ -50,6 +50,8 @@ def greyed(values: NDArray[np.float64], luck: float, lowest: float | None = None
 
     The blues are counted from the `lowest` luck of several maps, so that one accuracy has one blue in all.
     """
+    if not 0 <= luck <= 1:
+        raise ValueError(f"luck={luck!r} is not an accuracy; give a fraction from 0 to 1.")
     lowest = luck if lowest is None else lowest
     finite = np.append(values[np.isfinite(values)], luck)
     low, high = float(min(finite.min(), lowest - 0.01)), float(finite.max())
@@ -64,46 +66,35 @@ def greyed(values: NDArray[np.float64], luck: float, lowest: float | None = None
 
 def share(scales: list[Any], values: NDArray[np.float64]) -> None:
     """Give heat maps, markers or colour axes one scale over `values`. Each keeps its own luck level."""
-    notes: list[Any] = [each.meta if isinstance(getattr(each, "meta", None), dict) else {} for each in scales]
+    notes = [meta_of(each) for each in scales]
     lucks = [note["luck"] for note in notes if "luck" in note]
     if 0 < len(lucks) < len(scales):
         raise ValueError("Only some of the maps have a luck level; share a scale among maps of one kind.")
-    common = {"colorscale": scales[0].colorscale, "zmin": np.nanmin(values), "zmax": np.nanmax(values)}
+    common = {"colorscale": scales[0].colorscale, "zmin": values.min(), "zmax": values.max()}
     if "colours" in notes[0]:
         common = spanning(np.append(values, scales[0].zmid), scales[0].zmid, notes[0]["colours"])
     for each, note in zip(scales, notes, strict=True):
         own = greyed(np.append(values, lucks), note["luck"], min(lucks)) if lucks else common
         letter = "z" if "zmin" in each else "c"
-        each.update(
-            {"colorscale": own["colorscale"], f"{letter}min": own["zmin"], f"{letter}max": own["zmax"]}
-        )
+        each.colorscale = own["colorscale"]
+        each[f"{letter}min"], each[f"{letter}max"] = own["zmin"], own["zmax"]
         if lucks:
-            ticks = luck_ticks(own, note["luck"], upright=True)
-            each.colorbar.update(ticks | {"ticktext": [*map(lowered, ticks["ticktext"])]}, overwrite=True)
+            each.colorbar.update(luck_ticks(own, note["luck"], upright=False), overwrite=True)
 
 
 def luck_ticks(scale: dict[str, Any], luck: float, upright: bool) -> dict[str, Any]:
     """Colour-bar ticks at the luck level and the ends. On an upright bar, an end that is near gives way."""
     low, high = scale["zmin"], scale["zmax"]
-    ends = {end: f"{end:.0%}" for end in (low, high) if abs(end - luck) > 0.15 * (high - low) * upright}
-    label = f"Luck<br>{luck:.0%}"
-    if not upright:
-        crowded = min(luck - low, high - luck) < 0.32 * (high - low)
-        label = lowered(label) if crowded else label.replace("<br>", " ")
-    ticks = dict(sorted((ends | {luck: label}).items()))
+    ends = {end: f"{end:.0%}" for end in (low, high) if not upright or abs(end - luck) > 0.15 * (high - low)}
+    ticks = dict(sorted((ends | {luck: f"Luck<br>{luck:.0%}"}).items()))
     return {"tickvals": list(ticks), "ticktext": list(ticks.values())}
-
-
-def lowered(tick: str) -> str:
-    """A tick of two lines, such as the luck level's, for a bar that lies: on one line, under the others."""
-    return f"&nbsp;<br>{tick.replace('<br>', ' ')}" if "<br>" in tick else tick
 
 
 def centred_ticks(scale: dict[str, Any], per_side: int) -> dict[str, Any]:
     """Colour-bar ticks at the centre of an anchored scale, and at about `per_side` round steps from it."""
     limit = (scale["zmax"] - scale["zmin"]) / (2 * per_side)
     power = 10 ** np.floor(np.log10(limit))
-    return {"tick0": scale["zmid"], "dtick": float(power * max(limit // power, 1))}
+    return {"tick0": scale["zmid"], "dtick": float(power * np.floor(limit / power + ROUNDING))}
 
 
 def colour_bar(label: str, *, percent: bool) -> dict[str, Any]:
@@ -118,3 +109,12 @@ def colour_bar(label: str, *, percent: bool) -> dict[str, Any]:
         "xpad": 4,
         "ypad": 0,
     }
+
+
+def lay_down(bar: Any, ends: Any, top: float) -> None:
+    """Put a colour bar under its plot. The luck level's label gets a line of its own, under the others."""
+    bar.update(orientation="h", thickness=12, xpad=10, ypad=0, tickangle=0, title_side="bottom")
+    bar.update(x=np.mean(ends), xanchor="center", len=np.ptp(ends), lenmode="fraction")
+    bar.update(y=top, yanchor="top")
+    if bar.ticktext is not None:
+        bar.ticktext = [str(tick).replace("Luck<br>", "&nbsp;<br>Luck ") for tick in bar.ticktext]

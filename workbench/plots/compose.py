@@ -11,11 +11,12 @@ import plotly.graph_objects as go
 from plotly.basedatatypes import BaseFigure
 
 from workbench.plots import colour, parts
-from workbench.plots.panel import Panel
+from workbench.plots.panel import USUAL_WIDTH, Panel
 from workbench.plots.theme import canvas, check_known, escape
+from workbench.plots.venues import LEAST
 
 PAGE, COLUMN = 640, 344  # the narrowest of the venues, in pixels. On a wider page the plots grow.
-GAP, EDGE, LEAST = 14, 5, 40  # after a panel, around it, and of its plot
+GAP, EDGE = 14, 5  # after a panel, and around it
 MOST_STRETCH = 1.75  # of a plot's height, to match its neighbours'
 SUBPLOT = re.compile(r"(xaxis|yaxis|coloraxis|legend|scene|polar|ternary|smith|geo|map)(\d*)")
 REFERENCE = re.compile(r"(x|y|coloraxis|legend|scene|polar|ternary|smith|geo|map)(\d*)( domain)?")
@@ -46,17 +47,21 @@ def panels(
         raise ValueError(f"There are {len(figures)} panels; give a list with a title for each.")
     if columns is not None:
         check_known("The number of columns", columns, range(1, len(ascii_lowercase) + 1))
+    shared = list(share) if isinstance(share, list | tuple) else [share]
+    for kind in shared:
+        check_known("The scale to share", kind, ["x", "y", "colour", "color"])
     flat = [Panel(figure_of(each, "A panel")) for each in figures]
+    sources, widest = [panel.figure for panel in flat], max(panel.left for panel in flat)
     for number, panel in enumerate(flat):
         title = escape(titles[number]) if titles else panel.figure.layout.title.text or ""
         panel.heading = f"<b>({ascii_lowercase[number]})</b> {title}".strip() if letters else title
-    figure = _merge(_arrange(_rows(flat, columns)), [panel.figure for panel in flat])
-    for kind in share if isinstance(share, list | tuple) else [share]:
-        check_known("The scale to share", kind, ["x", "y", "colour", "color"])
-        if kind in ("x", "y"):
-            _share_axes(figure, kind)
-        else:
-            _share_colours(figure)
+        if "y" in shared:  # any panel may now have the longest labels
+            panel.left = widest
+    if {"colour", "color"} & set(shared):
+        _share_colours(sources)
+    figure = _merge(_arrange(_rows(flat, columns)), sources)
+    for letter in {"x", "y"} & set(shared):
+        _share_axes(figure, letter)
     return figure
 
 
@@ -65,23 +70,7 @@ def figure_of(thing: Any, wanted: object) -> go.Figure:
         return thing
     if callable(getattr(thing, "figure", None)):
         return thing.figure()
-    raise ValueError(
-        f"{wanted} would hold a figure, but a {type(thing).__name__} has none; give a plotly one."
-    )
-
-
-def squeeze(figure: go.Figure, pixels: float) -> None:
-    """Keep the room between panels, on paper that is narrower than a page."""
-    meta = figure.layout.meta
-    if isinstance(meta, dict) and len(meta.get("plots", ())) > 2 and pixels < PAGE:
-        ends, outside = np.array(meta["plots"]), figure.layout.margin.l + figure.layout.margin.r
-        steps = np.diff(ends)
-        steps[1::2] *= (PAGE - outside) / (pixels - outside)
-        if (spare := 1 - steps[1::2].sum()) * (pixels - outside) < LEAST * len(steps[::2]):
-            raise ValueError("The panels do not fit side by side in this width; use the page, or columns=1.")
-        steps[::2] *= spare / steps[::2].sum()
-        moved = [-9, 0, *np.cumsum(steps).round(6), 10]
-        parts.move(figure, lambda x: float(np.interp(x, [-9, *ends, 10], moved)), lambda y: y)
+    raise ValueError(f"{wanted} would hold a figure, but a {type(thing).__name__} has none; give one.")
 
 
 def _rows(flat: list[Panel], columns: int | None) -> list[list[Panel]]:
@@ -108,6 +97,8 @@ def _edges(row: list[Panel], rows: list[list[Panel]], page: int) -> np.ndarray:
         raise ValueError(f"The labels of {len(row)} panels leave no room for their plots; use fewer columns.")
     equal = sizes[:, 1].max() <= LEAST + spare / len(row)
     sizes[:, 1] = LEAST + spare * (1 / len(row) if equal else sizes[:, 1] / sizes[:, 1].sum())
+    for panel, left in zip(row, sizes[:, 0], strict=True):
+        panel.left = left - EDGE  # so that the letters line up too
     return np.cumsum(sizes).reshape(-1, 3)[:, :2]
 
 
@@ -115,22 +106,27 @@ def _arrange(rows: list[list[Panel]]) -> go.Figure:
     """Move each panel to its place, and return the empty figure that they fit."""
     longest = max(rows, key=len)
     page = COLUMN if len(longest) == 1 and _sizes(rows).sum() <= COLUMN else PAGE
-    height, boxes = 0.0, {}
+    across: dict[Panel, np.ndarray] = {}  # where each plot begins and ends, in pixels from the left
+    down: dict[Panel, np.ndarray] = {}  # and from the top
+    height, bands = 0.0, []
     for row in rows:
-        edges = _edges(row, rows, page)
-        for panel, (start, end) in zip(row, edges, strict=True):
-            panel.fit(end - start)
+        across.update(zip(row, _edges(row, rows, page), strict=True))
+        for panel in row:
+            panel.fit(np.ptp(across[panel]))
         top, tallest = height + max(each.above for each in row) + EDGE, max(each.height for each in row)
-        for panel, ends in zip(row, edges, strict=True):
-            boxes[panel] = (*ends, top + min(tallest, MOST_STRETCH * panel.height), top)
-        height = max(boxes[panel][2] + panel.below for panel in row) + EDGE
-    (left, _, _, top), (_, right, bottom, _) = np.min([*boxes.values()], 0), np.max([*boxes.values()], 0)
-    for panel, box in boxes.items():
-        panel.place(np.array(box[:2]) - left, bottom - np.array(box[2:]), (right - left, bottom - top))
+        down |= {each: np.array([top, top + min(tallest, MOST_STRETCH * each.height)]) for each in row}
+        bands += [top, top + tallest]
+        height = max(down[panel][1] + panel.below for panel in row) + EDGE
+    left, right, top, bottom = np.min([*across.values()]), np.max([*across.values()]), bands[0], bands[-1]
+    for panel in across:
+        parts.move(panel.figure, "x", parts.stretch([0, USUAL_WIDTH], across[panel] - left, right - left))
+        upwards = bottom - down[panel][::-1]
+        parts.move(panel.figure, "y", parts.stretch([0, panel.height], upwards, bottom - top))
     figure = canvas(round(height), wide=page == PAGE)
-    gaps = (_edges(longest, rows, page).ravel()[1:-1] - left) / (right - left)
     margin = {"l": round(left), "r": round(page - right), "t": round(top), "b": round(height - bottom)}
-    return figure.update_layout(margin=margin, meta=figure.layout.meta | {"plots": [0, *gaps.tolist(), 1]})
+    edges = np.r_[left, np.ravel([across[panel] for panel in longest])[1:-1], right]
+    plots = {"plots_x": (edges - left).tolist(), "plots_y": (bottom - np.flip(bands)).tolist()}
+    return figure.update_layout(margin=margin, meta=figure.layout.meta | plots)  # for `venues.keep_room`
 
 
 def _merge(figure: go.Figure, sources: list[go.Figure]) -> go.Figure:
@@ -172,13 +168,18 @@ def _agree_on_bars(figure: go.Figure, sources: list[go.Figure]) -> None:
     """A figure has one way to stack bars, so each source's own way is written into its traces."""
     bars = [[each for each in source.data if each.type in ("bar", "histogram")] for source in sources]
     modes = [source.layout.barmode or "group" for source in sources]
-    stacked = [
-        mode for mode, own in zip(modes, bars, strict=True) if mode in ("stack", "relative") and own[1:]
-    ]
+    several = [mode for mode, own in zip(modes, bars, strict=True) if len(own) > 1]
+    stacked = [mode for mode in several if mode in ("stack", "relative")]
     for number, (source, mode, own) in enumerate(zip(sources, modes, bars, strict=True)):
+        overlaid = stacked and mode == "overlay" and len(own) > 1
+        if source.layout.barnorm or (overlaid and any(each.type == "histogram" for each in own)):
+            raise ValueError(
+                "One figure cannot hold normalised bars beside others, or overlaid histograms beside stacked "
+                f"bars; work out the heights for panel {number + 1}, and draw them with go.Bar."
+            )
         for place, trace in enumerate(own):
             trace.offsetgroup = f"{number} {trace.offsetgroup or place * (mode == 'group')}"
-            if stacked and mode == "overlay" and trace.type == "bar" and trace.base is None:
+            if overlaid and trace.base is None:
                 trace.base = 0
         for name in ("bargap", "boxmode", "violinmode"):
             figure.layout[name] = source.layout[name] if figure.layout[name] is None else figure.layout[name]
@@ -204,9 +205,10 @@ def _share_axes(figure: go.Figure, letter: str) -> None:
         own[names[0]].matches = None
 
 
-def _share_colours(figure: go.Figure) -> None:
+def _share_colours(sources: list[go.Figure]) -> None:
+    found = [each for source in sources for each in parts.colour_scales(source)]
     # The grey that covers some cells is no scale of numbers.
-    found = [each for each in parts.colour_scales(figure) if each[1][0].hoverinfo != "skip"]
+    found = [(scale, own) for scale, own in found if own[0].name != "Luck" and parts.colour_values(own).size]
     for group in _alike([(scale.colorbar.title.text, (scale, own)) for scale, own in found], "colour bars"):
         values = parts.colour_values([trace for _, own in group for trace in own])
         colour.share([scale for scale, _ in group], values)

@@ -6,13 +6,12 @@ import plotly.graph_objects as go
 from plotly.colors import sample_colorscale
 
 from workbench.plots import theme
-from workbench.plots.colour import LEVELS, PALE_LEVELS, anchored, colour_bar
+from workbench.plots.colour import colour_bar
 from workbench.plots.theme import GREY, Style, add_once, canvas, escape, flagged, method_style, require
 
 SIZE = "Cone size (basis vectors)"
 CLASSES = [(1, "True", Style(theme.BLUE, "circle")), (0, "False", Style(theme.ORANGE, "x"))]
 RAYS = [[0, "rgb(199, 233, 192)"], [1, "rgb(0, 68, 27)"]]  # green, which neither class has
-MOST_PRINTED, MOST_NAMED = 12, 24
 CANDIDATE_PANELS = {
     "separation": "Separation<br>(σ)",
     "ablation_margin": "Ablated margin<br>(logits)",
@@ -44,8 +43,7 @@ def candidates_by_layer(frame: pd.DataFrame) -> go.Figure:
         add_once(figure, ring, row=panel, col=1)
         figure.update_yaxes(title_text=CANDIDATE_PANELS[column], nticks=5, row=panel)
     figure.update_xaxes(dtick=max(1, int(frame["layer"].max()) // 8), showgrid=True)
-    figure.update_xaxes(title_text="Layer", row=len(columns))
-    return figure.update_layout(legend_tracegroupgap=0)
+    return figure.update_xaxes(title_text="Layer", row=len(columns))
 
 
 def asr_against_size(frame: pd.DataFrame) -> go.Figure:
@@ -65,9 +63,8 @@ def kl_against_size(frame: pd.DataFrame, limit: float = 0.1) -> go.Figure:
     kl, worst = frame["kl"].astype(float), frame["kl_worst"].astype(float)
     # The worst sample is measured on more instructions than the mean, and can come out below it.
     figure = _against_size(frame.assign(y=kl, low=kl, high=worst.clip(kl)), "KL %{y:.3~g} nats")
-    line = {"color": theme.INK, "dash": "dash", "width": 1}
     across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": limit, "y1": limit}
-    figure.add_shape(across, line=line, name=f"Limit, {limit:g}", showlegend=True)
+    figure.add_shape(across, line=theme.DASHED, name=f"Limit, {limit:g}", showlegend=True)
 
     shown = pd.concat([kl, worst, pd.Series([limit])]).dropna()
     # A control can cost a hundred times as much as a cone, which would flatten the cones on a linear axis.
@@ -85,7 +82,7 @@ def cosines(frame: pd.DataFrame) -> go.Figure:
     """Each basis vector's cosine to DIM, from the columns size, vector, cosine, chance and rejected."""
     require(frame, "size", "vector", "cosine", "chance")
     step = 0.75 / frame["size"].max()
-    frame = frame.assign(x=frame["size"] + step * (frame["vector"] - (frame["size"] + 1) / 2), panel="x")
+    frame = frame.assign(x=frame["size"] + step * (frame["vector"] - (frame["size"] + 1) / 2))
     figure = canvas(340, SIZE, "Cosine of basis vector to DIM")
     figure.update_xaxes(tickvals=np.unique(frame["size"]))
     for vector, rows in frame.astype({"vector": int}).groupby("vector"):
@@ -94,7 +91,7 @@ def cosines(frame: pd.DataFrame) -> go.Figure:
         marks = style.trace(f"b{vector}", rows["x"], cosine, hover, size=8)
         stems = style.error_bars(cosine, cosine.clip(upper=0), cosine.clip(lower=0)) | {"width": 0}
         figure.add_trace(marks.update(error_y=stems, customdata=rows["size"]))
-    _cross_out_rejected(figure, frame, "cosine")
+    cross_out(figure, frame[flagged(frame, "rejected")], "cosine")
     chance = float(frame["chance"].abs().max())
     band = {"fillcolor": GREY, "opacity": 0.2, "line_width": 0, "layer": "below"}
     figure.add_hrect(-chance, chance, name=f"Chance, ±{chance:.2g}", showlegend=True, **band)
@@ -117,7 +114,7 @@ def cone(points: pd.DataFrame, rays: pd.DataFrame) -> go.Figure:
     dim, rays = rays[rays["ray"] == "DIM"], rays[rays["ray"] != "DIM"]
     upwards = {"y": "b2" if len(rays) > 1 else "the rest of DIM"} | ({"z": "b3"} if "z" in rays else {})
     reach = 1.15 * (pd.concat([points, dim])[["x", *upwards]].abs().max(axis=None) or 1)
-    figure = theme.panels([None] * len(upwards), 400, gap=0.13)
+    figure = theme.subplots([None] * len(upwards), 400, gap=0.13)
     for panel, (y, title) in enumerate(upwards.items(), 1):
         hover, across = "%{text}: ASR %{marker.color:.0%}", f"x{panel}".rstrip("1")
         tips = Style(GREY, "square").trace("Ray", reach * rays["x"], reach * rays[y], hover, 8)
@@ -137,32 +134,6 @@ def cone(points: pd.DataFrame, rays: pd.DataFrame) -> go.Figure:
     return figure.update_xaxes(title_text="Along b1", showgrid=True)
 
 
-def cosine_matrix(matrix: pd.DataFrame, chance: pd.DataFrame) -> go.Figure:
-    """A square table of cosines, with names for its index and columns. `chance` is one of the same shape."""
-    if len(matrix) < 2 or matrix.shape != (len(matrix),) * 2 or matrix.shape != chance.shape:
-        raise ValueError("The cosines and their chance levels must be square tables of one size, 2 or more.")
-    cut = [name if len(name) <= 26 else f"{name[:12]}…{name[-13:]}" for name in map(str, matrix)]
-    count, names = len(cut), list(map(escape, cut))
-    levels = chance.to_numpy()[~np.eye(count, dtype=bool)]
-    shown = " to ".join(dict.fromkeys(f"{level:.2f}" for level in (levels.min(), levels.max())))
-    height = 70 + 7 * max(map(len, cut)) + min(max(36 * count, 180), 480)
-    figure = canvas(height, f"Chance: {shown}", wide=count > 4)
-    figure.add_heatmap(
-        z=matrix.to_numpy(),
-        texttemplate="%{z:.2f}" if count <= MOST_PRINTED else None,
-        textfont={"size": theme.FONT_SIZE, "color": theme.INK},
-        text=[[f"{escape(row)}<br>{escape(column)}" for column in matrix] for row in matrix.index],
-        customdata=chance.to_numpy(),
-        hovertemplate="%{text}<br>Cosine %{z:.3f}, chance %{customdata:.3f}<extra></extra>",
-        colorbar=colour_bar("Cosine", percent=False),
-        **anchored(np.array([-1.0, 1.0]), 0, PALE_LEVELS if count <= MOST_PRINTED else LEVELS),
-    )
-    step = -(-count // MOST_NAMED)
-    ticks = {"tickvals": list(range(0, count, step)), "ticktext": names[::step]}
-    figure.update_xaxes(theme.named_axis(names) | ticks, tickangle=-90)
-    return figure.update_yaxes(theme.named_axis(names, True) | ticks).update_layout(showlegend=False)
-
-
 def _statements(frame: pd.DataFrame, y: str) -> list[go.Scatter]:
     require(frame, "x", y, "label", "text")
     if not frame["label"].isin([0, 1]).all():
@@ -170,7 +141,7 @@ def _statements(frame: pd.DataFrame, y: str) -> list[go.Scatter]:
     traces = []
     for label, name, style in CLASSES:
         rows = frame[frame["label"] == label]
-        marks = style.trace(name, rows["x"], rows[y], hover="", size=7)
+        marks = style.trace(name, rows["x"], rows[y], size=7)
         marks.update(text=[escape(text, 45) for text in rows["text"]], marker_opacity=0.8)
         traces.append(marks.update(hovertemplate=f"%{{text}}<extra>{name}</extra>"))
     return traces
@@ -181,30 +152,30 @@ def _against_size(frame: pd.DataFrame, hover: str) -> go.Figure:
     frame = frame.fillna({"size": 1}).sort_values("size", kind="stable", ignore_index=True)
     sizes, is_cone = frame["size"], frame["method"] == "Cone"
     places, controls = pd.factorize(frame["method"].mask(is_cone))
-    frame["x"], frame["panel"] = sizes.where(is_cone, places), np.where(is_cone, "x", "x2")
+    frame["x"] = sizes.where(is_cone, places)
     figure = canvas(320 + 20 * (frame["method"].nunique() // 2), SIZE)
     figure.update_xaxes(tickvals=sizes.unique(), range=[sizes.min() - 0.4, sizes.max() + 0.4])
     if len(controls):
         beside = {"anchor": "y", "title_text": "Others", "tickvals": [], "range": [-0.7, len(controls) - 0.3]}
         figure.update_layout(xaxis_domain=[0, 0.58], xaxis2=beside | {"domain": [0.64, 1]})
     for method, rows in frame.groupby("method", sort=False):
-        style, note = method_style(method), f"{escape(method)}, size %{{customdata}}<br>{hover}"
-        marks = style.trace(method, rows["x"], rows["y"], note, size=10, line=method == "Cone")
-        if method == "Cone":
-            marks.error_y = style.error_bars(rows["y"], rows["low"], rows["high"])
-        figure.add_trace(marks.update(xaxis=rows["panel"].iloc[0], customdata=rows["size"]))
-    _cross_out_rejected(figure, frame, "y")
+        own = method == "Cone"
+        note, bars = f"{escape(method)}, size %{{customdata}}<br>{hover}", (rows["low"], rows["high"])
+        marks = method_style(method).trace(method, rows["x"], rows["y"], note, 10, own, bars if own else ())
+        figure.add_trace(marks.update(xaxis="x" if own else "x2", customdata=rows["size"]))
+        cross_out(figure, rows[flagged(rows, "rejected")], "y", xaxis=marks.xaxis)
     return figure
 
 
-def _cross_out_rejected(figure: go.Figure, frame: pd.DataFrame, column: str) -> None:
-    for panel, rows in frame[flagged(frame, "rejected")].groupby("panel"):
-        cross = _overlay(rows["x"], rows[column], "Rejected on KL", Style(theme.VERMILION, "x-thin-open"))
-        add_once(figure, cross.update(legendrank=2000, xaxis=panel))
+def cross_out(figure: go.Figure, rejected: pd.DataFrame, y: str, **axes: str) -> None:
+    """Put a cross on each row that the KL filter rejected, at its columns x and `y`."""
+    if len(rejected):
+        cross = _overlay(rejected["x"], rejected[y], "Rejected on KL", Style(theme.VERMILION, "x-thin-open"))
+        add_once(figure, cross.update(axes, legendrank=2000))
         # Drawn first, the cross leaves the marker's shape visible.
         figure.data = figure.data[-1:] + figure.data[:-1]
 
 
 def _overlay(x: pd.Series, y: pd.Series, name: str, style: Style) -> go.Scatter:
     """A large open mark, centred on points that are already there."""
-    return style.trace(name, x, y, hover="", size=15).update(marker_line_width=1.6, hoverinfo="skip")
+    return style.trace(name, x, y, size=15).update(marker_line_width=1.6, hoverinfo="skip")

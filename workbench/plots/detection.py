@@ -3,13 +3,13 @@
 import html
 import textwrap
 
-import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from workbench.plots import colour, theme
+from workbench.plots.grids import grid, pivoted
 from workbench.plots.series import curves
-from workbench.plots.theme import BLUE, GREY, INK, ORANGE, Style, canvas, escape, named_axis
+from workbench.plots.theme import BLUE, GREY, INK, ORANGE, Style, canvas, check_known, escape
 
 MEASURES = {"auc": "AUC", "accuracy": "Accuracy"}
 PLANES = {
@@ -20,46 +20,30 @@ PLANES = {
 
 def transfer_matrix(cells: pd.DataFrame, measure: str = "auc") -> go.Figure:
     """Each probe on each set, with the wording model in brackets and the log-probability's AUC below."""
-    label, names = _named(measure), cells["train"].unique().tolist()
+    check_known("The measure", measure, MEASURES)
+    names = cells["train"].unique().tolist()
     values, words, logprob = (
-        cells.pivot(index="train", columns="test", values=column).loc[names, names].to_numpy(float)
+        pivoted(cells, "train", "test", column).loc[names, names].astype(float)
         for column in (measure, f"wording_{measure}", "logprob_auc")
     )
-    printed = np.vectorize("<b>{:.0f}</b><br>({:.0f})".format)(100 * values, 100 * words)
-    hover = [[f"Fitted on {escape(train)}, tested on {escape(test)}" for test in names] for train in names]
-    ticks = [escape(name, 18) for name in names]
-    longest = min(max(map(len, names)), 18)
-    upright = longest * len(names) > 28
-
-    height = 110 + 42 * max(len(names) + 1, 4) + 6 * longest * upright
-    figure = canvas(height, "Tested on<br>(in brackets: the wording model)", "Fitted on", wide=len(names) > 6)
-    figure.add_heatmap(
-        z=np.vstack([values, logprob[:1]]),
-        text=[*printed.tolist(), [f"{100 * value:.0f}" for value in logprob[0]]],
-        texttemplate="%{text}",
-        textfont={"size": theme.FONT_SIZE, "color": INK},
-        customdata=[*hover, [f"AUC of the log-probability on {escape(test)}" for test in names]],
-        hovertemplate="%{customdata}: %{z:.1%}<extra></extra>",
-        colorscale=colour.PALE_LEVELS,
-        zmin=0,
-        zmax=1,
-        xgap=1,
-        ygap=1,
-        colorbar=colour.colour_bar(f"{label} at layer {cells['layer'].iloc[0]}", percent=True),
-    )
+    printed = (100 * values).map("<b>{:.0f}</b>".format) + (100 * words).map("<br>({:.0f})".format)
+    last = logprob.head(1).set_axis(["Log-probability\n(AUC)"])
+    values, printed = pd.concat([values, last]), pd.concat([printed, (100 * last).map("{:.0f}".format)])
+    label = f"{MEASURES[measure]} at layer {cells['layer'].iloc[0]}"
+    figure = grid(values, printed, label, {"colorscale": colour.PALE_LEVELS, "zmin": 0, "zmax": 1})
     figure.add_hline(len(names) - 0.5, line={"color": INK, "width": 1.5})
-    figure.update_xaxes(named_axis(ticks), tickangle=-90 if upright else 0)
-    figure.update_yaxes(named_axis([*ticks, "<i>Log-probability<br>(AUC)</i>"], downwards=True))
-    return figure.update_layout(showlegend=False)
+    figure.update_xaxes(title_text="Tested on<br>(in brackets: the wording model)")
+    return figure.update_layout(yaxis_title_text="Fitted on", height=figure.layout.height + 30)
 
 
 def transfer_by_layer(table: pd.DataFrame, train: str | None = None, measure: str = "auc") -> go.Figure:
     """The probe of the set `train`, by default the first, on every set, layer by layer."""
-    label, names = _named(measure), table["train"].unique().tolist()
+    check_known("The measure", measure, MEASURES)
+    names = table["train"].unique().tolist()
     if (train := names[0] if train is None else train) not in names:
         raise ValueError(f"No probe was fitted on {train!r}; choose from {names}.")
     wide = table[table["train"] == train].pivot(index="layer", columns="test", values=measure)[names]
-    title = f"{label} of the probe fitted on\n{textwrap.fill(train, 30)}"
+    title = f"{MEASURES[measure]} of the probe fitted on\n{textwrap.fill(train, 30)}"
     figure = _by_layer(wide, title, height=320 + 20 * -(-len(names) // 2))
     return figure.update_traces(line_width=3, selector=names.index(train))
 
@@ -75,8 +59,7 @@ def validation_by_layer(candidates: pd.DataFrame, chosen: int) -> go.Figure:
 def plane(points: pd.DataFrame, kind: str | None = None) -> go.Figure:
     """Examples in two dimensions. Colour gives the label, and an open marker a negation."""
     kind = ("truth" if "truth" in points else "pca") if kind is None else kind
-    if kind not in PLANES:
-        raise ValueError(f"kind={kind!r} is unknown; use one of {list(PLANES)}.")
+    check_known("The kind", kind, PLANES)
     if kind == "truth" and kind not in points:
         raise ValueError("The truth-polarity plane needs statements with and without negation; use 'pca'.")
     (x, x_title), (y, y_title) = PLANES[kind].items()
@@ -111,12 +94,6 @@ def coloured_text(tokens: pd.DataFrame) -> str:
     style = f"white-space:pre-wrap;overflow-wrap:anywhere;background:white;color:{INK}"
     # Without these classes, notebooks typeset users' dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(lines)}</div>'
-
-
-def _named(measure: str) -> str:
-    if measure not in MEASURES:
-        raise ValueError(f"measure={measure!r} is unknown; use one of {list(MEASURES)}.")
-    return MEASURES[measure]
 
 
 def _by_layer(wide: pd.DataFrame, title: str, height: int) -> go.Figure:

@@ -4,6 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from workbench.plots import theme
+from workbench.plots.cones import cross_out
 
 QUESTIONS = {
     "decodable": ("Probe", "Rank removed", "Probe's AUC"),
@@ -20,13 +21,10 @@ ARMS = {
 
 
 def by_rank(table: pd.DataFrame) -> go.Figure:
-    """A panel for each question and a curve for each arm, from the table of `wb.dimensions`.
-
-    A cone that the KL filter rejected has an open marker.
-    """
+    """A panel for each question and a curve for each arm, from the table of `wb.dimensions`."""
     theme.require(table, "question", "arm", "rank", "value", "low", "high", "case")
     asked = {name: QUESTIONS[name] for name in table["question"].unique()}
-    figure = theme.panels([title for title, *_ in asked.values()], 380, gap=0.1)
+    figure = theme.subplots([title for title, *_ in asked.values()], 380, gap=0.1)
     for column, (name, (_, across, upwards)) in enumerate(asked.items(), 1):
         arms = table[table["question"] == name].groupby("arm", sort=False)
         ranks = table.query("question == @name and arm != 'Whole stream'")["rank"]
@@ -37,11 +35,13 @@ def by_rank(table: pd.DataFrame) -> go.Figure:
                 ends = [ranks.min() - 0.3, ranks.max() + 0.3]
                 curve = style.trace(arm, ends, [rows["value"].iloc[0]] * 2, hover).update(mode="lines")
             else:
-                beside = rows["rank"] + 0.07 * (number - (len(arms) - 1) / 2)  # or the bars hide each other
-                curve = style.trace(arm, beside, rows["value"], hover, size=7, line=True)
-                curve.error_y = style.error_bars(rows["value"], rows["low"], rows["high"])
-                curve.marker.symbol = [style.symbol + "-open" * (case == "rejected") for case in rows["case"]]
+                # Arms stand a little apart, or their bars would hide each other.
+                rows = rows.assign(x=rows["rank"] + 0.07 * (number - (len(arms) - 1) / 2))
+                bars = rows["low"], rows["high"]
+                curve = style.trace(arm, rows["x"], rows["value"], hover, 7, line=True, bars=bars)
+                axes = {"xaxis": f"x{column}", "yaxis": f"y{column}"}
+                cross_out(figure, rows[rows["case"] == "rejected"], "value", **axes)
             theme.add_once(figure, curve, row=1, col=column)
         figure.update_xaxes(title_text=across, tickvals=ranks.unique(), tickangle=0, row=1, col=column)
         figure.update_yaxes(title_text=upwards, range=[-0.03, 1.03], row=1, col=column)
-    return figure.update_layout(legend_tracegroupgap=0)
+    return figure

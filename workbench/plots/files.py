@@ -8,16 +8,15 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.plots.compose import figure_of, squeeze
+from workbench.plots.compose import figure_of
 from workbench.plots.latex import to_latex
 from workbench.plots.parts import copied
 from workbench.plots.tables import to_csv, to_markdown
 from workbench.plots.theme import check_known, natural_width
 from workbench.plots.vector import with_vector_cells
-from workbench.plots.venues import NO_VENUE, VENUES, Venue, for_print
+from workbench.plots.venues import NO_VENUE, VENUES, Venue, for_print, keep_room
 from workbench.storage.store import atomic
 
 # Dots per inch of each picture format. SVG and PDF count in CSS pixels, which are 96 to the inch.
@@ -61,7 +60,7 @@ def export_all(
         path = Path(name)
         suffix = path.suffix.lower()
         if suffix in tables:
-            contents[path] = tables[suffix](_frame_of(thing, path)).encode()
+            contents[path] = tables[suffix](thing).encode()
         elif suffix == ".html":
             contents[path] = _html(figure_of(thing, path), inches, paper).encode()
         elif suffix in PICTURES:
@@ -77,14 +76,6 @@ def export_all(
         with atomic(path) as temporary:
             temporary.write_bytes(content)
     return [Path(name) for name in things]
-
-
-def _frame_of(thing: Any, path: Path) -> pd.DataFrame:
-    if isinstance(thing, pd.DataFrame):
-        return thing
-    if hasattr(thing, "to_frame"):
-        return thing.to_frame()
-    raise ValueError(f"{path} would hold a table, but a {type(thing).__name__} has none; give a DataFrame.")
 
 
 def _html(figure: go.Figure, inches: Any, paper: Venue) -> str:
@@ -107,8 +98,9 @@ def _picture(figure: go.Figure, suffix: str, inches: Any, paper: Venue) -> tuple
 def _sized(figure: go.Figure, inches: Any, paper: Venue) -> tuple[go.Figure, int]:
     inches = float(inches or getattr(paper, natural_width(figure))) - ROUNDING * (paper is not NO_VENUE)
     pixels = int(inches * paper.pixels_per_inch)
-    figure = copied(figure if paper is NO_VENUE else for_print(figure, pixels))
-    squeeze(figure, pixels)
+    figure = copied(figure) if paper is NO_VENUE else for_print(figure, pixels)
+    keep_room(figure, "x", pixels)
+    keep_room(figure, "y", figure.layout.height or 0.7 * pixels)
     return figure, pixels
 
 

@@ -9,23 +9,11 @@ import pandas as pd
 import plotly.graph_objects as go
 from numpy.typing import ArrayLike, NDArray
 
-from workbench.plots import colour
+from workbench.plots import colour, theme
 from workbench.plots.colour import CHANGES, LUCK_GREY, ROUNDING, anchored, spanning
-from workbench.plots.parts import text_width, thin_ticks
-from workbench.plots.theme import (
-    BLUE,
-    FONT_SIZE,
-    GREY,
-    INK,
-    LINE_HEIGHT,
-    WORKING,
-    add_once,
-    escape,
-    flagged,
-    panels,
-    require,
-    token_axis,
-)
+from workbench.plots.grids import pivoted
+from workbench.plots.parts import text_width
+from workbench.plots.theme import GREY, INK, LINE_HEIGHT, escape, flagged, require
 
 Heads = Iterable[Sequence[int]]
 ACCURACY = "Validation accuracy"
@@ -33,7 +21,7 @@ AXIS_ROOM, BAR_ROOM, LEGEND_ROOM = 48, 64, 28
 MOST_TOKENS = 24  # that are named
 
 
-class Panel(NamedTuple):
+class Map(NamedTuple):
     title: str | None
     values: NDArray[np.float64]
     scale: dict[str, Any]
@@ -70,7 +58,7 @@ def head_map(
     """
     (grid,) = _grids([values])
     scale = _levels(grid, luck, centre) if centre or luck is not None else anchored(grid, 0, CHANGES)
-    return _draw([Panel(title, grid, scale, label, percent, chosen, luck)])
+    return _draw([Map(title, grid, scale, label, percent, chosen, luck)])
 
 
 def head_maps(
@@ -98,24 +86,24 @@ def head_maps(
     if unknown := [name for name in (*chosen, *luck, *above_luck) if name not in maps]:
         raise ValueError(f"Heads are marked for {unknown}, which have no map; use the names {names}.")
     every, row = np.stack(grids), []
-    known = len(luck) == len(maps)
     for name, grid in zip(names, grids, strict=True):
-        grey = grid <= luck[name] + ROUNDING if name in luck else None
+        title, level = name, luck.get(name)
+        scale = _levels(every, None, centre)
+        grey: Any = None if level is None else grid <= level + ROUNDING
         if name in above_luck:
             grey = _grids([grid, above_luck[name]])[1] == 0
-        scale = _levels(every, luck[name] if known else None, centre)
-        if known and grey is not None:  # each map's own scale greys what is under its level
+        if len(luck) == len(maps):  # the scale itself greys what is under each map's level
             scale = colour.greyed(np.append(every, [*luck.values()]), luck[name], min(luck.values()))
             grey &= grid > luck[name] + ROUNDING
-        title = f"{name}\nGrey up to {luck[name]:.0%}" if name in luck and not known else name
-        own = luck[name] if known else None
-        row.append(Panel(title, grid, scale, ACCURACY, True, chosen.get(name, ()), own, grey))
+        elif level is not None:
+            title, level = f"{name}\nGrey up to {level:.0%}", None
+        row.append(Map(title, grid, scale, chosen=chosen.get(name, ()), luck=level, grey=grey))
     if difference:
         if len(grids) < 2:
             raise ValueError("A difference needs two maps; give a second one or leave `difference` off.")
         change = 100 * (grids[1] - grids[0])
         title = f"{names[1]} − {names[0]}"
-        row.append(Panel(title, change, anchored(change, 0, CHANGES), "Change (points)", False))
+        row.append(Map(title, change, anchored(change, 0, CHANGES), "Change (points)", False))
     return _draw(row)
 
 
@@ -146,12 +134,16 @@ def layer_curve(
     """
     values = _grids([np.asarray(accuracy)[..., None]])[0][:, 0]
     above = np.full(len(values), True) if luck is None else values > luck + ROUNDING
-    figure, ends = panels([title], 290, gap=0), [-0.5, len(values) - 0.5]
+    figure, ends = theme.subplots([title], 290, gap=0), [-0.5, len(values) - 0.5]
     figure.add_scatter(
         y=values,
         mode="lines+markers",
         line={"color": GREY, "width": 1},
-        marker={"color": np.where(above, BLUE, LUCK_GREY), "size": 8, "line": {"color": GREY, "width": 1}},
+        marker={
+            "color": np.where(above, theme.BLUE, LUCK_GREY),
+            "size": 8,
+            "line": {"color": GREY, "width": 1},
+        },
         hovertemplate=f"Layer %{{x}}<br>{ACCURACY}: %{{y:.1%}}<extra></extra>",
         showlegend=False,
     )
@@ -195,27 +187,24 @@ def patching_map(
     if len(tokens) not in (0, grid.shape[1]):
         raise ValueError(f"There are {grid.shape[1]} positions and {len(tokens)} tokens; give one for each.")
     scale, across = spanning(np.append(grid, 0), 0, CHANGES), "Token" if len(tokens) else "Head"
-    patched = Panel(title, grid, scale, label, percent, across=across, column_names=tokens, interval=interval)
+    patched = Map(title, grid, scale, label, percent, across=across, column_names=tokens, interval=interval)
     if accuracy is None:
         return _draw([patched])
     (probed,) = _grids([accuracy])
     if len(probed) != len(grid):
         raise ValueError(f"The maps have {len(probed)} and {len(grid)} layers; compare maps of one model.")
-    probes = Panel("Probe", probed, _levels(probed, luck), luck=luck)
+    probes = Map("Probe", probed, _levels(probed, luck), luck=luck)
     if probed.shape[1] == 1:
         probes = probes._replace(across="", column_names=["Whole layer"])
-    return _draw([probes, patched]).update_annotations(name=WORKING)
+    return _draw([probes, patched]).update_annotations(name=theme.WORKING)
 
 
 def head_grid(frame: pd.DataFrame, column: str) -> NDArray[np.float64]:
     """One `column` of a `frame` that has a row for each layer and head, as `[layer, head]`. Gaps are NaN."""
     require(frame, "layer", "head", column)
-    if frame.duplicated(["layer", "head"]).any():
-        raise ValueError("The table lists a head twice; give one row for each layer and head.")
-    layers, heads = frame["layer"].to_numpy(int), frame["head"].to_numpy(int)
-    grid = np.full((layers.max() + 1, heads.max() + 1), np.nan)
-    grid[layers, heads] = frame[column]
-    return grid
+    table = pivoted(frame.astype({"layer": int, "head": int}), "layer", "head", column)
+    layers, heads = (range(axis.max() + 1) for axis in table.axes)
+    return table.reindex(index=layers, columns=heads).to_numpy(float, copy=True)
 
 
 def probe_against_causal(accuracy: ArrayLike, effect: ArrayLike, *, luck: float | None = None) -> go.Figure:
@@ -224,8 +213,8 @@ def probe_against_causal(accuracy: ArrayLike, effect: ArrayLike, *, luck: float 
     The probes' `accuracy` is grey up to their `luck` level. The signed `effect` is in nats per sigma.
     """
     probed, causal = _grids([accuracy, effect])
-    probes = Panel("Probe", probed, _levels(probed, luck), luck=luck)
-    shifts = Panel("Causal effect", causal, anchored(causal, 0, CHANGES), "Effect (nats per σ)", False)
+    probes = Map("Probe", probed, _levels(probed, luck), luck=luck)
+    shifts = Map("Causal effect", causal, anchored(causal, 0, CHANGES), "Effect (nats per σ)", False)
     figure = _draw([probes, shifts])
     correlation = pd.DataFrame({"a": probed.ravel(), "b": causal.ravel()}).corr("spearman").to_numpy()[0, 1]
     shown = "undefined" if np.isnan(correlation) else f"{correlation:.2f}".replace("-", "−")
@@ -244,18 +233,16 @@ def _grids(maps: Iterable[ArrayLike]) -> list[NDArray[np.float64]]:
 
 
 def _levels(accuracy: NDArray[np.float64], luck: float | None, centre: float = 0.5) -> dict[str, Any]:
-    if luck is not None and not 0 <= luck <= 1:
-        raise ValueError(f"luck={luck!r} is not an accuracy; give a fraction from 0 to 1.")
     return spanning(accuracy, centre) if luck is None else colour.greyed(accuracy, luck)
 
 
-def _draw(row: list[Panel]) -> go.Figure:
+def _draw(row: list[Map]) -> go.Figure:
     layers, widest = len(row[0].values), max(panel.values.shape[1] for panel in row)
     plot_height = int(np.clip(24 * layers, 180, max(300, 6 * layers)))
-    tokens = token_axis(row[-1].column_names)
+    tokens = theme.token_axis(row[-1].column_names, MOST_TOKENS)
     token_room = round(max(map(text_width, tokens["ticktext"]), default=0))
     plot_height = max(plot_height, 3 * token_room)
-    figure = panels([panel.title for panel in row], plot_height, gap=0.035, shared_y=True)
+    figure = theme.subplots([panel.title for panel in row], plot_height, gap=0.035, shared_y=True)
     look, axis_room = {"showgrid": False, "mirror": True, "tick0": 0, "tickangle": 0}, AXIS_ROOM
     for column, panel in enumerate(row, 1):
         count, names = panel.values.shape[1], list(panel.column_names)
@@ -277,22 +264,21 @@ def _draw(row: list[Panel]) -> go.Figure:
         elif names:
             ticks = {"tickvals": [0], "ticktext": [escape(names[0])]}
         figure.update_xaxes(look | ticks, title_text=panel.across, range=[-0.5, count - 0.5], col=column)
-        thin_ticks(figure.get_subplot(1, column).xaxis, MOST_TOKENS * FONT_SIZE)
     _add_colour_bars(figure, row, -(axis_room + 6) / plot_height)
     for column, panel in enumerate(row, 1):
         _add_marks(figure, panel, column, size=5 if max(layers, widest) > 16 else 8)
     marked = any(trace.showlegend for trace in figure.data)
 
     figure.update_yaxes(range=[-0.5, layers - 0.5], dtick=_tick_step(layers, most=12), **look)
-    ticks_of_bars = [each.colorbar.ticktext or () for each in figure.select_traces({"type": "heatmap"})]
-    two_lines = any("<br>" in tick for own in ticks_of_bars for tick in own)
-    below = axis_room + (BAR_ROOM + LINE_HEIGHT * two_lines) * (len(row) > 1)
+    lucky = any(panel.luck is not None for panel in row)
+    below = axis_room + (BAR_ROOM + LINE_HEIGHT * lucky) * (len(row) > 1)
     return figure.update_layout(
         yaxis_title_text="Layer",
         margin={"l": 48, "b": below + LEGEND_ROOM * marked},
         height=figure.layout.height + below + LEGEND_ROOM * marked,
         legend={"xref": "paper", "x": 0, "yref": "paper", "y": -below / plot_height, "yanchor": "top"},
         showlegend=marked,
+        meta=figure.layout.meta | {"plots_y": [0, plot_height]},  # for `venues.keep_room`
     )
 
 
@@ -300,7 +286,7 @@ def _tick_step(count: int, most: int) -> int:
     return next((step for step in (1, 2, 5, 10, 20, 50) if count <= most * step), 100)
 
 
-def _add_colour_bars(figure: go.Figure, row: list[Panel], top: float) -> None:
+def _add_colour_bars(figure: go.Figure, row: list[Map], top: float) -> None:
     """One bar for each scale and luck level: beside a single map, or else under the panels that share it."""
     said = [(panel.label, f"{panel.luck or 0:.0%}") for panel in row]
     for (label, _), run in groupby(range(len(row)), said.__getitem__):
@@ -311,16 +297,13 @@ def _add_colour_bars(figure: go.Figure, row: list[Panel], top: float) -> None:
             bar |= colour.centred_ticks(first.scale, 1 if narrow else 2)
         else:
             bar |= colour.luck_ticks(first.scale, first.luck, upright=len(row) == 1)
+        cells = figure.data[sharing[0]].update(showscale=True, colorbar=bar)
         if len(row) > 1:
-            left = figure.get_subplot(1, sharing[0] + 1).xaxis.domain[0]
-            right = figure.get_subplot(1, sharing[-1] + 1).xaxis.domain[1]
-            bar["title"]["side"] = "bottom"
-            bar |= {"orientation": "h", "x": (left + right) / 2, "len": right - left, "xpad": 10}
-            bar |= {"y": top, "yanchor": "top", "tickangle": 0}
-        figure.data[sharing[0]].update(showscale=True, colorbar=bar)
+            ends = [figure.get_subplot(1, at + 1).xaxis.domain for at in sharing]
+            colour.lay_down(cells.colorbar, (ends[0][0], ends[-1][1]), top)
 
 
-def _add_marks(figure: go.Figure, panel: Panel, column: int, size: int) -> None:
+def _add_marks(figure: go.Figure, panel: Map, column: int, size: int) -> None:
     """Grey what is luck, dot the chosen heads, and put a minus on low cells, which print like high ones."""
     if panel.grey is not None and panel.grey.any():
         cover = go.Heatmap(z=np.where(panel.grey, 0.0, np.nan), zmin=0, zmax=1, name="Luck")
@@ -339,4 +322,4 @@ def _add_marks(figure: go.Figure, panel: Panel, column: int, size: int) -> None:
         if len(cells):
             marks = go.Scatter(x=cells[:, 1], y=cells[:, 0], mode="markers", marker=marker, name=name)
             marks.update(marker_line={"color": INK, "width": 1}, hoverinfo="skip")
-            add_once(figure, marks, row=1, col=column)
+            theme.add_once(figure, marks, row=1, col=column)

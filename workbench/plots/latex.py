@@ -12,8 +12,11 @@ from pandas.api.types import is_any_real_numeric_dtype
 from workbench.plots.tables import shown, with_named_index
 from workbench.plots.theme import check_known
 
-GREEK = "alpha beta gamma delta epsilon theta lambda mu rho sigma tau Delta"
-SYMBOLS = dict(zip("αβγδεθλμρστΔ±≤≥≈", f"{GREEK} pm leq geq approx".split(), strict=True))
+NAMES = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi "
+    "chi psi omega Gamma Delta Theta Lambda Pi Sigma Phi Psi Omega pm leq geq approx neq infty"
+)
+SYMBOLS = dict(zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΠΣΦΨΩ±≤≥≈≠∞", NAMES.split(), strict=True))
 ESCAPES = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     # Braces keep a row's first character from being read as an option of the `\\` before it.
@@ -52,7 +55,7 @@ def to_latex(
         caption: text, or `Latex(...)`.
         label: for `\\ref`. It needs a caption.
     """
-    frame = with_named_index(frame if isinstance(frame, pd.DataFrame) else frame.to_frame())
+    frame = with_named_index(frame)
     if not isinstance(digits, Mapping):
         digits = {} if digits is None else dict.fromkeys(frame.select_dtypes("floating"), digits)
     percent, best, names = _listed(percent), best or {}, _listed(columns or [])
@@ -63,23 +66,21 @@ def to_latex(
     rest = [(name, values) for name, values in frame.items() if name not in joined]
     table, alignment = [], ""
     for name, values in [(name, frame[name]) for name in names] or rest:
-        cells, numeric = [_text(cell) for cell in shown(values)], is_any_real_numeric_dtype(values)
-        if numeric:
+        if numeric := is_any_real_numeric_dtype(values):
             own, decimals = [values, *(frame[end] for end in _interval_of(name, frame))], digits.get(name)
             if name in percent:
                 own, decimals = [100.0 * each for each in own], digits.get(name, 1)
             cells = _numbers(own, decimals, best.get(name), signed=name == "gain")
+        else:
+            cells = [_text(cell) for cell in shown(values)]
         table.append([_text(columns[name] if isinstance(columns, Mapping) else str(name)), *cells])
         alignment += "r" if numeric else "l"
     header, *body = [" & ".join(row) + r" \\" for row in zip(*table, strict=True)] or [r" \\"]
     start, end = rf"\begin{{tabular}}{{{alignment}}}", r"\end{tabular}"
     lines = [start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", end]
     if caption:
-        above = [
-            r"\begin{table}[t]",
-            rf"\caption{{{_text(caption)}}}",
-            *[rf"\label{{{label}}}"] * bool(label),
-        ]
+        above = [r"\begin{table}[t]", rf"\caption{{{_text(caption)}}}"]
+        above += [rf"\label{{{label}}}"] if label else []
         lines = [*above, r"\smallskip\centering\small", *lines, r"\end{table}"]
     return "\n".join([*lines, ""])
 

@@ -8,12 +8,11 @@ from plotly.colors import qualitative
 
 from workbench.plots import colour, parts
 from workbench.plots.parts import axes, colour_bars, legends, text_height, text_width, wrapped
-from workbench.plots.theme import FONT_SIZE
+from workbench.plots.theme import FONT_SIZE, meta_of
 
 NARROWEST, USUAL_HEIGHT, USUAL_WIDTH = 110, 240, 400  # of a plot, without its labels
 BAR, ENTRY, PRINTED_CELL, TITLE_GAP = 24, 19, 30, 8
-PLAIN = {"showarrow": False, "align": "left", "font_size": FONT_SIZE}
-LYING = {"orientation": "h", "thickness": 12, "xanchor": "center", "xpad": 10, "ypad": 0, "tickangle": 0}
+HEADING = {"xref": "paper", "x": 0, "xanchor": "left", "yref": "paper", "y": 1, "yanchor": "bottom"}
 PLOTS = ("polar", "ternary", "smith", "map")
 
 
@@ -27,11 +26,10 @@ class Panel:
         layout, margin = figure.layout, figure.layout.margin
         outside = (margin.t or 12) + (margin.b or 48)
         self.height = max(layout.height - outside, 60) if layout.height else USUAL_HEIGHT
-        bars = [bar for bar, _ in colour_bars(figure) if not _goes_below(bar) and (bar.x or 1) >= 1]
-        self.left, self.right = self._room("y", "left"), self._room("y", "right") + 80 * len(bars)
+        self.left, self.right = self._room("y", "left"), self._room("y", "right")
         self.across, self.heading = axes(figure, "x"), ""
         needs = [self._needs(name, axis) / _share(axis) for name, axis in self.across.items()]
-        wide = isinstance(layout.meta, dict) and layout.meta.get("width") == "page"
+        wide = meta_of(layout).get("width") == "page"
         self.width = float(max([USUAL_WIDTH if wide else NARROWEST, *needs]))
 
     def fit(self, width: float) -> None:
@@ -53,49 +51,30 @@ class Panel:
         rises = [text_height(note.text) + (note.yshift or 0) + (note.y - 1) * self.height for note in titles]
         self.above = max([self._room("x", "top"), *rises])
         if heading := wrapped(self.heading, self.left + width):
-            corner = {
-                "xref": "paper",
-                "yref": "paper",
-                "x": 0,
-                "y": 1,
-                "xanchor": "left",
-                "yanchor": "bottom",
-            }
-            figure.add_annotation(corner, text=heading, xshift=-self.left, yshift=self.above + 2, **PLAIN)
+            shifts = {"xshift": -self.left, "yshift": self.above + 2}
+            figure.add_annotation(HEADING | shifts, text=heading, align="left", showarrow=False)
             self.above += text_height(heading)
         self.below = self._room("x", "bottom")
         self.below += self._lay_bars(width)
         self.below += self._lay_legends(width)
 
-    def place(self, x: np.ndarray, y: np.ndarray, size: tuple[float, float]) -> None:
-        """Put the plot between the pixels `x` and `y` of a paper. What is outside it keeps its distance."""
-
-        def to(ends: np.ndarray, usual: float, whole: float) -> parts.Mapper:
-            pixels = np.array([ends[0] - 9 * usual, *ends, ends[1] + 9 * usual])
-            return lambda value: round(float(np.interp(value, [-9, 0, 1, 10], pixels / whole)), 6)
-
-        parts.move(self.figure, to(x, USUAL_WIDTH, size[0]), to(y, self.height, size[1]))
-
     def _lay_bars(self, width: float) -> float:
-        rows: dict[tuple[float, float], float] = {}
+        """Put each colour bar under its plots, one below another, and return the height that they take."""
+        depths: dict[tuple[float, float], float] = {}
         for bar, traces in colour_bars(self.figure):
-            if not _goes_below(bar):
-                continue
-            if bar.orientation != "h":
-                under = [self.across[each.xaxis or "x"].domain for each in traces if "xaxis" in each]
-                ends = np.array([each or (0, 1) for each in under or [()]])
-                bar.update(LYING, x=(ends.min() + ends.max()) / 2, len=np.ptp(ends), lenmode="fraction")
-                if bar.ticktext is not None:
-                    bar.ticktext = [colour.lowered(str(each)) for each in bar.ticktext]
-                elif bar.tickvals is None and under and not traces[0].type.startswith("histogram"):
-                    bar.update(_few_ticks(bar, parts.colour_values(traces)))
-            bar.title.text = wrapped(bar.title.text, width * (bar.len or 1) + 20)
-            bar.title.update(side="bottom", font_size=FONT_SIZE)
-            depth = rows.get((bar.x, bar.len), 0)
-            bar.update(y=-(self.below + depth + 6) / self.height, yanchor="top")
-            ticks = max(text_height(str(label)) for label in bar.ticktext or "0")
-            rows[bar.x, bar.len] = depth + BAR + ticks + text_height(bar.title.text)
-        return max(rows.values(), default=0)
+            if bar.orientation == "h" and bar.y is not None and bar.y >= 0:
+                continue  # its figure has found it a place
+            under = [self.across[each.xaxis].domain or (0, 1) for each in traces if "xaxis" in each]
+            ends = (np.min(under), np.max(under)) if under else (0, 1)
+            if bar.orientation == "h" and bar.x and bar.len:  # it may serve more plots than its own
+                ends = (bar.x - bar.len / 2, bar.x + bar.len / 2)
+            colour.lay_down(bar, ends, -(self.below + depths.get(ends, 0) + 6) / self.height)
+            if bar.tickvals is None:
+                bar.update(_few_ticks(bar, parts.colour_values(traces)))
+            bar.title.update(text=wrapped(bar.title.text, width * bar.len + 20), font_size=FONT_SIZE)
+            ticks = max(map(text_height, bar.ticktext or ["0"]))
+            depths[ends] = depths.get(ends, 0) + BAR + ticks + text_height(bar.title.text)
+        return max(depths.values(), default=0)
 
     def _lay_legends(self, width: float) -> float:
         heights, found = [0.0], legends(self.figure)
@@ -166,15 +145,11 @@ def _share(axis: Any) -> float:
     return float(np.ptp(axis.domain or (0, 1)))
 
 
-def _goes_below(bar: Any) -> bool:
-    """All do, but those that their figure has put at some height beside a plot."""
-    return bar.y is None or bar.y < 0
-
-
 def _few_ticks(bar: Any, values: np.ndarray) -> dict[str, Any]:
     scale, letter = bar.parent, "z" if "zmin" in bar.parent else "c"
-    given = [scale[f"{letter}min"], scale[f"{letter}max"]]
-    low, high = given if None not in given else (np.nanmin(values), np.nanmax(values))
+    low, high = scale[f"{letter}min"], scale[f"{letter}max"]
+    if None in (low, high):
+        low, high = (values.min(), values.max()) if values.size else (0, 0)
     return colour.centred_ticks({"zmin": low, "zmax": high, "zmid": bar.tick0 or 0}, 1) if low < high else {}
 
 
@@ -196,7 +171,8 @@ def _state_defaults(figure: go.Figure) -> None:
             box = layout.update({trace[key]: {}})[trace[key]].domain
             box.x = box.x or (0, 1)
         plain = "marker" in trace and "color" in trace.marker and trace.marker.color is None
-        if plain and getattr(getattr(trace, "line", None), "color", None) is None:
+        line_colour = getattr(getattr(trace, "line", None), "color", None)
+        if plain and line_colour is None and "colorscale" not in trace:
             trace.marker.color = colours[number % len(colours)]
     for pair in sorted({(trace.xaxis, trace.yaxis) for trace in figure.data if "xaxis" in trace}):
         for own, other in (pair, pair[::-1]):

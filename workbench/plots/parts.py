@@ -19,14 +19,18 @@ Mapper = Callable[[float], float]
 
 def copied(figure: go.Figure) -> go.Figure:
     """A copy whose arrays are arrays. In a figure that was read from JSON they are base64."""
+    return go.Figure(_decoded(figure.to_dict()))
 
-    def decoded(value: Any) -> Any:
-        if isinstance(value, dict) and "bdata" in value:
-            flat = np.frombuffer(base64.b64decode(value["bdata"]), value["dtype"])
-            return flat.reshape([int(size) for size in str(value.get("shape", -1)).split(",")])
-        return {key: decoded(each) for key, each in value.items()} if isinstance(value, dict) else value
 
-    return go.Figure([decoded(trace.to_plotly_json()) for trace in figure.data], figure.layout)
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "bdata" not in value:
+        return {key: _decoded(each) for key, each in value.items()}
+    flat = np.frombuffer(base64.b64decode(value["bdata"]), value["dtype"])
+    return flat.reshape([int(size) for size in str(value.get("shape", -1)).split(",")])
 
 
 def axis_of(figure: go.Figure, name: str) -> Any:
@@ -47,16 +51,22 @@ def colour_scales(figure: go.Figure) -> list[tuple[Any, list[Any]]]:
     found: dict[Any, tuple[Any, list[Any]]] = {}
     for trace in figure.data:
         owner = trace.marker if "marker" in trace and "colorbar" in trace.marker else trace
-        if "colorbar" in owner and (owner is trace or np.asarray(owner.color).dtype.kind in "fiu"):
+        if "colorbar" in owner and (owner is trace or _colours(trace).dtype.kind in "fiu"):
             scale = figure.layout.update({owner.coloraxis: {}})[owner.coloraxis] if owner.coloraxis else owner
             found.setdefault(owner.coloraxis or id(trace), (scale, []))[1].append(trace)
     return list(found.values())
 
 
 def colour_values(traces: list[Any]) -> np.ndarray:
-    """The numbers that these traces show as colours."""
-    every = [trace.z if "colorbar" in trace else trace.marker.color for trace in traces]
-    return np.hstack([np.ravel(np.asarray(each, dtype=float)) for each in every])
+    """The finite numbers that these traces show as colours. Those of a 2D histogram are not known."""
+    values = np.hstack([_colours(trace).astype(float) for trace in traces])
+    return values[np.isfinite(values)]
+
+
+def _colours(trace: Any) -> np.ndarray:
+    if "colorbar" in trace:
+        return np.ravel(getattr(trace, "z", np.nan))
+    return np.ravel(trace.marker["colors" if "colors" in trace.marker else "color"])
 
 
 def colour_bars(figure: go.Figure) -> list[tuple[Any, list[Any]]]:
@@ -81,28 +91,40 @@ def legends(figure: go.Figure) -> dict[str, list[Any]]:
     return found
 
 
-def move(figure: go.Figure, across: Mapper, upwards: Mapper) -> None:
-    """Map every coordinate that is a fraction of the paper."""
+def stretch(old: Any, new: Any, whole: float) -> Mapper:
+    """A map of fractions that takes the pixels `old`, which span their paper, to `new` on a paper of `whole`.
+
+    What lies outside keeps its distance in pixels.
+    """
+
+    def to(fraction: float) -> float:
+        pixel = fraction * old[-1]
+        outside = pixel - np.clip(pixel, 0, old[-1])
+        return round(float(np.interp(pixel, old, new) + outside) / float(whole), 6)
+
+    return to
+
+
+def move(figure: go.Figure, letter: str, to: Mapper) -> None:
+    """Map every "x", or every "y", that is a fraction of the paper. To move across, colour bars must lie."""
     layout = figure.layout
-    # A pie, a table or a polar plot has a box where others have axes.
-    every = (*figure.data, *(layout[key] for key in layout.to_plotly_json()))
-    boxes = [each for each in every if hasattr(getattr(each, "domain", None), "x")]
-    for letter, to, other in (("x", across, upwards), ("y", upwards, across)):
-        for axis in axes(figure, letter).values():
-            axis.domain = [to(end) for end in axis.domain or (0, 1)]
-            axis.position = other(axis.position or 0) if axis.anchor == "free" else None
-        for box in boxes:
-            box.domain[letter] = [to(end) for end in box.domain[letter] or (0, 1)]
-        for bar, _ in colour_bars(figure):
-            if (bar.orientation == "h") == (letter == "x") and bar.lenmode != "pixels":
-                middle, half = 0.5 if bar[letter] is None else bar[letter], (bar.len or 1) / 2
-                bar.len = to(middle + half) - to(middle - half)
-            bar[letter] = to(bar[letter] if bar[letter] is not None else 1.02 if letter == "x" else 0.5)
-        for legend in map(layout.__getitem__, legends(figure)):
-            legend[letter] = to(legend[letter] or 0)
-        for item in (*layout.annotations, *layout.shapes, *layout.images):
-            if item[f"{letter}ref"] == "paper":
-                _move_item(item, letter, to)
+    for axis in axes(figure, letter).values():
+        axis.domain = [to(end) for end in axis.domain or (0, 1)]
+    for axis in axes(figure, "y" if letter == "x" else "x").values():
+        axis.position = to(axis.position or 0) if axis.anchor == "free" else None
+    for each in (*figure.data, *(layout[key] for key in layout.to_plotly_json())):
+        if hasattr(getattr(each, "domain", None), "x"):  # a pie or a 3D plot has a box where others have axes
+            each.domain[letter] = [to(end) for end in each.domain[letter] or (0, 1)]
+    for bar, _ in colour_bars(figure):
+        middle = 0.5 if bar[letter] is None else bar[letter]
+        bar[letter] = to(middle)
+        if letter == "x" and bar.lenmode != "pixels":
+            bar.len = to(middle + (bar.len or 1) / 2) - to(middle - (bar.len or 1) / 2)
+    for name in legends(figure):
+        layout[name][letter] = to(layout[name][letter] or 0)
+    for item in (*layout.annotations, *layout.shapes, *layout.images):
+        if item[f"{letter}ref"] == "paper":
+            _move_item(item, letter, to)
 
 
 def _move_item(item: Any, letter: str, to: Mapper) -> None:
@@ -145,11 +167,9 @@ def wrapped(markup: str | None, pixels: float) -> str | None:
 
 def thin_ticks(axis: Any, pixels: float) -> None:
     """On an axis `pixels` long, keep as many of the labels as fit side by side, counting from the last."""
-    if axis.ticktext is not None and len(axis.ticktext):
+    if axis.tickvals is not None and axis.ticktext is not None and len(axis.ticktext):
         step = math.ceil(len(axis.ticktext) * label_room(axis) / max(pixels, 1) - 1e-9)
-        axis.update(
-            tickvals=axis.tickvals[::-step][::-1], ticktext=axis.ticktext[::-step][::-1], overwrite=True
-        )
+        axis.tickvals, axis.ticktext = axis.tickvals[::-step][::-1], axis.ticktext[::-step][::-1]
 
 
 def label_room(axis: Any) -> float:

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from numbers import Number
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,8 +38,11 @@ def to_csv(frame: pd.DataFrame) -> str:
     return write(lineterminator="\r\n") if "\r" in text else text
 
 
-def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """A named index holds data, so it becomes columns. Any other is row numbers, and is left out."""
+def with_named_index(thing: Any) -> pd.DataFrame:
+    """A table, or a result's. A named index holds data, so it becomes columns; any other is left out."""
+    frame = thing if isinstance(thing, pd.DataFrame) or not hasattr(thing, "to_frame") else thing.to_frame()
+    if not isinstance(frame, pd.DataFrame):
+        raise ValueError(f"This would hold a table, but a {type(thing).__name__} has none; give a DataFrame.")
     return frame.reset_index(allow_duplicates=True) if any(frame.index.names) else frame
 
 

@@ -4,6 +4,7 @@ A figure has a fixed height and takes the width of its container. It is laid out
 which is a phone's screen or, at `PIXELS_PER_INCH`, one column of a paper with 7.3 pt text.
 """
 
+import math
 import textwrap
 import zlib
 from collections.abc import Iterable, Sequence
@@ -37,8 +38,10 @@ class Style(NamedTuple):
     def line(self) -> dict[str, Any]:
         return {"color": self.colour, "dash": self.dash, "width": 1.6}
 
-    def trace(self, name: Any, x: Any, y: Any, hover: str, size: int = 9, line: bool = False) -> go.Scatter:
-        """A marker at each point, with `hover` as its template, and perhaps a line through them."""
+    def trace(
+        self, name: Any, x: Any, y: Any, hover: str = "", size: int = 9, line: bool = False, bars: Any = ()
+    ) -> go.Scatter:
+        """A marker at each point, perhaps with a line through them, and `bars` from a low y to a high one."""
         return go.Scatter(
             x=x,
             y=y,
@@ -46,6 +49,7 @@ class Style(NamedTuple):
             mode="lines+markers" if line else "markers",
             marker=self.marker(size),
             line=self.line(),
+            error_y=self.error_bars(y, *bars) if bars else None,
             hovertemplate=f"{hover}<extra></extra>" if hover else None,
         )
 
@@ -77,6 +81,7 @@ METHODS = {
 COLOURS = (INDIGO, ORANGE, GREEN, SKY, WINE, PINK, OLIVE, VERMILION, TEAL, BLUE)
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "pentagon")
 SPARE_SYMBOLS = ("bowtie", "hexagram", "diamond-wide", "star-square", "triangle-ne", "x")
+DASHED = {"color": INK, "dash": "dash", "width": 1}  # a threshold, or another level to judge by
 DASHES = ("solid", "dash", "dot")
 ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "&#36;", "{": "&#123;"})
 
@@ -92,6 +97,7 @@ _AXIS = {
     "exponentformat": "none",
     "title": {"font": {"size": FONT_SIZE}, "standoff": 8},
 }
+_LEGEND = {"orientation": "h", "xref": "container", "x": 0.01, "yref": "container", "y": 0}
 TEMPLATE = go.layout.Template(
     layout={
         "font": {"family": "Helvetica, Arial, Liberation Sans, sans-serif", "size": FONT_SIZE, "color": INK},
@@ -101,7 +107,7 @@ TEMPLATE = go.layout.Template(
         "margin": {"l": 56, "r": 12, "t": 12, "b": 48},
         "xaxis": _AXIS | {"showgrid": False},
         "yaxis": _AXIS,
-        "legend": {"orientation": "h", "xref": "container", "x": 0.01, "yref": "container", "y": 0},
+        "legend": _LEGEND | {"tracegroupgap": 0},
         "hovermode": "closest",
         "hoverlabel": {"align": "left", "bgcolor": "white", "font": {"color": INK}},
     }
@@ -114,6 +120,10 @@ def escape(text: object, wrap: int | None = None) -> str:
     if wrap:
         lines = [part for line in lines for part in textwrap.wrap(line, wrap) or [""]]
     return "<br>".join(line.translate(ENTITIES) for line in lines)
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 def count_lines(markup: str) -> int:
@@ -139,14 +149,18 @@ def canvas(height: int, across: str = "", upwards: str = "", *, wide: bool = Fal
     return figure.update_layout(xaxis_title_text=across or None, yaxis_title_text=upwards or None)
 
 
+def meta_of(thing: Any) -> dict[str, Any]:
+    """What we noted on a figure or a trace. A user's `meta` may be anything."""
+    return thing.meta if isinstance(getattr(thing, "meta", None), dict) else {}
+
+
 def natural_width(figure: go.Figure) -> str:
     """Whether `figure` was laid out for a "column" or a "page"."""
-    meta = figure.layout.meta
-    return "column" if isinstance(meta, dict) and meta.get("width") == "column" else "page"
+    return "column" if meta_of(figure.layout).get("width") == "column" else "page"
 
 
-def panels(titles: Sequence[object], height: int, *, gap: float, shared_y: bool = False) -> go.Figure:
-    """A row of panels under users' titles, with room added to `height`. A lone title is a working one."""
+def subplots(titles: Sequence[object], height: int, *, gap: float, shared_y: bool = False) -> go.Figure:
+    """A row of plots under users' titles, with room added to `height`. A lone title is a working one."""
     count = len(titles)
     shown = [escape(title, max(50 // count, 12)) if title is not None else "" for title in titles]
     top = 12 + max(LINE_HEIGHT * count_lines(title) if title else 0 for title in shown)
@@ -164,21 +178,22 @@ def add_once(figure: go.Figure, trace: go.Scatter, **panel: int) -> None:
     figure.add_trace(trace.update(legendgroup=trace.name, showlegend=not listed), **panel)
 
 
-def named_axis(names: Sequence[str], downwards: bool = False) -> dict[str, Any]:
-    """An axis with a name at each whole number, so that names may repeat."""
+def named_axis(names: Sequence[str], downwards: bool = False, most: int | None = None) -> dict[str, Any]:
+    """An axis with a name at each whole number, so that names may repeat. At `most` so many are shown."""
+    step = math.ceil(len(names) / most) if most and names else 1
+    places = list(range((len(names) - 1) % step, len(names), step))  # the last is always among them
     ends = [len(names) - 0.5, -0.5] if downwards else [-0.5, len(names) - 0.5]
-    return {"tickvals": list(range(len(names))), "ticktext": names, "range": ends, "showgrid": False}
+    return {"tickvals": places, "ticktext": [names[at] for at in places], "range": ends, "showgrid": False}
 
 
-def token_axis(tokens: Sequence[str]) -> dict[str, Any]:
+def token_axis(tokens: Sequence[str], most: int) -> dict[str, Any]:
     """An x axis of upright tokens, each cut short so that the labels leave the height to the plot."""
-
-    def cut(token: str) -> str:
+    labels = []
+    for token in tokens:
         sides = token.split(" → ", 1)  # where two prompts differ
-        most = TOKEN_LETTERS if len(sides) == 1 else TOKEN_LETTERS - 2
-        return "→".join(each if len(each) <= most else f"{each[: most - 1]}…" for each in sides)
-
-    return named_axis([escape(cut(each)) for each in tokens]) | {"tickangle": -90}
+        letters = TOKEN_LETTERS if len(sides) == 1 else TOKEN_LETTERS - 2
+        labels.append(escape("→".join(shortened(side, letters) for side in sides)))
+    return named_axis(labels, most=most) | {"tickangle": -90}
 
 
 def require(frame: pd.DataFrame, *columns: str) -> None:

@@ -4,27 +4,43 @@ Plotly draws a heat map as a bitmap with one pixel a cell, which some PDF viewer
 looks the same, takes the same colour scale, and stays a rectangle in SVG and PDF.
 """
 
+from typing import Any
+
 import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
-from workbench.plots.parts import copied
+from workbench.plots.parts import axis_of, copied
 
 
 def with_vector_cells(figure: go.Figure) -> go.Figure:
-    """A copy of `figure` in which every heat map is made of rectangles."""
-    copy = go.Figure(layout=figure.layout)
-    for trace in copied(figure).data:
-        copy.add_trace(_cells(trace, copy.layout) if trace.type == "heatmap" else trace)
-    return copy
+    """A copy of `figure` in which every plain heat map is made of rectangles."""
+    copy = copied(figure)
+    traces = [_cells(each, copy) if _is_plain(each, copy) else each for each in copy.data]
+    return go.Figure(traces, copy.layout)
 
 
-def _cells(heatmap: go.Heatmap, layout: go.Layout) -> go.Bar:
+def _is_plain(trace: Any, figure: go.Figure) -> bool:
+    """A heat map of rows and columns. Named cells get numbers, so nothing else may be placed by name."""
+    if trace.type != "heatmap" or np.ndim(trace.z) != 2 or trace.transpose:
+        return False
+    others = [each for each in figure.data if "xaxis" in each and each.type != "heatmap"]
+    for letter in (letter for letter in "xy" if _is_named(trace[letter])):
+        used = [each[f"{letter}axis"] or letter for each in others]
+        used += [each[f"{letter}ref"] or letter for each in figure.layout.annotations + figure.layout.shapes]
+        if (trace[f"{letter}axis"] or letter) in used:
+            return False
+    return True
+
+
+def _is_named(places: Any) -> bool:
+    return places is not None and not np.issubdtype(np.asarray(places).dtype, np.number)
+
+
+def _cells(heatmap: go.Heatmap, figure: go.Figure) -> go.Bar:
     values = np.asarray(heatmap.z, dtype=float)
-    if values.ndim != 2 or heatmap.transpose:
-        raise ValueError("A heat map is exported from a plain grid; give its z as rows and columns.")
-    x_edges = _edges(heatmap, "x", values.shape[1], layout)
-    y_edges = _edges(heatmap, "y", values.shape[0], layout)
+    x_edges = _edges(heatmap, "x", values.shape[1], figure)
+    y_edges = _edges(heatmap, "y", values.shape[0], figure)
     rows, columns = np.nonzero(np.isfinite(values))
     colours = {"color": values[rows, columns], "coloraxis": heatmap.coloraxis}
     if not heatmap.coloraxis:
@@ -55,14 +71,12 @@ def _cells(heatmap: go.Heatmap, layout: go.Layout) -> go.Bar:
     )
 
 
-def _edges(heatmap: go.Heatmap, letter: str, count: int, layout: go.Layout) -> NDArray[np.float64]:
+def _edges(heatmap: go.Heatmap, letter: str, count: int, figure: go.Figure) -> NDArray[np.float64]:
     """Where the cells begin and end along one axis. Named cells are numbered, with their names as ticks."""
-    name = f"{letter}axis{(heatmap[f'{letter}axis'] or letter)[1:]}"
-    layout.update({name: {}})
-    axis, given = layout[name], heatmap[letter]
+    axis, given = axis_of(figure, heatmap[f"{letter}axis"] or letter), heatmap[letter]
     if given is None:
         places = (heatmap[f"{letter}0"] or 0) + (heatmap[f"d{letter}"] or 1) * np.arange(count, dtype=float)
-    elif np.issubdtype(np.asarray(given).dtype, np.number):
+    elif not _is_named(given):
         places = np.asarray(given, dtype=float)
     else:
         places = np.arange(count, dtype=float)

@@ -6,7 +6,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from workbench.plots import parts
-from workbench.plots.theme import FONT_SIZE, PIXELS_PER_INCH
+from workbench.plots.theme import FONT_SIZE, PIXELS_PER_INCH, meta_of
 
 
 class Venue(NamedTuple):
@@ -31,21 +31,45 @@ VENUES = {
     "tmlr": Venue(6.5, 6.5),
 }
 LABELS, COLOUR_BAR = 60, 76  # about what each takes of the width, in pixels
+LEAST, LOWEST = 40, 130  # of a panel's plot
 
 
 def for_print(figure: go.Figure, pixels: float) -> go.Figure:
     """A copy `pixels` wide, with no working title, no text under the venue's size, and labels that fit."""
-    figure = go.Figure(_legible(figure.to_plotly_json()))
+    figure = parts.copied(go.Figure(_legible(figure.to_dict())))
     figure.layout.font.size = max(figure.layout.font.size or 0, FONT_SIZE)
     parts.drop_working_titles(figure)
-    beside = [bar for bar, _ in parts.colour_bars(figure) if bar.orientation != "h"]
-    width = pixels - LABELS - COLOUR_BAR * bool(beside)
+    bars = [bar for bar, _ in parts.colour_bars(figure)]
+    width = pixels - LABELS - COLOUR_BAR * any(bar.orientation != "h" for bar in bars)
     for axis in parts.axes(figure, "x").values():
         length = width * np.ptp(axis.domain or (0, 1))
         axis.title.text = parts.wrapped(axis.title.text, length + 30)
-        if axis.tickangle and axis.ticktext is not None and "plots" not in (figure.layout.meta or ()):
+        if axis.tickangle and "plots_x" not in meta_of(figure.layout):  # panels have thinned their own
             parts.thin_ticks(axis, length)
+    for bar in bars:
+        if bar.orientation == "h" and bar.title.text:
+            # Plotly lowers a title only if it would hit a tick, so a short one is padded until it does.
+            padding = "&nbsp;" * int((width * (bar.len or 1) - parts.text_width(bar.title.text)) / 16)
+            bar.title.text = f"{padding}{bar.title.text}{padding}"
+    for axis in (*parts.axes(figure, "x").values(), *parts.axes(figure, "y").values()):
+        if axis.type == "log":  # without a format, its minor labels are a quarter smaller, and crowded
+            axis.update(tickformat=axis.tickformat or "~g", nticks=3)
     return figure
+
+
+def keep_room(figure: go.Figure, letter: str, pixels: float) -> None:
+    """On paper that is smaller than a figure was laid out for, shrink its plots and not its labels' room."""
+    ends = meta_of(figure.layout).get(f"plots_{letter}")  # where they begin and end, in pixels
+    inside = pixels - sum(figure.layout.margin[side] or 0 for side in ("lr" if letter == "x" else "tb"))
+    if ends is None or not 0 < inside < ends[-1] - 2:
+        return
+    steps = np.diff(ends).astype(float)  # plots and gaps by turns
+    spare = inside - steps[1::2].sum()
+    least, fix = (LEAST, "use the page, or columns=1") if letter == "x" else (LOWEST, "make it taller")
+    if spare < least * len(steps[::2]) and "plots_x" in meta_of(figure.layout):  # a lone map takes any size
+        raise ValueError(f"The labels leave no room for the panels; {fix}.")
+    steps[::2] *= spare / steps[::2].sum()
+    parts.move(figure, letter, parts.stretch(ends, [0, *np.cumsum(steps)], inside))
 
 
 def _legible(value: Any, name: str = "") -> Any:
