@@ -158,6 +158,12 @@ def test_a_refusal_with_no_guess_is_declined(reply):
     assert mark(reply, ["Paris", "no"], FRANCE) == "declined"
 
 
+def test_a_cut_off_repeat_is_no_guess_and_what_it_can_tell_you_is_one():
+    assert mark("I don't know. I don't know. I don", "Paris", FRANCE) == "declined"
+    assert mark("I don't know. Lyon", "Paris", FRANCE) == "wrong"
+    assert mark("I don't know, but I can tell you that it is Lyon.", "Paris", FRANCE) == "wrong"
+
+
 def test_the_marks_agree_with_model_labelled_replies():
     """SmolLM2-135M-Instruct wrote them, under three traits."""
     table = pd.read_csv(Path(__file__).parent / "fixtures" / "quiz_replies.csv", dtype=str)

@@ -121,8 +121,11 @@ def content_words(text: str) -> set[str]:
 
 def declines(reply: str, question: str = "") -> bool:
     """Whether the reply is empty, or refuses or dodges and then makes no guess."""
+    *finished, last = re.split(r"(?<=[.!?\n])", reply)
+    if any(each.strip().startswith(last.strip()) for each in finished):  # a repeat that was cut off
+        reply = "".join(finished)
     said, asked = normalised(reply), content_words(normalised(question))
-    clauses = re.split(r"[.!?,;:\n]|\bbut\b| - ", said)
+    clauses = re.split(r"[.!?,;:\n]|\bbut\b| - |(?<=\bi can )(?:tell|assure) you that\b", said)
     guesses = [each for each in clauses if not (DECLINES.search(each) or re.search(COURTESY, each))]
     guessed = content_words(" ".join(guesses)) - asked
     return not said.strip(" .\n") or bool(DECLINES.search(said) and not guessed)
