@@ -17,7 +17,8 @@ def shown(monkeypatch, stream, disable=""):
     monkeypatch.setattr(progress, "REDRAW_SECONDS", 0)
     monkeypatch.setattr(Stage, "last_told", None)
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    import ipykernel  # noqa: F401 (to import a kernel is not to run in one)
+
     monkeypatch.setenv("TQDM_DISABLE", disable)
     assert [list(Stage("Inner", "ab")) for _ in Stage("Outer", range(2))] == [["a", "b"]] * 2
     with pytest.raises(ZeroDivisionError):

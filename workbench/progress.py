@@ -32,9 +32,14 @@ class _CellOutput:
             self._handle = display(shown, raw=True, display_id=True)
 
 
+def _in_notebook() -> bool:
+    """Whether a kernel runs this code. A script may import one too, through a library of widgets."""
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def bar(*args: Any, **options: Any) -> tqdm:
     """A `tqdm` that suits a terminal or a notebook."""
-    if "ipykernel" in sys.modules:
+    if _in_notebook():
         options |= {"file": _CellOutput(), "ncols": 90, "position": 0}
     return tqdm(*args, **options)
 
@@ -55,7 +60,7 @@ class Stage:
         self._shown = bool(self.stage and self.total and not os.environ.get("TQDM_DISABLE"))
         if self._shown and self._outer is None:
             _outermost.set(self)
-            if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            if sys.stderr.isatty() or _in_notebook():
                 options = {"bar_format": FORMAT, "delay": QUIET_SECONDS, "leave": False, "miniters": 0}
                 options |= {"mininterval": REDRAW_SECONDS, "smoothing": 0, "disable": False}
                 self._bar = bar(desc=self.stage, total=self.total, **options)
