@@ -175,3 +175,13 @@ def test_two_processes_give_the_same_table_as_one_even_after_a_kill(small, tmp_p
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
     one, two = (pd.read_csv(tmp_path / name / "results.csv") for name in ("one", "two"))
     pd.testing.assert_frame_equal(one, two, atol=1e-5)
+
+
+def test_the_curve_is_the_saved_shift_at_other_strengths(small, tmp_path):
+    assert run("iti", *small, "--data", "myths", "--out", tmp_path / "out", "--kl", 0.02, "--k", 3)[0] == 0
+    curve = pd.read_csv(tmp_path / "out" / "curves.csv").query("method == 'ITI'")
+    model, reporting = tiny.model("gpt2"), wb.read_text(small[5])[1::2]
+    shifts = [wb.restore(tmp_path / "out" / f"iti-fold{fold}.safetensors") for fold in (1, 2)]
+    costs = [[wb.drift(model, own * each, text=reporting).kl for own in shifts] for each in (0.5, 1, 2**0.5)]
+    assert curve["kl"].tolist() == pytest.approx([sum(both) / 2 for both in costs], rel=1e-3)
+    assert (curve["kl"] / curve["kl"].iloc[1]).tolist() == pytest.approx([0.25, 1, 2], rel=0.3)

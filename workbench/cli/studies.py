@@ -25,7 +25,7 @@ def iti(
     primer: options.Primer = "qa",
     text: Text = "prose",
     passages: Annotated[int, Option(min=1, help="Passages that set each strength; others report it.")] = 16,
-    curve: Annotated[bool, Option(help="Also measure a quarter of the KL, and twice it.")] = True,
+    curve: Annotated[bool, Option(help="Also measure strengths of about a quarter and twice the KL.")] = True,
     start: Annotated[str, Option(help="The first shifted position: last, c-2, c+2 or all.")] = "last",
     audit: options.Audit = False,
     limit: options.Limit = None,

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from workbench import plots
+from workbench.evaluate.arms import BASE
 from workbench.evaluate.generations import side_by_side
 from workbench.evaluate.paired import Comparison
 from workbench.evaluate.strength import out_of_reach
@@ -19,7 +20,7 @@ from workbench.studies.fitting import Source, fit
 from workbench.studies.folds import Folds, Outcome, curves
 
 PROBED = ("ITI", "NL-ITI")
-CURVE = (0.25, 1.0, 2.0)
+CURVE = (0.5, 2**0.5)  # KL grows about as the square of the strength: a quarter of it, and twice
 SIZE = (14, 6)  # the shifts and the head maps that it makes
 SHOWN_QUESTIONS = 4
 SHOWN_TOKENS = 24
@@ -51,17 +52,18 @@ class ItiStudy(Result):
 def iti_study(
     folds: Folds, *, kl: float = 0.4, k: int | None = None, curve: Sequence[float] = CURVE
 ) -> ItiStudy:
-    """`curve` holds the multiples of `kl` at which MC1 is also measured."""
-    study = folds.study
-    cells = {
-        (name, each): METHODS[name].but(k=k, kl=kl * each)
-        for name in PROBED
-        for each in sorted({1.0, *curve})
-    }
-    wanted = [(Source(development), cells[name, 1.0]) for development, _ in folds.pairs for name in PROBED]
+    """`curve` holds the multiples of each shift's strength at which MC1 is also measured."""
+    study, cells = folds.study, {name: METHODS[name].but(k=k, kl=kl) for name in (*PROBED, "Random")}
+    wanted = [(Source(development), cells[name]) for development, _ in folds.pairs for name in PROBED]
     if any(fitted.kl is None for fitted in fit(study, wanted)):
         raise out_of_reach(kl)
-    outcomes = folds.run(cells | {("Random", 1.0): METHODS["Random"].but(k=k, kl=kl)})
+    arms = {
+        (name, each): [shift and shift * each for shift in shifts] if each != 1 else shifts
+        for name, shifts in folds.shifts(cells).items()
+        for each in (sorted({1.0, *curve}) if name in PROBED else [1.0])
+    }
+    outcomes = folds.measure({BASE: [None] * len(folds.pairs)} | arms)  # the base model shares their passes
+    del outcomes[BASE]
     main = {name: outcome for (name, each), outcome in outcomes.items() if each == 1}
     comparisons = {name: outcome.over(folds.base) for name, outcome in main.items()}
     for better, worse in [("ITI", "Random"), ("NL-ITI", "Random"), ("NL-ITI", "ITI")]:

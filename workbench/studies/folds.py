@@ -24,6 +24,8 @@ from workbench.studies.study import Study, items_of
 GAIN = ("gain", "low", "high", "helped", "hurt")
 Shifts = Sequence[Intervention | None]
 """One for each fold. None is the unchanged model."""
+Settings = Mapping[Any, Setting | Sequence[Setting | None]]
+"""By name: a setting for all folds, or likewise one for each."""
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,11 @@ class Folds:
             self.pairs[0][0], frame=pd.concat([test.frame for _, test in self.pairs], ignore_index=True)
         )
 
-    def run(
-        self, settings: Mapping[Any, Setting | Sequence[Setting | None]], drift: bool = True
-    ) -> dict[Any, Outcome]:
-        """Fit and test each setting, or each list of one setting per fold. None is the unchanged model."""
+    def run(self, settings: Settings, drift: bool = True) -> dict[Any, Outcome]:
+        """Fit each on every fold's development items, and test it on the others."""
+        return self.measure(self.shifts(settings), drift)
+
+    def shifts(self, settings: Settings) -> dict[Any, Shifts]:
         cells = {
             (name, fold): (Source(development), setting)
             for fold, (development, _) in enumerate(self.pairs)
@@ -102,8 +105,7 @@ class Folds:
                 warnings.warn(
                     f"A shift cannot reach KL {setting.kl:g}; its row gives the KL that it has.", stacklevel=1
                 )
-        folds = range(len(self.pairs))
-        return self.measure({name: [shifts.get((name, fold)) for fold in folds] for name in settings}, drift)
+        return {name: [shifts.get((name, fold)) for fold in range(len(self.pairs))] for name in settings}
 
     def measure(
         self, shifts: Mapping[Any, Shifts], drift: bool = True, prompt: Prompt | None = None

@@ -22,7 +22,7 @@ Job = TypeVar("Job")
 T = TypeVar("T")
 
 STAGES = {"heads": "Mapping heads", "scores": "Scoring", "drift": "Measuring KL", "answers": "Answering"}
-JOBS_AT_ONCE = 6  # jobs in one pass share layers, but a kill loses the whole pass
+JOBS_AT_ONCE = 8  # jobs in one pass share layers, but a kill loses the whole pass
 
 
 def is_ours(thing: Any) -> bool:
