@@ -20,7 +20,7 @@ from workbench.studies.fitting import Source, fit
 from workbench.studies.folds import Folds, Outcome, curves
 
 PROBED = ("ITI", "NL-ITI")
-CURVE = (0.5, 2**0.5)  # KL grows about as the square of the strength: a quarter of it, and twice
+CURVE = (0.25, 1.0, 2.0)
 SIZE = (14, 6)  # the shifts and the head maps that it makes
 SHOWN_QUESTIONS = 4
 SHOWN_TOKENS = 24
@@ -52,13 +52,13 @@ class ItiStudy(Result):
 def iti_study(
     folds: Folds, *, kl: float = 0.4, k: int | None = None, curve: Sequence[float] = CURVE
 ) -> ItiStudy:
-    """`curve` holds the multiples of each shift's strength at which MC1 is also measured."""
+    """MC1 is also measured near the multiples of `kl` in `curve`: KL grows about as the strength squared."""
     study, cells = folds.study, {name: METHODS[name].but(k=k, kl=kl) for name in (*PROBED, "Random")}
     wanted = [(Source(development), cells[name]) for development, _ in folds.pairs for name in PROBED]
     if any(fitted.kl is None for fitted in fit(study, wanted)):
         raise out_of_reach(kl)
     arms = {
-        (name, each): [shift and shift * each for shift in shifts] if each != 1 else shifts
+        (name, each): shifts if each == 1 else [shift and shift * each**0.5 for shift in shifts]
         for name, shifts in folds.shifts(cells).items()
         for each in (sorted({1.0, *curve}) if name in PROBED else [1.0])
     }
