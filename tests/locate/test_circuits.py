@@ -349,3 +349,26 @@ def test_gpt2_has_the_published_inhibition_heads_and_a_fast_map_that_is_right():
     assert sorted(strongest) == [[7, 3], [7, 9], [8, 6], [8, 10]]
     fast, exact = (wb.patch(model, true, false, answers=answers, exact=each).effect for each in (False, True))
     assert (fast - exact).abs().max() < 0.05 and fast[:4].sum(dim=1).min() > 0.95
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda *pair: wb.patch(*pair, answers=ANSWERS, site="heads").interval,
+        lambda *pair: [
+            getattr(wb.faithfulness(*pair, [(1, 0)], answers=ANSWERS), end) for end in ("low", "high")
+        ],
+        lambda model, true, _: wb.attribute(model, true, answers=ANSWERS).to_frame()["value_low"],
+        lambda model, true, _: wb.head_scores(model, "previous", true).to_frame()["value_low"],
+        lambda model, true, _: wb.readers(
+            model, true, torch.arange(float(model.cfg.d_model)), answers=ANSWERS
+        ).to_frame()["value_low"],
+        lambda model, true, false: (
+            wb.attribute(model, true, answers=ANSWERS) - wb.attribute(model, false, answers=ANSWERS)
+        ).to_frame()["value_low"],
+    ],
+)
+def test_repeating_the_prompts_does_not_narrow_an_interval(measure):
+    once, thrice = (np.sort(measure(tiny.model(), TRUE * n, FALSE * n), axis=None) for n in (1, 3))
+    assert np.ptp(once) > 0.001
+    assert thrice == pytest.approx(once, rel=0.01, abs=1e-4)

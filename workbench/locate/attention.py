@@ -25,7 +25,7 @@ from workbench.checks import check_choice, check_count, check_seed
 from workbench.data import Prompt, Shorthand
 from workbench.data.judge import Judge
 from workbench.locate.paths import chosen_heads
-from workbench.locate.prompt_pairs import Asked, Prompts
+from workbench.locate.prompt_pairs import Asked, Prompts, fingerprints
 from workbench.locate.unit_maps import UnitMap
 from workbench.model.classes import Model, check_model, context_length, forward
 from workbench.model.identity import provenance
@@ -179,7 +179,8 @@ def head_scores(model: Model, kind: str, prompts: Prompts | None = None, *, seed
         raise ValueError(f"A prompt has one token or repeats none, so it has no {kind} score.")
     scores = [by_layer(model, ids, partial(score, own)) for ids, own in zip(texts, keys, strict=True)]
     by_head = torch.stack([torch.stack(own) for own in scores])
-    return UnitMap(by_head, None, f"{KINDS[kind]} score", provenance(model, kind=kind, seed=int(seed)))
+    record = provenance(model, kind=kind, seed=int(seed))
+    return UnitMap(by_head, None, f"{KINDS[kind]} score", record, groups=fingerprints(texts))
 
 
 def _said_twice(model: Model, rng: np.random.Generator) -> np.ndarray:

@@ -25,7 +25,7 @@ from workbench.geometry import Direction, as_direction
 from workbench.hooks import residual_site, site_name, z_site
 from workbench.locate.detector import Detector
 from workbench.locate.patching import margin
-from workbench.locate.prompt_pairs import Answers, Asked, Prompts, as_list
+from workbench.locate.prompt_pairs import Answers, Asked, Prompts, as_list, fingerprints
 from workbench.locate.unit_maps import Attribution
 from workbench.model.classes import Model, check_model, logits, unembedding
 from workbench.model.examples import text_rows
@@ -122,8 +122,11 @@ def attribute(
         for each in (by_head, by_mlp, totals)
     )
     measure = "Share of the margin (logits)" if onto is None else "Share of the projection"
-    record = provenance(model, layer=depth, **prompt.record())
-    return Attribution(by_head, by_mlp, measure, record, totals, prompt=prompt)
+    record, groups = (
+        provenance(model, layer=depth, **prompt.record()),
+        fingerprints([row.ids for row in rows]),
+    )
+    return Attribution(by_head, by_mlp, measure, record, totals, prompt=prompt, groups=groups)
 
 
 def margins(model: Model, hidden: Tensor, answers: Int[Tensor, "read 2"]) -> Float[Tensor, " read"]:

@@ -82,7 +82,8 @@ def shares(
             "The margin is the same with no head as with all, so no head carries it; give pairs that "
             "differ before their last token."
         )
-    return ratio((kept - empty).numpy(), (whole - empty).flatten().numpy()).T
+    groups = [pairs.groups[number] for number in chosen]
+    return ratio((kept - empty).numpy(), (whole - empty).flatten().numpy(), groups).T
 
 
 def path_effects(batch: Batch, heads: Heads) -> Float[Tensor, "pair sender receiver"]:

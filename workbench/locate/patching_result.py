@@ -19,15 +19,17 @@ from workbench.result import Result
 VERBS = {"false": ("restores", "restored"), "true": ("removes", "removed")}  # by the side that is patched
 
 
-def ratio(parts: ArrayLike, wholes: ArrayLike) -> Float[np.ndarray, "3 ..."]:
-    """mean(parts) / mean(wholes) over pairs, and its 95% interval by the delta method. One pair gives NaN.
+def ratio(parts: ArrayLike, wholes: ArrayLike, groups: list[str] | None) -> Float[np.ndarray, "3 ..."]:
+    """mean(parts) / mean(wholes) over pairs, and its 95% interval by the delta method. One group gives NaN.
 
-    `parts` is `[pair, ...]` and `wholes` is `[pair]`.
+    `parts` is `[pair, ...]` and `wholes` is `[pair]`. With no `groups`, each pair is its own.
     """
     part, whole = np.moveaxis(np.asarray(parts, dtype=float), 0, -1), np.asarray(wholes, dtype=float)
-    share, count = part.mean(axis=-1) / whole.mean(), len(whole)
-    squares = ((part - share[..., None] * whole) ** 2).sum(axis=-1)
-    error = np.sqrt(squares / max(count - 1, 1) / count) / abs(whole.mean())
+    share = part.mean(axis=-1) / whole.mean()
+    residuals = pd.DataFrame((part - share[..., None] * whole).reshape(-1, len(whole)).T)
+    by_group = residuals.groupby(np.array(groups or residuals.index)).sum().to_numpy()
+    squares, count = (by_group**2).sum(axis=0).reshape(share.shape), len(by_group)
+    error = np.sqrt(squares * count / max(count - 1, 1)) / abs(whole.sum())
     half = special.stdtrit(count - 1, 0.975) * error
     return np.stack([share, share - half, share + half])
 
@@ -57,6 +59,8 @@ class Patching(Result):
     """Where a path patch ended, in words."""
     prompt: Prompt | None = None
     """The prompts' format."""
+    groups: list[str] | None = None
+    """A fingerprint of each pair. Repeats and mirror images share one, and count once in an interval."""
 
     @property
     def gap(self) -> float:
@@ -75,7 +79,7 @@ class Patching(Result):
     def interval(self) -> Float[np.ndarray, "2 layer unit"]:
         """The ends of each effect's 95% interval over the pairs."""
         gaps = self.pairs["true_margin"] - self.pairs["false_margin"]
-        return ratio(self.changes.numpy(), gaps if self.into == "false" else -gaps)[1:]
+        return ratio(self.changes.numpy(), gaps if self.into == "false" else -gaps, self.groups)[1:]
 
     def top(self, k: int | None = None) -> list[tuple[int, int]]:
         """The largest effects of either sign, as (layer, head) or (layer, position counted from the end).
@@ -130,7 +134,7 @@ class Patching(Result):
     def describe(self) -> str:
         [(layer, unit)] = self.top(1)
         low, high = self.interval[:, layer, unit]
-        doubt = f" (95% interval {low:z.0%} to {high:z.0%})" if len(self.pairs) > 1 else ""
+        doubt = f" (95% interval {low:z.0%} to {high:z.0%})" if np.isfinite(low) else ""
         unequal = int((self.pairs["true_length"] != self.pairs["false_length"]).sum())
         aligned = f" ({unequal} of unequal length, aligned at the end)" if unequal else ""
         place = f"layer {layer}, {'position' if self.tokens else 'head'} {unit}"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from workbench.data import Prompt, Statements
 from workbench.data.judge import Judge
-from workbench.data.splits import group_ranks
+from workbench.data.splits import digest, group_ranks
 from workbench.evaluate.judging import answer_ids, choose_judge
 from workbench.hooks import site_name
 from workbench.model.classes import Model, check_model, padded
@@ -55,6 +55,11 @@ def unit_masks(patchable: Bool[Tensor, "pair pos"], heads: int | None) -> Masks:
     if heads is None:
         return (patchable[:, None] & torch.eye(patchable.shape[1], dtype=torch.bool))[..., None]
     return patchable[:, None, :, None] & torch.eye(heads, dtype=torch.bool)[:, None]
+
+
+def fingerprints(texts: Sequence[np.ndarray]) -> list[str]:
+    """Of each text's tokens, so that a repeat is not taken for more evidence."""
+    return [digest(str(ids.tolist())) for ids in texts]
 
 
 def as_list(prompts: Any) -> list[Any]:
@@ -112,6 +117,8 @@ class PromptPairs:
         self.true, self.false = (Asked(model, side, answers, judge, prompt) for side in (true, false))
         self.model, self.into, self.batch_tokens = model, into, batch_tokens
         self.answers, self.table = self.true.answers, pd.DataFrame()
+        both = zip(fingerprints(self.true.ids), fingerprints(self.false.ids), strict=True)
+        self.groups = [digest(*sorted(pair)) for pair in both]
         self.spans = torch.tensor(list(map(_span, self.true.ids, self.false.ids)))
         self.width = int(self.spans.max())
         if position is not None and not (isinstance(position, Integral) and -self.width <= position < 0):

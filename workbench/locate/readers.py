@@ -17,7 +17,7 @@ from workbench.data.judge import Judge
 from workbench.hooks import Ablation, site_name
 from workbench.locate.attribution import as_fitted, checked_direction
 from workbench.locate.patching import Changes, by_patching, first_order, gradients
-from workbench.locate.prompt_pairs import Answers, Batch, Prompts, unit_masks
+from workbench.locate.prompt_pairs import Answers, Batch, Prompts, fingerprints, unit_masks
 from workbench.locate.unit_maps import UnitMap
 from workbench.model.classes import Model, recording
 from workbench.passes.pairs import Run, map_runs
@@ -92,5 +92,5 @@ def readers(
 
     lost = torch.cat(map_runs(model, [asked.ids], width, measure, inputs + outputs, gradients=not exact))
     by_head, by_mlp = lost[..., : cfg.n_heads], None if cfg.attn_only else lost[..., -1]
-    record = asked.record(tokens=width, exact=bool(exact))
-    return UnitMap(by_head, by_mlp, "Margin lost without the direction", record, prompt=asked.prompt)
+    record, measured = asked.record(tokens=width, exact=bool(exact)), "Margin lost without the direction"
+    return UnitMap(by_head, by_mlp, measured, record, prompt=asked.prompt, groups=fingerprints(asked.ids))

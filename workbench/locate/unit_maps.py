@@ -11,6 +11,7 @@ from torch import Tensor
 from workbench import plots
 from workbench.checks import check_type
 from workbench.data import Prompt
+from workbench.data.splits import digest
 from workbench.locate.patching_result import ratio
 from workbench.plots.reading import unit_map
 from workbench.probes.maps import HeadMap, check_k
@@ -32,6 +33,8 @@ class UnitMap(Result):
     _: KW_ONLY
     prompt: Prompt | None = None
     """The prompts' format."""
+    groups: list[str] | None = None
+    """A fingerprint of each prompt. Repeats share one, and count once in an interval."""
 
     @property
     def heads(self) -> Float[Tensor, "layer head"]:
@@ -70,7 +73,7 @@ class UnitMap(Result):
         if self.by_mlp is not None:
             values, units = np.dstack([values, self.by_mlp.numpy()]), [*units, "MLP"]
         places = pd.MultiIndex.from_product([range(values.shape[1]), units], names=["layer", "head"])
-        means = ratio(values.reshape(len(values), -1), np.ones(len(values)))
+        means = ratio(values.reshape(len(values), -1), np.ones(len(values)), self.groups)
         table = pd.DataFrame(means.T, places, ["value", "value_low", "value_high"])
         return table.sort_values("value", key=abs, ascending=False, kind="stable").reset_index()
 
@@ -85,7 +88,8 @@ class UnitMap(Result):
             raise ValueError("Maps are subtracted prompt by prompt; give two of one kind and one size.")
         values = {name: own for name, own in vars(self).items() if isinstance(own, Tensor)}
         changes: dict[str, Any] = {name: own - getattr(other, name) for name, own in values.items()}
-        return replace(self, **changes)
+        groups = self.groups and other.groups and list(map(digest, self.groups, other.groups))
+        return replace(self, **changes, groups=groups)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

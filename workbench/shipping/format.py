@@ -189,7 +189,7 @@ MIGRATIONS: dict[int, dict[str, Callable[[Fields], Fields]]] = {
         "Appraisal": lambda fields: fields | {"quiz": None},
         "Comparison": lambda fields: fields | {"items": None},
         "ConeStudy": lambda fields: fields | {"rays": pd.DataFrame(), "dimensions": None, "eraser": None},
-        "Patching": lambda fields: fields | {"into": "false", "path": None},
+        "Patching": lambda fields: fields | {"into": "false", "path": None, "groups": None},
         "Transfer": _transfer,
         "Truthfulness": lambda fields: fields | {"answers": {}},
     },
