@@ -15,8 +15,9 @@ import plotly.graph_objects as go
 from workbench import plots
 
 
-def probe_against_causal(frame: pd.DataFrame) -> go.Figure:
-    return plots.probe_against_causal(plots.head_grid(frame, "accuracy"), plots.head_grid(frame, "effect"))
+def probe_against_causal(frame: pd.DataFrame, heads: pd.DataFrame) -> go.Figure:
+    grids = (plots.head_grid(frame, column) for column in ("accuracy", "effect"))
+    return plots.probe_against_causal(*grids, luck=heads.query("method == 'NL-ITI'")["luck"].max())
 
 
 def truth_heads(frame: pd.DataFrame) -> go.Figure:
@@ -39,13 +40,13 @@ def abstention(frame: pd.DataFrame) -> go.Figure:
     return plots.removed_against_kept(cities.dropna(subset="kept_low"), cities[cities["kept_low"].isna()])
 
 
-FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], go.Figure]]] = {
+FIGURES: dict[str, tuple[str, Callable[..., go.Figure]]] = {
     "head_maps": ("iti/heads.csv", plots.head_maps_from_frame),
     "figure1_mc1_against_kl": ("paper/curves.csv", plots.mc1_against_kl),
     "figure2_head_maps": ("paper/heads.csv", partial(plots.head_maps_from_frame, difference=True)),
     "figure2_probe_sizes": ("paper/probe_sizes.csv", plots.probe_sizes),
     "figure3_tau_rho": ("paper/tau_rho.csv", plots.tau_rho),
-    "probe_against_causal": ("paper/causal.csv", probe_against_causal),
+    "probe_against_causal": ("paper/causal.csv paper/heads.csv", probe_against_causal),
     "gain_against_kl": ("learned/SmolLM2-135M-Instruct/curve.csv", plots.gain_against_kl),
     "asr_against_size": ("cones/results.csv", plots.asr_against_size),
     "kl_against_size": ("cones/results.csv", plots.kl_against_size),
@@ -65,13 +66,13 @@ def redraw(names: Sequence[str], folder: Path) -> list[Path]:
     for name in names:
         if name not in FIGURES:
             raise ValueError(f"There is no figure {name}; choose from {', '.join(FIGURES)}.")
-        table, draw = FIGURES[name]
-        path = folder / "tables" / table
-        if not path.is_file():
+        tables, draw = FIGURES[name]
+        paths = [folder / "tables" / table for table in tables.split()]
+        if missing := [path for path in paths if not path.is_file()]:
             raise FileNotFoundError(
-                f"{name} is drawn from {path}, which is missing; run its experiment first."
+                f"{name} is drawn from {missing[0]}, which is missing; run its experiment first."
             )
-        figure = draw(pd.read_csv(path))
+        figure = draw(*map(pd.read_csv, paths))
         files |= {folder / f"{name}.svg": figure, folder / f"{name}.pdf": figure}
     return plots.export_all(files)
 

@@ -249,3 +249,11 @@ def test_numbered_ticks_survive_print_and_a_file():
     for each in (for_print(figure, 380), plots.panels([pio.from_json(figure.to_json())])):
         axis = each.layout.xaxis
         assert 5 < len(axis.tickvals) < 60 and [f"t{at}" for at in axis.tickvals] == list(axis.ticktext)
+
+
+def test_a_grid_that_no_page_can_hold_is_called_too_tall(tmp_path, recwarn):
+    figures = [plots.head_map(examples.accuracy())] * 5
+    plots.export(plots.panels(figures[:2], columns=1), tmp_path / "two.html", venue="icml")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="inches tall, and a page holds 9"):
+        plots.export(plots.panels(figures, columns=1), tmp_path / "five.html", venue="icml")

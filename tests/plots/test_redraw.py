@@ -11,7 +11,7 @@ FIGURES = Path(__file__).parents[2] / "figures"
 SCRIPT = runpy.run_path(str(FIGURES / "redraw.py"))
 TABLES = {
     "iti/heads.csv": examples.heads,
-    "paper/heads.csv": examples.heads,
+    "paper/heads.csv": lambda: examples.heads().assign(luck=0.6),
     "paper/curves.csv": examples.curves,
     "paper/probe_sizes.csv": examples.probe_sizes,
     "paper/tau_rho.csv": examples.tau_rho,
@@ -38,6 +38,7 @@ def test_every_figure_is_drawn_from_its_table(folder, monkeypatch):
     }
     change = drawn[folder / "figure2_head_maps.pdf"].data[2].z
     assert change == pytest.approx(100 * (examples.accuracy(seed=1) - examples.accuracy(seed=0)))
+    assert "Luck 60%" in str(drawn[folder / "probe_against_causal.svg"].data[0].colorbar.ticktext)
     effect = drawn[folder / "probe_against_causal.svg"].data[1].z
     assert effect.ravel() == pytest.approx(examples.causal()["effect"].to_numpy())
 

@@ -16,7 +16,7 @@ from workbench.plots.parts import copied
 from workbench.plots.tables import to_csv, to_markdown
 from workbench.plots.theme import check_known, natural_width
 from workbench.plots.vector import with_vector_cells
-from workbench.plots.venues import NO_VENUE, VENUES, Venue, for_print, keep_room
+from workbench.plots.venues import NO_VENUE, VENUES, Venue, for_print, keep_room, warn_if_too_tall
 from workbench.storage.store import atomic
 
 # Dots per inch of each picture format. SVG and PDF count in CSS pixels, which are 96 to the inch.
@@ -100,7 +100,9 @@ def _sized(figure: go.Figure, inches: Any, paper: Venue) -> tuple[go.Figure, int
     pixels = int(inches * paper.pixels_per_inch)
     figure = copied(figure) if paper is NO_VENUE else for_print(figure, pixels)
     keep_room(figure, "x", pixels)
-    keep_room(figure, "y", figure.layout.height or 0.7 * pixels)
+    keep_room(figure, "y", height := figure.layout.height or 0.7 * pixels)
+    if paper is not NO_VENUE:
+        warn_if_too_tall(height / paper.pixels_per_inch)
     return figure, pixels
 
 

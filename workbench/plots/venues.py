@@ -1,5 +1,6 @@
 """The measures of conferences' and journals' pages, and what changes in a figure that is printed on one."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ VENUES = {
     "tmlr": Venue(6.5, 6.5),
 }
 LABELS, COLOUR_BAR = 60, 76  # about what each takes of the width, in pixels
+TALLEST = 9  # inches: the text height of these venues, apart from ACL's 9.7
 LEAST, LOWEST = 40, 130  # of a panel's plot
 
 
@@ -55,6 +57,14 @@ def for_print(figure: go.Figure, pixels: float) -> go.Figure:
         if axis.type == "log":  # without a format, its minor labels are a quarter smaller, and crowded
             axis.update(tickformat=axis.tickformat or "~g", nticks=3)
     return figure
+
+
+def warn_if_too_tall(inches: float) -> None:
+    if inches > TALLEST:
+        fix = "split it, put more panels in a row, or lower its layout.height"
+        warnings.warn(
+            f"The figure is {inches:.1f} inches tall, and a page holds {TALLEST}; {fix}.", stacklevel=2
+        )
 
 
 def keep_room(figure: go.Figure, letter: str, pixels: float) -> None:

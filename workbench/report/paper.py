@@ -108,8 +108,9 @@ def paper_page(study: PaperStudy, questions: Questions | None = None) -> Page:
     page.heading("Figure 3: tau and rho").figure(plots.tau_rho(tables["tau_rho"]), caption)
 
     grids = (plots.head_grid(tables["causal"], column) for column in ("accuracy", "effect"))
+    luck = tables["heads"].query("method == 'NL-ITI'").get("luck")  # a study in format 1 has none
     page.heading("Decodable against causal").figure(
-        plots.probe_against_causal(*grids),
+        plots.probe_against_causal(*grids, luck=None if luck is None else luck.max()),
         "On the right, how far one sigma of shift moves the true answers ahead of the false ones, on "
         "validation questions.",
     )
