@@ -72,7 +72,8 @@ def with_figures(markdown: str) -> str:
         figure = eval(compile(ast.Expression(shown.value), "gallery", "eval"), variables)
         page = figure.to_html(full_html=False, include_plotlyjs=False, config=BROWSER_CONFIG)
         width = "max-width: 435px" if natural_width(figure) == "column" else "min-width: 640px"
-        return f'{block[0]}\n\n<div style="overflow-x: auto"><div style="{width}">{page}</div></div>'
+        frame = "overflow-x: auto; margin-bottom: 24px"
+        return f'{block[0]}\n\n<div style="{frame}"><div style="{width}">{page}</div></div>'
 
     return CODE.sub(drawn, markdown).replace("\n", '\n\n<script src="plotly.js"></script>\n', 1)
 
