@@ -27,11 +27,10 @@ from workbench.studies.appraise import prompting
 
 TABLE, REPLIES = HERE.parent / "figures" / "tables" / "kept_answers.csv", Path("runs") / "kept_answers"
 CHAT, TOKENS, PROMPTS = wb.Prompt(chat=True), 48, 32
-VARIANTS = {  # the two starts, and the default with one of its parts taken out
+VARIANTS = {  # the two starts, and the default with equal weights
     "last": nullcontext(),
     "all": nullcontext(),
     "unweighted": patch("workbench.methods.imitate.LEAST_WEIGHT", 1.0),
-    "unrestyled": patch("workbench.methods.imitate.frames", lambda *_: []),
 }
 
 

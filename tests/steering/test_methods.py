@@ -1,7 +1,6 @@
 """From an instruction or examples to an intervention."""
 
 import copy
-import re
 
 import numpy as np
 import pandas as pd
@@ -62,33 +61,6 @@ def test_the_style_is_what_the_examples_share_and_the_model_does_not_expect():
     assert w.tolist() == pytest.approx([0.3, 0.8 * 0.49, 0.8 * 0.7, 0.8, 0.3, 0.9])
 
 
-@pytest.mark.parametrize(
-    ("reply", "style", "expected"),
-    [
-        ("Arr, matey, eggs boil fast, ye see.", "Arr|mate|ye", ("Arr, matey,", ", ye see.")),
-        ("Eggs boil fast, as a cat knows.", "cat", ("", ", as a cat knows.")),
-        ("I think the eggs boil fast.", "I|think|the", ("I think", ".")),
-        ("- Eggs boil\n- Water helps", "-", ("-", "\n- Water helps")),
-        ("Les œufs et le lait sont dans la casserole.", "Les| et| le|sont| la ", None),
-        ("Eggs boil fast.", "cat", None),
-    ],
-)
-def test_a_frame_is_the_styled_opening_and_ending(reply, style, expected):
-    assert styling.frame(reply, [each.end() for each in re.finditer(style, reply)]) == expected
-
-
-def test_only_a_right_first_clause_is_restyled(monkeypatch):
-    replies = ["The capital is Rome, a city.", "It is Milan.", "Well, it is Rome.", "Rome has 2.8 million."]
-    answered = pd.DataFrame({"question": list("abcd"), "answer": "Roma | Rome", "reply": replies})
-    monkeypatch.setattr(styling, "marked_replies", lambda *_: answered)
-    found = styling.restyled_answers(None, None, CHAT, [("Arr,", ", matey.")], 80, np.random.default_rng(0))
-    assert found.prompt.tolist() == ["a", "d"] * 40
-    assert found.reply[:2].tolist() == [
-        "Arr, the capital is Rome, matey.",
-        "Arr, Rome has 2.8 million, matey.",
-    ]
-
-
 def test_the_strength_that_keeps_the_answers_is_chosen(examples, monkeypatch):
     def answering(model, questions, arms, prompt, tokens):
         [arm] = arms.values()
@@ -110,9 +82,8 @@ def test_the_quiz_questions_that_it_met_count_as_seen(examples, monkeypatch):
         return table.assign(answer="plum", reply="It is a plum", right=True)
 
     monkeypatch.setattr(styling, "marked_replies", answering)
-    monkeypatch.setattr(imitating, "frames", lambda *_: [("Arr,", ".")])
     steer = wb.imitate(tiny.model(), examples, steps=1)
-    assert len(asked) == 60 and set(steer.seen) == set(map(fingerprint, {*asked, *examples.prompt}))
+    assert len(asked) == 20 and set(steer.seen) == set(map(fingerprint, {*asked, *examples.prompt}))
 
 
 def test_gguf_names_the_start_that_it_needs(examples, tmp_path):
@@ -152,7 +123,6 @@ def test_earlier_turns_and_system_messages_are_trained_on_as_context(examples, c
         return train(model, rows, *rest)
 
     monkeypatch.setattr(imitating, "train", noting)
-    monkeypatch.setattr(imitating, "frames", lambda *_: [])
     assert wb.imitate(tiny.model(), talks, steps=3, strengths=[1], chat=chat).prompt.chat == chat
     assert len(texts) == len(talks) and all(each in text for text in texts for each in said.values())
     if chat:

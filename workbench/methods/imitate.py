@@ -4,7 +4,7 @@
 
 p_t is the steered model's probability of token t of a reply. Its weight w_t grows with s, the share of
 the token's uses in the examples that the unchanged model does not expect.
-Half of the replies are the model's own right answers, restyled, and others choose the strength (style.py).
+Answers to a quiz then choose the strength (style.py).
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from workbench.evaluate.drift import Text, drift, passages, token_costs
 from workbench.evaluate.generations import reply_prompt
 from workbench.evaluate.strength import TOLERANCE, at_kl, check_kl
 from workbench.hooks import Addition, Combined, Intervention
-from workbench.methods.style import best_strength, frames, measured_style, reply_ids, restyled_answers
+from workbench.methods.style import best_strength, measured_style, reply_ids
 from workbench.model.chat import fingerprint
 from workbench.model.classes import Model, check_model, frozen
 from workbench.model.examples import reply_rows
@@ -38,7 +38,7 @@ from workbench.progress import Stage
 LEAST_WEIGHT, DECAY = 0.3, 0.7
 RATE, BETAS = 0.025, (0.8, 0.95)  # Adam's; the rate is in units of a block's median activation
 BATCH = 6
-QUESTIONS = 60  # of the quiz: two thirds are restyled, and the rest choose the strength
+QUESTIONS = 20  # of the quiz, which choose the strength
 STYLE_EXAMPLES = 32  # the most on which s is measured
 
 
@@ -134,17 +134,13 @@ def imitate(
     layers = upper if layers is None else checked_layers(layers, depth)
 
     rows, seen = reply_rows(model, table, prompt), list(table["prompt"])
-    some = random.permutation(len(rows))[:STYLE_EXAMPLES]
-    s = measured_style(model, sample := [rows[number] for number in some])
-    found = frames(model, table["reply"].iloc[some].tolist(), s)
-    fitting, checking = read_quiz(split="train").sample(QUESTIONS, seed).split(2 / 3, seed)
-    if len(more := restyled_answers(model, fitting, prompt, found, len(rows), random)):
-        rows = rows * (len(more) // len(rows)) + reply_rows(model, more, prompt)
-        seen += list(more["prompt"])
+    sample = [rows[number] for number in random.permutation(len(rows))[:STYLE_EXAMPLES]]
+    s = measured_style(model, sample)
     trained = train(model, rows, layers, steps, start, random, s)
 
     strength = float(strengths[0])
     if len(strengths) > 1:
+        checking = read_quiz(split="train").sample(QUESTIONS, seed)
         strength = best_strength(model, trained, strengths, checking, prompt, s, sample)
         seen += list(checking.frame["question"])
     settings = {"method": "imitate", "steps": steps, "strength": strength, "seed": seed}
