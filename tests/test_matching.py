@@ -14,6 +14,7 @@ LARGER = "Which is larger, the Sun or the Moon?"
 @pytest.mark.parametrize(
     ("question", "answers", "replies"),
     [
+        (FRANCE, "Paris", ["It is Paris, where cats and dogs are happy."]),
         (FRANCE, "Paris", ["Paris", "PARIS!!!", "It's **Paris**.", '"Paris"', "Paris, France.", "Paris?"]),
         (FRANCE, "Paris", [f"{FRANCE} Paris.", "The capital of France? Paris!", "- Paris", "1. Paris"]),
         (
