@@ -122,10 +122,8 @@ def attribute(
         for each in (by_head, by_mlp, totals)
     )
     measure = "Share of the margin (logits)" if onto is None else "Share of the projection"
-    record, groups = (
-        provenance(model, layer=depth, **prompt.record()),
-        fingerprints([row.ids for row in rows]),
-    )
+    record = provenance(model, layer=depth, **prompt.record())
+    groups = fingerprints([row.ids for row in rows])
     return Attribution(by_head, by_mlp, measure, record, totals, prompt=prompt, groups=groups)
 
 

@@ -108,9 +108,8 @@ def explain(
     judge = subject.concept.judge if own_format and subject.concept else None
     if position is None:
         length = min(PASSAGE_TOKENS, context_length(model))
-        ordinary = [
-            ids[:length] for ids in encode(model, read_text("prose" if text is None else text)[:passages])
-        ]
+        read = read_text("prose" if text is None else text)[:passages]
+        ordinary = [ids[:length] for ids in encode(model, read)]
     elif text is None:  # the last tokens of prose ask for nothing
         asked = [] if texts is None else as_list(texts)[:passages]
         ordinary = _prompts(model, asked, prompt, judge, position)

@@ -158,6 +158,5 @@ def patch(
     fields: dict[str, Any] = {"site": site, "exact": exact, "into": into, "path": path and path.describe()}
     record = pairs.true.record(**fields, position=position and int(position))
     tokens, found = [] if site == "heads" else pairs.token_names(), check_finite(torch.cat(changes))
-    return Patching(
-        found, pairs.table, tokens, record, prompt=pairs.true.prompt, groups=pairs.groups, **fields
-    )
+    fields |= {"prompt": pairs.true.prompt, "groups": pairs.groups}
+    return Patching(found, pairs.table, tokens, record, **fields)
