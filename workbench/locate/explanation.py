@@ -63,7 +63,7 @@ def explain(
     thing: Any,
     texts: Texts | None = None,
     *,
-    text: Text | None = None,
+    text: Text = "prose",
     passages: int = 8,
     position: int | None = None,
     top: int = 10,
@@ -84,7 +84,6 @@ def explain(
             default, the passages' sentences. For a head the axis is true minus false where there are
             labels, and otherwise the first principal component of its outputs.
         text: ordinary text, on which the thing acts at every position: a name, a path or a list of strings.
-            By default it is "prose".
         passages: how many passages of `text` are used, each up to 64 tokens.
         position: act and read only at this token of each passage, counted from the end, so -1 is the last.
             The passages are then whole prompts, in their format: those of `text`, or by default `texts`.
@@ -108,11 +107,11 @@ def explain(
     judge = subject.concept.judge if own_format and subject.concept else None
     if position is None:
         length = min(PASSAGE_TOKENS, context_length(model))
-        read = read_text("prose" if text is None else text)[:passages]
-        ordinary = [ids[:length] for ids in encode(model, read)]
-    elif text is None:  # the last tokens of prose ask for nothing
-        asked = [] if texts is None else as_list(texts)[:passages]
-        ordinary = _prompts(model, asked, prompt, judge, position)
+        ordinary = [ids[:length] for ids in encode(model, read_text(text)[:passages])]
+    elif isinstance(text, str) and text == "prose":  # the default, whose last tokens ask for nothing
+        ordinary = _prompts(
+            model, [] if texts is None else as_list(texts)[:passages], prompt, judge, position
+        )
     else:
         ordinary = _prompts(model, read_text(text)[:passages], prompt, None, position)
     if texts is None:
